@@ -1,0 +1,64 @@
+"""Turns tokens into text as they arrive, holding back half characters and what may become a stop string."""
+
+from codecs import utf_8_decode
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from llamacore.tokenizer import Tokenizer
+
+
+class TextStream:
+    """The text of one reply. What `push` and `finish` return joins to the whole text, up to the first stop.
+
+    `strip_prefix_space` drops the space that a SentencePiece vocabulary puts at the start of a text.
+    """
+
+    def __init__(
+        self, tokenizer: "Tokenizer", stop: Sequence[str] = (), *, strip_prefix_space: bool = False
+    ) -> None:
+        self.stopped = False
+        self._piece = tokenizer.piece
+        self._first = strip_prefix_space
+        self._bytes = b""  # the start of a character
+        self._text = ""  # the start of a stop string, perhaps
+        self._stops: dict[str, list[str]] = {}  # by first character
+        for text in [stop] if isinstance(stop, str) else stop:
+            if not isinstance(text, str):
+                raise TypeError(f"a stop string must be a str, not {type(text).__name__}")
+            if not text:
+                raise ValueError("a stop string is empty, and would end every reply before it starts")
+            self._stops.setdefault(text[0], []).append(text)
+
+    def push(self, token: int) -> str:
+        """Add a token, and return the text that is now certain. After a stop, that is nothing."""
+        if self.stopped:
+            return ""
+        piece = self._piece(token, first=self._first)
+        if self._first and self._piece(token):
+            self._first = False
+        data = self._bytes + piece
+        text, used = utf_8_decode(data, "replace", False)
+        self._bytes = data[used:]
+        return self._release(text) if self._stops else text
+
+    def finish(self) -> str:
+        """Return what was held back. A character that was cut short becomes U+FFFD."""
+        if self.stopped:
+            return ""
+        text = self._release(self._bytes.decode(errors="replace")) + self._text
+        self._bytes, self._text = b"", ""
+        return text
+
+    def _release(self, new: str) -> str:
+        text = self._text + new
+        certain = len(text)
+        for start, character in enumerate(text):
+            for stop in self._stops.get(character, ()):
+                if text.startswith(stop, start):
+                    self.stopped, self._text = True, ""
+                    return text[:start]
+                if start < certain and stop.startswith(text[start:]):
+                    certain = start
+        self._text = text[certain:]
+        return text[:certain]

@@ -1,0 +1,118 @@
+"""A file's `tokenizer.ggml.*` keys, checked, and what they say about single tokens."""
+
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+from llamacore.errors import ModelFileError
+
+T = TypeVar("T")
+
+NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED, BYTE = range(1, 7)
+
+_PREFIX = "tokenizer.ggml."
+_NO_TOKEN = (-1, 2**32 - 1)  # how converters spell "this model has none"
+
+_END_ROLES = ("eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep")
+# Many files name only one of their end tokens, or mark them as ordinary text.
+_END_SPELLINGS = frozenset({
+    "<|eot_id|>", "<|eom_id|>", "<|eot|>", "<|im_end|>", "<|end|>", "<|return|>", "<|call|>",
+    "<|endoftext|>", "<|end_of_text|>", "<end_of_turn>", "<end_of_utterance>", "</s>", "<eos>", "<turn|>",
+    "<|tool_response>", "<EOT>", "[EOT]", "[EOS]", "<｜end▁of▁sentence｜>",
+})  # fmt: skip
+_HARMONY_SPELLINGS = frozenset({"<|start|>", "<|end|>", "<|channel|>", "<|message|>", "<|constrain|>"})
+
+
+def damaged(key: str, fault: str) -> ModelFileError:
+    """The error for a vocabulary key that cannot be right."""
+    return ModelFileError(
+        f"the vocabulary is damaged: {_PREFIX}{key} {fault}. Download or convert the model again."
+    )
+
+
+class Keys:
+    """Typed access to the keys, named without their prefix."""
+
+    def __init__(self, metadata: Mapping[str, Any]) -> None:
+        self.metadata = metadata
+
+    def scalar(self, key: str, default: T) -> T:
+        """The value, which must be of the default's type."""
+        value = self.metadata.get(_PREFIX + key, default)
+        if not isinstance(value, type(default)):
+            raise damaged(key, f"is of type {type(value).__name__}, not {type(default).__name__}")
+        return value
+
+    def array(self, key: str, *types: type, length: int | None = None) -> tuple[Any, ...]:
+        """The array, or an empty one if the key is absent."""
+        if _PREFIX + key not in self.metadata:
+            return ()
+        values = self.metadata[_PREFIX + key]
+        if not isinstance(values, tuple | list) or not set(map(type, values)) <= set(types):
+            raise damaged(key, f"is not an array of {types[0].__name__}")
+        if length is not None and len(values) != length:
+            raise damaged(key, f"has {len(values)} entries for {length} tokens")
+        return tuple(values)
+
+
+class Vocabulary:
+    """The tokens, their types, and the ids that have a role.
+
+    `default_ids` and `default_add_bos` are what the kind of tokenizer assumes where the file is silent.
+    """
+
+    def __init__(self, keys: Keys, default_ids: Mapping[str, int], *, default_add_bos: bool) -> None:
+        self.tokens: tuple[str, ...] = keys.array("tokens", str)
+        size = len(self.tokens)
+        if not size:
+            raise damaged("tokens", "is missing or empty")
+        self.types: list[int] = list(keys.array("token_type", int, length=size)) or [NORMAL] * size
+        if strange := set(self.types).difference(range(NORMAL, BYTE + 1)):
+            raise damaged("token_type", f"holds the unknown type {min(strange)}")
+
+        self.ids: dict[str, int] = {}
+        for role in ("bos", "unknown", "padding", *_END_ROLES):
+            default = default_ids.get(role, -1)
+            token = keys.scalar(f"{role}_token_id", default if default < size else -1)
+            if token not in _NO_TOKEN:
+                self.ids[role] = self._in_range(f"{role}_token_id", token)
+        self.add_bos = self._adds(keys, "bos", default_add_bos)
+        self.add_eos = self._adds(keys, "eos", False)
+        self.suppressed = frozenset(
+            self._in_range("suppress_tokens", token) for token in keys.array("suppress_tokens", int)
+        )
+        self.end_tokens, self.shown_controls = self._classify_by_spelling()
+
+    def spellings(self, *types: int) -> dict[str, int]:
+        """The tokens of these types. Where two are spelled alike, the later one wins."""
+        return {self.tokens[token]: token for token, kind in enumerate(self.types) if kind in types}
+
+    def _in_range(self, key: str, token: int) -> int:
+        if not 0 <= token < len(self.tokens):
+            raise damaged(key, f"names token {token}, but there are {len(self.tokens)} tokens")
+        return token
+
+    def _adds(self, keys: Keys, role: str, default: bool) -> bool:
+        adds = keys.scalar(f"add_{role}_token", default and role in self.ids)
+        if adds and role not in self.ids:
+            raise damaged(f"add_{role}_token", f"is set, but there is no {role}_token_id")
+        return adds
+
+    def _classify_by_spelling(self) -> tuple[frozenset[int], dict[str, int]]:
+        """Correct the types of well-known tokens. Returns the end tokens and the controls left visible."""
+        known = _END_SPELLINGS | _HARMONY_SPELLINGS
+        found = {text: token for token, text in enumerate(self.tokens) if text in known}
+        ends = {self.ids[role] for role in _END_ROLES if role in self.ids}
+        for text in found.keys() & _END_SPELLINGS:
+            self.types[found[text]] = CONTROL
+            ends.add(found[text])
+
+        # gpt-oss frames several messages within one reply, so whoever reads the reply needs the frames.
+        harmony = "<|return|>" in found and "<|call|>" in found
+        shown = {text: found[text] for text in found.keys() & _HARMONY_SPELLINGS} if harmony else {}
+        for token in shown.values():
+            self.types[token] = USER_DEFINED
+            ends.discard(token)
+        if "<|tool_response>" in found and "</s>" in found:  # in Gemma 4 it is the HTML tag
+            self.types[found["</s>"]] = NORMAL
+            ends.discard(found["</s>"])
+        return frozenset(ends), shown

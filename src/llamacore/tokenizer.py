@@ -1,0 +1,213 @@
+"""Text and chat messages to token ids and back, with a GGUF file's own vocabulary."""
+
+import operator
+import os
+import threading
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
+from functools import partial
+from typing import Any, NamedTuple
+
+from llamacore.errors import UnsupportedModelError
+from llamacore.text.bpe import ByteLevelBpe
+from llamacore.text.messages import Message, normalize_messages, normalize_tools
+from llamacore.text.scheme import Encode, Scheme
+from llamacore.text.specials import Specials
+from llamacore.text.spm import SentencePiece
+from llamacore.text.templates import ChatTemplate
+from llamacore.text.vocabulary import BYTE, NORMAL, UNUSED, USER_DEFINED, Keys
+
+_SCHEMES: dict[str, Callable[[Keys], Scheme]] = {"llama": SentencePiece, "gpt2": ByteLevelBpe}
+_TEMPLATE_TOKENS = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
+
+# A fork waits for a build on another thread, or the child would inherit a lock that nobody releases.
+_BUILD_LOCK = threading.Lock()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_BUILD_LOCK.acquire, after_in_parent=_BUILD_LOCK.release, after_in_child=_BUILD_LOCK.release
+    )
+
+
+class _Encoder(NamedTuple):
+    specials: Specials
+    plain: Encode
+
+
+class Tokenizer:
+    """A model's vocabulary and chat template. Safe to share between threads, and picklable.
+
+    `metadata` holds the GGUF keys. `chat_template` replaces the file's template: it is Jinja source,
+    the name of one of the file's variants, or "chatml".
+    """
+
+    def __init__(self, metadata: Mapping[str, Any], *, chat_template: str | None = None) -> None:
+        if not isinstance(metadata, Mapping):
+            raise TypeError(
+                "metadata must be a mapping of GGUF keys; to open a file, use Tokenizer.load(path)"
+            )
+        keys = Keys(metadata)
+        kind = keys.scalar("model", "none")
+        if kind not in _SCHEMES:
+            fault = "the file has no vocabulary" if kind == "none" else "its tokenizer is not supported"
+            raise UnsupportedModelError(
+                f"tokenizer.ggml.model is {kind!r}: {fault}. "
+                f"Use a model with one of these: {', '.join(_SCHEMES)}."
+            )
+        self._metadata, self._override = dict(metadata), chat_template
+        self._scheme = _SCHEMES[kind](keys)
+        self._vocabulary = self._scheme.vocabulary
+        self._template = ChatTemplate(metadata, chat_template)
+        self._built: _Encoder | None = None
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str], *, chat_template: str | None = None) -> "Tokenizer":
+        """Open the tokenizer of a GGUF model, or of a file that has only a vocabulary."""
+        from llamacore import _core
+
+        return cls(_core.Gguf(os.fsencode(path)).metadata, chat_template=chat_template)
+
+    @property
+    def bos(self) -> int | None:
+        """The id that begins a text, if the vocabulary has one."""
+        return self._vocabulary.ids.get("bos")
+
+    @property
+    def eos(self) -> int | None:
+        """The id that ends a text, if the vocabulary has one."""
+        return self._vocabulary.ids.get("eos")
+
+    @property
+    def end_tokens(self) -> frozenset[int]:
+        """Every id that ends generation."""
+        return self._vocabulary.end_tokens
+
+    @property
+    def suppressed_tokens(self) -> frozenset[int]:
+        """The ids that must never be sampled."""
+        return self._vocabulary.suppressed
+
+    def __len__(self) -> int:
+        return len(self._vocabulary.tokens)
+
+    def __repr__(self) -> str:
+        return f"<Tokenizer {type(self._scheme).__name__}, {len(self)} tokens>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return partial(type(self), chat_template=self._override), (self._metadata,)
+
+    def prepare(self) -> None:
+        """Build the encoder and compile the chat template now, instead of on first use."""
+        self._encoder()
+        with _BUILD_LOCK, suppress(ValueError):  # a broken template is an error only to those who chat
+            self._template.prepare()
+
+    def encode(self, text: str, *, add_special: bool = True, parse_special: bool = True) -> list[int]:
+        """The ids of a text.
+
+        `add_special` adds the BOS and EOS that the vocabulary asks for, but never a second BOS.
+        `parse_special` reads spellings such as `<|im_end|>` as control tokens.
+        """
+        if not isinstance(text, str):
+            raise TypeError(f"text must be a str, not {type(text).__name__}")
+        ids = self._encode(text, add_bos=add_special, controls=parse_special)
+        if add_special and self._vocabulary.add_eos:
+            ids.append(self._vocabulary.ids["eos"])
+        return ids
+
+    def decode(self, ids: Iterable[int], *, special: bool = False) -> str:
+        """The text of some ids, with control tokens if `special`. Bytes that are not UTF-8 become U+FFFD."""
+        if isinstance(ids, str | bytes) or not isinstance(ids, Iterable):
+            raise TypeError(f"ids must be a sequence of integers, not {type(ids).__name__}")
+        data = bytearray()
+        tokens = iter(ids)
+        for token in tokens:
+            if self.piece(token, special=special):
+                data += self.piece(token, special=special, first=True)
+                break
+        for token in tokens:
+            data += self.piece(token, special=special)
+        return data.decode(errors="replace")
+
+    def piece(self, id: int, *, special: bool = False, first: bool = False) -> bytes:
+        """One token's bytes, which may be part of a character. A control token has none unless `special`.
+
+        `first` says that the token opens a text, and drops the space that SentencePiece puts there.
+        """
+        try:
+            token = operator.index(id)
+        except TypeError:
+            raise TypeError(f"a token id must be an integer, not {type(id).__name__}") from None
+        tokens = self._vocabulary.tokens
+        if not 0 <= token < len(tokens):
+            raise ValueError(f"token id {token} is outside the vocabulary, 0 to {len(tokens) - 1}")
+        kind = self._vocabulary.types[token]
+        if kind in (NORMAL, BYTE):
+            data = self._scheme.unescape(tokens[token], kind)
+            return data.removeprefix(b" ") if first and self._scheme.adds_prefix_space else data
+        if kind == USER_DEFINED or (special and kind != UNUSED):
+            return tokens[token].encode(errors="surrogateescape")
+        return b""
+
+    def render(
+        self,
+        messages: Sequence[Message],
+        *,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        add_generation_prompt: bool = True,
+        **variables: Any,
+    ) -> str:
+        """The prompt that the chat template makes of OpenAI-style messages and any further `variables`."""
+        variables = self._variables(add_generation_prompt) | variables
+        return self._template.render(normalize_messages(messages), normalize_tools(tools), variables)
+
+    def encode_chat(
+        self,
+        messages: Sequence[Message],
+        *,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        add_generation_prompt: bool = True,
+        **variables: Any,
+    ) -> list[int]:
+        """The ids of `render`'s prompt, in which only the template itself can write control tokens."""
+        quote = self._encoder().specials.quote
+        quoted = {
+            name: value if name.endswith("_token") else quote(value) for name, value in variables.items()
+        }
+        # Quote after normalizing: joining text parts or parsing arguments can complete a spelling.
+        text = self._template.render(
+            quote(normalize_messages(messages)),
+            quote(normalize_tools(tools)),
+            self._variables(add_generation_prompt) | quoted,
+        )
+        return self._encode(text, add_bos=True, controls=True)
+
+    def _variables(self, add_generation_prompt: bool) -> dict[str, Any]:
+        tokens, ids = self._vocabulary.tokens, self._vocabulary.ids
+        spellings = {
+            name: tokens[ids[role]] if role in ids else "" for name, role in _TEMPLATE_TOKENS.items()
+        }
+        return {"add_generation_prompt": add_generation_prompt, "documents": None, **spellings}
+
+    def _encode(self, text: str, *, add_bos: bool, controls: bool) -> list[int]:
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise ValueError(
+                f"the text is not valid Unicode: it holds the lone surrogate {text[error.start]!r}. "
+                "Decode its source with errors='replace'."
+            ) from None
+        specials, plain = self._encoder()
+        ids: list[int] = []
+        for part in specials.split(text, controls=controls):
+            ids += plain(part) if isinstance(part, str) else (part,)
+        if add_bos and self._vocabulary.add_bos and ids[:1] != [self.bos]:
+            ids.insert(0, self._vocabulary.ids["bos"])
+        return ids
+
+    def _encoder(self) -> _Encoder:
+        if self._built is None:
+            with _BUILD_LOCK:
+                if self._built is None:
+                    specials = Specials(self._vocabulary, str(self._metadata.get("general.name", "")))
+                    self._built = _Encoder(specials, self._scheme.build())
+        return self._built
