@@ -1,0 +1,1 @@
+"""Getting a model: local files, the Hub, conversion and the cache."""

@@ -1,0 +1,77 @@
+"""From a checkpoint folder to a GGUF file: the part that all model families share."""
+
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Protocol
+
+import gguf
+
+from llamacore.errors import UnsupportedModelError
+from llamacore.files.folder import CONFIG, Json, count, number, parsing, read_json, require_checkpoint
+from llamacore.files.llama import Llama
+from llamacore.files.mixes import Mix
+from llamacore.files.tokenizer_keys import add_tokenizer
+from llamacore.files.weights import Weights
+from llamacore.files.writer import Tensor, write_model
+from llamacore.progress import Progress
+
+
+class Family(Protocol):
+    """What differs between architectures. It is made from the config, and refuses what it cannot express."""
+
+    header: gguf.GGUFWriter  # holds the architecture's keys
+    vocab_size: int
+
+    def tensors(self, weights: Weights) -> Iterable[Tensor]: ...
+
+
+_FAMILIES: dict[str, Callable[[Json], Family]] = {"llama": Llama, "mistral": Llama}
+
+
+def describe(folder: Path) -> Family:
+    """Read everything but the weights, so that a model can be refused before those are downloaded."""
+    config = read_json(folder / CONFIG)
+    generation = read_json(folder / "generation_config.json")
+    with parsing(folder / CONFIG):
+        if config["model_type"] not in _FAMILIES:
+            raise UnsupportedModelError(
+                f"{folder / CONFIG} has the model_type {config['model_type']!r}, and llamacore converts "
+                f"only {' and '.join(_FAMILIES)}"
+            )
+        if config.get("quantization_config"):
+            raise UnsupportedModelError(
+                f"{folder / CONFIG} has a quantization_config; use the model's F32, F16 or BF16 checkpoint"
+            )
+        family = _FAMILIES[config["model_type"]](config)
+    with parsing(folder / "generation_config.json"):
+        _add_sampling(family.header, generation)
+    add_tokenizer(family.header, folder, family.vocab_size, config, generation)
+    return family
+
+
+def convert_folder(folder: Path, name: str, out: Path, mix: Mix, progress: Progress) -> None:
+    """Write the checkpoint in `folder` to `out`, as the model `name`."""
+    require_checkpoint([path.name for path in folder.iterdir() if path.exists()], folder)
+    family = describe(folder)
+    family.header.add_type("model")
+    family.header.add_name(name)
+    weights = Weights(folder)
+    tensors = list(family.tensors(weights))
+    if weights.unused:
+        raise UnsupportedModelError(
+            f"{folder} has tensors that the {family.header.arch} architecture has no place for: "
+            f"{min(weights.unused)} ({len(weights.unused)} in all)"
+        )
+    write_model(out, family.header, tensors, mix, progress)
+
+
+def _add_sampling(header: gguf.GGUFWriter, generation: Json) -> None:
+    if generation.get("repetition_penalty") is not None:
+        header.add_sampling_penalty_repeat(number(generation, "repetition_penalty"))
+    if generation.get("do_sample") is False:  # transformers then ignores the rest
+        return
+    if generation.get("top_k") is not None:
+        header.add_sampling_top_k(0 if generation["top_k"] in (0, -1) else count(generation, "top_k"))
+    for source, target in (("temperature", "temp"), ("top_p", "top_p"), ("min_p", "min_p")):
+        if generation.get(source) is not None:
+            header.add_float32(f"general.sampling.{target}", number(generation, source))

@@ -1,0 +1,108 @@
+"""The small files of a Hugging Face checkpoint folder, and which files a checkpoint consists of."""
+
+import json
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Any, TypeAlias
+
+from llamacore.errors import ModelFileError, UnsupportedModelError
+
+Json: TypeAlias = dict[str, Any]
+
+CONFIG = "config.json"
+WEIGHTS = "model.safetensors"
+INDEX = "model.safetensors.index.json"
+
+# Everything that conversion reads, beside the weights.
+DESCRIPTIONS = (
+    CONFIG,
+    INDEX,
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer.model",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+    "additional_chat_templates/*.jinja",
+)
+_PICKLES = ("pytorch_model*.bin", "*.pt", "*.pth", "*.ckpt")
+
+
+def matching(names: Collection[str], patterns: Collection[str]) -> list[str]:
+    return sorted(name for name in names if any(fnmatchcase(name, pattern) for pattern in patterns))
+
+
+def is_checkpoint(names: Collection[str]) -> bool:
+    return CONFIG in names and (WEIGHTS in names or INDEX in names)
+
+
+def require_checkpoint(names: Collection[str], where: object) -> None:
+    """Raise an error that says what these files are, unless they are a safetensors checkpoint."""
+    if is_checkpoint(names):
+        return
+    if "adapter_config.json" in names:
+        raise UnsupportedModelError(
+            f"{where} is a LoRA adapter, not a model; merge it into its base model with peft's "
+            "merge_and_unload() and save the result"
+        )
+    if models := matching(names, ["*.gguf"]):
+        raise ModelFileError(f"{where} holds GGUF files, not a checkpoint; open one: {', '.join(models)}")
+    if pickles := matching(names, _PICKLES):
+        raise UnsupportedModelError(
+            f"{where} has its weights in a pickle ({pickles[0]}), which can run code when it is read. "
+            "If you trust it, save it as safetensors with transformers: "
+            "AutoModelForCausalLM.from_pretrained(source).save_pretrained(folder), and likewise AutoTokenizer"
+        )
+    raise ModelFileError(f"{where} is not a checkpoint: it needs {CONFIG}, and {WEIGHTS} or {INDEX}")
+
+
+def shard_names(folder: Path, names: Collection[str]) -> list[str]:
+    """The files that hold the weights, of a checkpoint that has the files `names`."""
+    if WEIGHTS in names:
+        return [WEIGHTS]
+    with parsing(folder / INDEX):
+        shards = sorted(set(read_json(folder / INDEX)["weight_map"].values()))
+    for shard in shards:
+        if shard not in names:
+            raise ModelFileError(f"{folder / INDEX} lists {shard}, which is missing; download it again")
+    return shards
+
+
+def read_json(path: Path) -> Json:
+    """The object in a JSON file; empty if there is no such file."""
+    if not path.exists():
+        return {}
+    with parsing(path):
+        value = json.loads(path.read_bytes())
+        if not isinstance(value, dict):
+            raise ValueError("it does not hold a JSON object")
+        return value
+
+
+@contextmanager
+def parsing(what: object) -> Iterator[None]:
+    """Turn what Python raises on a missing or ill-typed field into an error that names the file."""
+    try:
+        yield
+    except (ArithmeticError, AttributeError, LookupError, RecursionError, TypeError, ValueError) as error:
+        cause = f"{error} is missing" if isinstance(error, KeyError) else str(error)
+        raise ModelFileError(f"{what} is damaged: {cause}; correct it or download it again") from error
+
+
+def count(fields: Json, key: str, default: int | None = None) -> int:
+    """A positive 32-bit integer field. A null counts as absent."""
+    value = fields[key] if default is None or fields.get(key) is not None else default
+    if type(value) is not int or not 0 < value < 2**31:
+        raise ValueError(f"{key} is {value!r}, not a positive integer")
+    return value
+
+
+def number(fields: Json, key: str, default: float | None = None) -> float:
+    """A field that is a float32 and not negative. A null counts as absent."""
+    value = fields[key] if default is None or fields.get(key) is not None else default
+    if type(value) not in (int, float) or not 0 <= value < 3e38:
+        raise ValueError(f"{key} is {value!r}, not a finite number of zero or more")
+    return float(value)

@@ -1,0 +1,156 @@
+"""A checkpoint's tokenizer as GGUF keys: tokens, special ids and chat templates."""
+
+from collections import Counter
+from pathlib import Path
+
+import gguf
+from gguf import TokenType
+
+from llamacore.errors import UnsupportedModelError
+from llamacore.files.folder import Json, parsing, read_json
+from llamacore.files.vocabulary import Token, Vocabulary, read_vocabulary
+
+_ROLES = ("bos", "eos", "unk", "pad")
+
+
+def add_tokenizer(header: gguf.GGUFWriter, folder: Path, size: int, config: Json, generation: Json) -> None:
+    """Add the tokenizer of the model in `folder`, which has `size` embeddings."""
+    vocabulary = read_vocabulary(folder)
+    with parsing(f"The tokenizer in {folder}"):
+        stated = read_json(folder / "tokenizer_config.json")
+        mapped = read_json(folder / "special_tokens_map.json")
+        # As in transformers, the map has the last word only in the layout before added_tokens_decoder.
+        settings = mapped | stated if "added_tokens_decoder" in stated else stated | mapped
+        roles = {role: _text(settings[f"{role}_token"]) for role in _ROLES if settings.get(f"{role}_token")}
+        tokens = _tokens(vocabulary, _added_tokens(folder, vocabulary, settings), roles, settings, size)
+        _add_tokens(header, vocabulary, tokens, settings)
+
+        ids = _special_ids(tokens, roles, config)
+        _add_frame(header, vocabulary, tokens, ids, settings)
+        _add_special_ids(
+            header, ids, _token_ids(generation.get("eos_token_id", config.get("eos_token_id")), size)
+        )
+        header.add_array(
+            "tokenizer.ggml.suppress_tokens", _token_ids(generation.get("suppress_tokens"), size)
+        )
+        _add_templates(header, folder, settings)
+
+
+def _text(token: str | Json) -> str:
+    return token if isinstance(token, str) else str(token["content"])
+
+
+def _token_ids(value: int | list[int] | None, size: int) -> list[int]:
+    """Configs hold one id or several, and -1 or a stale id for none."""
+    values = value if isinstance(value, list) else [value]
+    return [index for index in values if type(index) is int and 0 <= index < size]
+
+
+def _added_tokens(folder: Path, vocabulary: Vocabulary, settings: Json) -> dict[int, Json]:
+    """The three places that list added tokens, the most detailed last."""
+    return (
+        {index: {"content": text} for text, index in read_json(folder / "added_tokens.json").items()}
+        | {token["id"]: token for token in vocabulary.added}
+        | {int(index): token for index, token in (settings.get("added_tokens_decoder") or {}).items()}
+    )
+
+
+def _tokens(
+    vocabulary: Vocabulary, added: dict[int, Json], roles: dict[str, str], settings: Json, size: int
+) -> list[Token]:
+    """One token for each embedding. An added token without an embedding is dropped: no model can take it."""
+    if strays := [index for index in vocabulary.tokens.keys() - added.keys() if not 0 <= index < size]:
+        raise ValueError(f"it has the token id {max(strays)}, but the model has only {size} embeddings")
+    tokens = [vocabulary.tokens.get(i) or Token(f"[PAD{i}]", TokenType.UNUSED) for i in range(size)]
+    never_in_text = {roles.get("unk"), roles.get("pad")} - {roles.get("bos"), roles.get("eos")}
+    for index, entry in added.items():
+        for flag in ("lstrip", "rstrip", "single_word"):
+            if entry.get(flag) and entry["content"] not in never_in_text:
+                raise UnsupportedModelError(
+                    f"The added token {entry['content']!r} has {flag} set, which GGUF cannot express"
+                )
+        if 0 <= index < size and tokens[index].kind not in (TokenType.UNKNOWN, TokenType.BYTE):
+            control = entry.get("special", tokens[index].kind == TokenType.CONTROL)
+            tokens[index] = Token(_text(entry), TokenType.CONTROL if control else TokenType.USER_DEFINED)
+
+    extra = settings.get("additional_special_tokens") or settings.get("extra_special_tokens") or []
+    special = {*roles.values(), *map(_text, extra.values() if isinstance(extra, dict) else extra)}
+    for token in tokens:
+        if token.text in special and token.kind in (TokenType.NORMAL, TokenType.USER_DEFINED):
+            token.kind = TokenType.CONTROL
+    [(text, times)] = Counter(token.text for token in tokens).most_common(1)
+    if times > 1:
+        raise ValueError(f"the token {text!r} has {times} ids")
+    return tokens
+
+
+def _add_tokens(header: gguf.GGUFWriter, vocabulary: Vocabulary, tokens: list[Token], settings: Json) -> None:
+    header.add_token_list([token.text.encode() for token in tokens])
+    header.add_token_types([int(token.kind) for token in tokens])
+    if vocabulary.pre:
+        header.add_tokenizer_model("gpt2")
+        header.add_tokenizer_pre(vocabulary.pre)
+        header.add_token_merges([merge.encode() for merge in vocabulary.merges])
+    else:
+        header.add_tokenizer_model("llama")
+        header.add_token_scores([token.score for token in tokens])
+        prefix = settings.get("add_prefix_space")
+        header.add_add_space_prefix(vocabulary.space_prefix if prefix is None else bool(prefix))
+
+
+def _special_ids(tokens: list[Token], roles: dict[str, str], config: Json) -> dict[str, int]:
+    """The tokenizer's word counts first: chat models often change it and leave the config as it was."""
+    by_text = {token.text: index for index, token in enumerate(tokens)}
+    kinds = [token.kind for token in tokens]
+    ids = {"unk": kinds.index(TokenType.UNKNOWN)} if TokenType.UNKNOWN in kinds else {}
+    for role in _ROLES:
+        if roles.get(role) in by_text:
+            ids[role] = by_text[roles[role]]
+        elif stated := _token_ids(config.get(f"{role}_token_id"), len(tokens)):
+            ids[role] = stated[0]
+    return ids
+
+
+def _add_frame(
+    header: gguf.GGUFWriter, vocabulary: Vocabulary, tokens: list[Token], ids: dict[str, int], settings: Json
+) -> None:
+    """Say whether a text gets a BOS before it and an EOS after it."""
+    for side, role in enumerate(("bos", "eos")):
+        if vocabulary.frame is None:
+            usual = role == "bos" and vocabulary.pre is None
+            adds = role in ids and bool(settings.get(f"add_{role}_token", usual))
+        else:
+            texts = vocabulary.frame[side]
+            adds = bool(texts)
+            if adds and (role not in ids or texts != [tokens[ids[role]].text]):
+                raise UnsupportedModelError(
+                    f"tokenizer.json adds {texts} to every text, and GGUF can add only the {role}_token there"
+                )
+        header.add_bool(f"tokenizer.ggml.add_{role}_token", adds)
+
+
+def _add_special_ids(header: gguf.GGUFWriter, ids: dict[str, int], stops: list[int]) -> None:
+    # Engines stop at the eos, eot and eom ids alike.
+    stops = list(dict.fromkeys([ids["eos"], *stops] if "eos" in ids else stops))
+    if len(stops) > 3:
+        raise UnsupportedModelError(
+            f"The model ends its text at the ids {stops}, and GGUF holds three; "
+            "shorten eos_token_id in generation_config.json"
+        )
+    for role, index in (ids | dict(zip(("eos", "eot", "eom"), stops, strict=False))).items():
+        key = {"unk": "unknown", "pad": "padding"}.get(role, role)
+        header.add_uint32(f"tokenizer.ggml.{key}_token_id", index)
+
+
+def _add_templates(header: gguf.GGUFWriter, folder: Path, settings: Json) -> None:
+    files = {path.stem: path for path in sorted(folder.glob("additional_chat_templates/*.jinja"))}
+    if (folder / "chat_template.jinja").exists():
+        files["default"] = folder / "chat_template.jinja"
+    stated = settings.get("chat_template") or []
+    if files:
+        templates = {name: path.read_text(encoding="utf-8-sig") for name, path in files.items()}
+    elif isinstance(stated, str):
+        templates = {"default": stated}
+    else:
+        templates = {entry["name"]: str(entry["template"]) for entry in stated}
+    header.add_chat_template([{"name": name, "template": text} for name, text in templates.items()])
