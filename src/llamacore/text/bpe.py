@@ -1,7 +1,8 @@
 """Byte-level BPE vocabularies (`gpt2`), encoded by the tokenizers library."""
 
 import json
-from collections.abc import Container
+from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 from llamacore.text.pretokenizers import find_pre_tokenizer
@@ -28,13 +29,17 @@ class ByteLevelBpe:
         self._merges: tuple[str, ...] = keys.array("merges", str)
 
     def build(self) -> Encode:
-        import tokenizers
-
-        # JSON is the one way in that tokenizers 0.2x and 1.x have in common.
-        engine: Any = tokenizers.Tokenizer.from_str(self._describe())
-        if hasattr(engine, "compile"):
-            engine = engine.compile()
-        return lambda text: engine.encode(text, add_special_tokens=False).ids
+        # Control tokens are left out, so that no merge can make one out of plain text.
+        ids = self.vocabulary.spellings(NORMAL, USER_DEFINED, BYTE)
+        ids.pop("", None)
+        if not _is_unicode("".join(ids)):
+            ids = {text: token for text, token in ids.items() if _is_unicode(text)}
+        # Sifting the merges adds a third to the time, so it waits until the library objects to one.
+        # Only their results are checked first, since the library can panic on a missing one.
+        if all(merge.replace(" ", "") in ids for merge in self._merges):
+            with suppress(Exception):  # its errors have no narrower class
+                return self._load(ids, self._merges)
+        return self._load(ids, self._usable_merges(ids))
 
     def unescape(self, spelling: str, kind: int) -> bytes:
         try:
@@ -42,50 +47,37 @@ class ByteLevelBpe:
         except KeyError:  # an added token that its converter marked as normal
             return spelling.encode(errors="surrogateescape")
 
-    def _describe(self) -> str:
-        # Control tokens are left out, so that no merge can make one out of plain text.
-        ids = self.vocabulary.spellings(NORMAL, USER_DEFINED, BYTE)
-        if not _is_unicode("".join(ids)):
-            ids = {text: token for text, token in ids.items() if _is_unicode(text)}
+    def _load(self, ids: dict[str, int], merges: Sequence[str]) -> Encode:
+        """Goes through JSON, the one way in that tokenizers 0.2x and 1.x have in common."""
+        import tokenizers
+
         steps: list[dict[str, Any]] = [
             {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
             for pattern in self._pre.patterns
         ]
-        steps.append(
-            {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False}
-        )
-        model = {
-            "type": "BPE",
-            "ignore_merges": self._pre.whole_words,
-            "vocab": ids,
-            "merges": self._usable_merges(ids),
+        byte_map = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False}
+        description = {
+            "version": "1.0",
+            "pre_tokenizer": {"type": "Sequence", "pretokenizers": [*steps, byte_map]},
+            "model": {"type": "BPE", "ignore_merges": self._pre.whole_words, "vocab": ids, "merges": merges},
         }
-        pre_tokenizer = {"type": "Sequence", "pretokenizers": steps}
-        return json.dumps({"version": "1.0", "pre_tokenizer": pre_tokenizer, "model": model})
+        engine: Any = tokenizers.Tokenizer.from_str(json.dumps(description))
+        if hasattr(engine, "compile"):
+            engine = engine.compile()
+        return lambda text: engine.encode(text, add_special_tokens=False).ids
 
-    def _usable_merges(self, usable: Container[str]) -> list[str]:
-        """The merges that can apply to byte-mapped text. The library fails on any other."""
-        kept, dropped = [], []
+    def _usable_merges(self, ids: dict[str, int]) -> list[str]:
+        """Without the merges of control tokens or raw spaces, which can never apply."""
+        tokens, usable = set(self.vocabulary.tokens), []
         for merge in self._merges:
-            left, _, right = merge.partition(" ")
-            if (
-                left
-                and right
-                and " " not in right
-                and left in usable
-                and right in usable
-                and left + right in usable
-            ):
-                kept.append(merge)
-            else:
-                dropped.append(merge)
-        tokens = set(self.vocabulary.tokens if dropped else ())
-        for merge in dropped:
             cut = merge.find(" ", 1)
             left, right = merge[:cut], merge[cut + 1 :]
-            if cut < 0 or not tokens >= {left, right, left + right}:
+            needed = {left, right, left + right}
+            if cut < 0 or not needed <= tokens:
                 raise damaged("merges", f"holds {merge!r}, which does not join two tokens into a third")
-        return kept
+            if needed <= ids.keys() and merge.count(" ") == 1:
+                usable.append(merge)
+        return usable
 
 
 def _is_unicode(text: str) -> bool:

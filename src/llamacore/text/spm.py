@@ -1,5 +1,6 @@
 """SentencePiece vocabularies (`llama`), encoded by the sentencepiece library."""
 
+import re
 import struct
 
 from llamacore.text.scheme import Encode
@@ -35,8 +36,8 @@ class SentencePiece:
         size = len(self.vocabulary.tokens)
         self._scores = keys.array("scores", float, int, length=size) or (0.0,) * size
         self._bytes = self.vocabulary.spellings(BYTE)
-        if strange := {text for text in self._bytes if text[:3] + text[3:].upper() not in _BYTE_SPELLINGS}:
-            raise damaged("tokens", f"holds the byte token {min(strange)!r}, which is not like '<0x0A>'")
+        if strange := [text for text in self._bytes if not re.fullmatch("<0x[0-9A-Fa-f]{2}>", text)]:
+            raise damaged("tokens", f"holds the byte token {strange[0]!r}, which is not like '<0x0A>'")
 
     def build(self) -> Encode:
         from sentencepiece import SentencePieceProcessor
