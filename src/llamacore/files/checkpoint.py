@@ -7,10 +7,20 @@ from typing import Protocol
 import gguf
 
 from llamacore.errors import UnsupportedModelError
-from llamacore.files.folder import CONFIG, Json, count, number, parsing, read_json, require_checkpoint
+from llamacore.files.folder import (
+    CONFIG,
+    GENERATION,
+    Json,
+    count,
+    number,
+    parsing,
+    read_json,
+    require_checkpoint,
+)
 from llamacore.files.llama import Llama
 from llamacore.files.mixes import Mix
 from llamacore.files.tokenizer_keys import add_tokenizer
+from llamacore.files.vocabulary import read_vocabulary
 from llamacore.files.weights import Weights
 from llamacore.files.writer import Tensor, write_model
 from llamacore.progress import Progress
@@ -28,10 +38,34 @@ class Family(Protocol):
 _FAMILIES: dict[str, Callable[[Json], Family]] = {"llama": Llama, "mistral": Llama}
 
 
-def describe(folder: Path) -> Family:
-    """Read everything but the weights, so that a model can be refused before those are downloaded."""
+def check_convertible(folder: Path) -> None:
+    """Raise what can be known without the weights, so that they are not downloaded in vain."""
+    _family(folder)
+    read_vocabulary(folder)
+
+
+def convert_folder(folder: Path, name: str, out: Path, mix: Mix, progress: Progress) -> None:
+    """Write the checkpoint in `folder` to `out`, as the model `name`."""
+    require_checkpoint([path.name for path in folder.iterdir() if path.exists()], folder)
+    family = _family(folder)
+    weights = Weights(folder)
+    tensors = list(family.tensors(weights))
+    if weights.unused:
+        raise UnsupportedModelError(
+            f"{folder} has tensors that the {family.header.arch} architecture has no place for: "
+            f"{min(weights.unused)} ({len(weights.unused)} in all)"
+        )
+    family.header.add_type("model")
+    family.header.add_name(name)
+    generation = read_json(folder / GENERATION)
+    with parsing(folder / GENERATION):
+        _add_sampling(family.header, generation)
+    add_tokenizer(family.header, folder, family.vocab_size, read_json(folder / CONFIG), generation)
+    write_model(out, family.header, tensors, mix, progress)
+
+
+def _family(folder: Path) -> Family:
     config = read_json(folder / CONFIG)
-    generation = read_json(folder / "generation_config.json")
     with parsing(folder / CONFIG):
         if config["model_type"] not in _FAMILIES:
             raise UnsupportedModelError(
@@ -42,27 +76,7 @@ def describe(folder: Path) -> Family:
             raise UnsupportedModelError(
                 f"{folder / CONFIG} has a quantization_config; use the model's F32, F16 or BF16 checkpoint"
             )
-        family = _FAMILIES[config["model_type"]](config)
-    with parsing(folder / "generation_config.json"):
-        _add_sampling(family.header, generation)
-    add_tokenizer(family.header, folder, family.vocab_size, config, generation)
-    return family
-
-
-def convert_folder(folder: Path, name: str, out: Path, mix: Mix, progress: Progress) -> None:
-    """Write the checkpoint in `folder` to `out`, as the model `name`."""
-    require_checkpoint([path.name for path in folder.iterdir() if path.exists()], folder)
-    family = describe(folder)
-    family.header.add_type("model")
-    family.header.add_name(name)
-    weights = Weights(folder)
-    tensors = list(family.tensors(weights))
-    if weights.unused:
-        raise UnsupportedModelError(
-            f"{folder} has tensors that the {family.header.arch} architecture has no place for: "
-            f"{min(weights.unused)} ({len(weights.unused)} in all)"
-        )
-    write_model(out, family.header, tensors, mix, progress)
+        return _FAMILIES[config["model_type"]](config)
 
 
 def _add_sampling(header: gguf.GGUFWriter, generation: Json) -> None:

@@ -48,11 +48,11 @@ def convert(
 
 def download_checkpoint(repository: "Repository", progress: Progress) -> Path:
     """Fetch just the files that conversion reads, the weights last and only if they can be converted."""
-    from llamacore.files.checkpoint import describe
+    from llamacore.files.checkpoint import check_convertible
 
     if repository.unreachable and not is_checkpoint(repository.files):
         raise repository.unreachable
     require_checkpoint(repository.files, repository.name)
     folder = repository.download(matching(repository.files, DESCRIPTIONS), progress=False)
-    describe(folder)
+    check_convertible(folder)
     return repository.download(shard_names(folder, repository.files), progress)

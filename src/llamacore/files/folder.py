@@ -12,6 +12,7 @@ from llamacore.errors import ModelFileError, UnsupportedModelError
 Json: TypeAlias = dict[str, Any]
 
 CONFIG = "config.json"
+GENERATION = "generation_config.json"
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 
@@ -19,7 +20,7 @@ INDEX = "model.safetensors.index.json"
 DESCRIPTIONS = (
     CONFIG,
     INDEX,
-    "generation_config.json",
+    GENERATION,
     "tokenizer.json",
     "tokenizer.model",
     "tokenizer_config.json",

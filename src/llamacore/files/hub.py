@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import huggingface_hub
-from huggingface_hub import errors
+from huggingface_hub import constants, errors
 
 from llamacore.errors import LlamacoreError
 from llamacore.progress import Progress, report
@@ -56,7 +56,7 @@ class Repository:
 
     def _downloaded(self) -> list[str]:
         with suppress(errors.CacheNotFound):
-            for repo in huggingface_hub.scan_cache_dir().repos:
+            for repo in huggingface_hub.scan_cache_dir(constants.HF_HUB_CACHE).repos:
                 if (repo.repo_type, repo.repo_id) == ("model", self.name):
                     for cached in repo.revisions:
                         if self._revision in (cached.commit_hash, *cached.refs):

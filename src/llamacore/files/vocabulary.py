@@ -78,7 +78,7 @@ def _from_json(spec: Json, sentencepiece: Path) -> Vocabulary:
         token.score = scores.get(token.text, lowest)
         if _BYTE.fullmatch(token.text):
             token.kind = TokenType.BYTE
-        elif token.text == model.get("unk_token"):
+        elif token.text == (model.get("unk_token") or "<unk>"):
             token.kind = TokenType.UNKNOWN
     return vocabulary
 
