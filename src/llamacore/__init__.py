@@ -1,1 +1,54 @@
-"""Run GGUF language models."""
+"""Run GGUF language models.
+
+>>> model = llamacore.Model("HuggingFaceTB/SmolLM2-135M-Instruct")
+>>> print(model.chat().send("Why is the sky blue?"))
+"""
+
+import logging
+
+from llamacore import kernels
+from llamacore._version import __version__
+from llamacore.chat import Chat
+from llamacore.completion import Completion, Timings, Usage
+from llamacore.context import Context
+from llamacore.errors import (
+    ContextOverflowError,
+    DeviceError,
+    DeviceWarning,
+    LlamacoreError,
+    ModelFileError,
+    OutOfMemoryError,
+    UnsupportedModelError,
+)
+from llamacore.files.convert import convert
+from llamacore.model import Model
+from llamacore.sampler import Sampler, SamplerState
+from llamacore.stream import Stream
+from llamacore.system import system_info
+from llamacore.tokenizer import Tokenizer
+
+__all__ = [
+    "Chat",
+    "Completion",
+    "Context",
+    "ContextOverflowError",
+    "DeviceError",
+    "DeviceWarning",
+    "LlamacoreError",
+    "Model",
+    "ModelFileError",
+    "OutOfMemoryError",
+    "Sampler",
+    "SamplerState",
+    "Stream",
+    "Timings",
+    "Tokenizer",
+    "UnsupportedModelError",
+    "Usage",
+    "__version__",
+    "convert",
+    "kernels",
+    "system_info",
+]
+
+logging.getLogger(__name__).addHandler(logging.NullHandler())

@@ -1,0 +1,37 @@
+cmake_minimum_required(VERSION 3.20)
+project(llamacore LANGUAGES CXX)
+
+option(LLAMACORE_PYTHON "Build the Python module as well as the engine" ON)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+# Link-time optimisation could move wide instructions into code that every processor runs.
+set(CMAKE_INTERPROCEDURAL_OPTIMIZATION OFF)
+# A multiply and an add are fused only where the source says so, so every code path rounds alike.
+add_compile_options(-Wall -Wextra -Wshadow -ffp-contract=off -fno-math-errno)
+
+find_package(Threads REQUIRED)
+
+file(GLOB engine_sources CONFIGURE_DEPENDS csrc/*/*.cpp)
+add_library(engine STATIC ${engine_sources} csrc/cpu/isa/scalar.cpp)
+target_include_directories(engine PUBLIC csrc)
+target_link_libraries(engine PUBLIC Threads::Threads)
+
+# Each instruction set is one file with flags of its own, and the choice is made at run time.
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  target_sources(engine PRIVATE csrc/cpu/isa/avx2.cpp)
+  set_source_files_properties(csrc/cpu/isa/avx2.cpp PROPERTIES COMPILE_OPTIONS "-mavx2;-mfma;-mf16c")
+endif()
+
+if(LLAMACORE_PYTHON)
+  set(PYBIND11_FINDPYTHON ON)
+  find_package(pybind11 CONFIG REQUIRED)
+  file(GLOB binding_sources CONFIGURE_DEPENDS python/*.cpp)
+  pybind11_add_module(_core NO_EXTRAS OPT_SIZE ${binding_sources})
+  target_link_libraries(_core PRIVATE engine)
+  install(TARGETS _core DESTINATION llamacore)
+endif()

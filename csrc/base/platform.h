@@ -1,0 +1,55 @@
+// All that the engine asks of the operating system.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <string>
+
+namespace llamacore {
+
+struct Unmap {
+  size_t bytes = 0;
+  void operator()(uint8_t* start) const;
+};
+
+// Whole pages of address space, given back to the system when dropped.
+using Memory = std::unique_ptr<uint8_t, Unmap>;
+
+// Zeroed memory that costs nothing until it is touched. Throws OutOfMemoryError.
+Memory allocate(size_t bytes);
+
+// Keeps the range in RAM for as long as it is mapped. Throws OutOfMemoryError, naming the limit.
+void lock_in_memory(const uint8_t* start, size_t bytes);
+
+int64_t process_id();
+
+// A read-only file, mapped whole.
+class File {
+ public:
+  explicit File(std::string path);
+  ~File();
+  File(const File&) = delete;
+  File& operator=(const File&) = delete;
+
+  const std::string& path() const { return path_; }
+  const uint8_t* data() const { return mapping_.get(); }
+  size_t size() const { return size_; }
+
+  // Copies without touching the mapping, so the file's pages do not count towards this process.
+  void read(uint8_t* out, size_t offset, size_t bytes) const;
+
+  // Throws if the file was rewritten in place. Reading the mapping would then give garbage or a signal.
+  void check_unchanged() const;
+
+ private:
+  [[noreturn]] void changed() const;
+
+  std::string path_;
+  int descriptor_ = -1;
+  size_t size_ = 0;
+  int64_t modified_ = 0;
+  Memory mapping_;
+};
+
+}  // namespace llamacore

@@ -1,0 +1,64 @@
+// The CPU back end's weights: packing them, and finding a panel or a row.
+#include <algorithm>
+
+#include "base/bits.h"
+#include "cpu/cpu_backend.h"
+#include "cpu/panel.h"
+
+namespace llamacore {
+namespace {
+
+size_t panel_bytes(const Matrix& matrix) { return kPanelRows * matrix.row_bytes(); }
+int rows_in_panel(const Matrix& matrix, int index) { return std::min(kPanelRows, matrix.rows - index * kPanelRows); }
+size_t packed_bytes(const Matrix& matrix) {
+  return round_up<size_t>(ceil_div(matrix.rows, kPanelRows) * panel_bytes(matrix), 64);
+}
+
+}  // namespace
+
+CpuBackend::CpuBackend(const KernelSet& kernels, int threads) : kernels_(kernels), pool_(threads), scratch_(threads) {}
+
+Memory CpuBackend::pack(std::deque<Matrix>& matrices, const std::function<void(size_t)>& progress) {
+  size_t total = 0;
+  for (const Matrix& matrix : matrices) total += packed_bytes(matrix);
+  Memory memory = allocate(total);
+
+  uint8_t* next = memory.get();
+  size_t done = 0;
+  for (Matrix& matrix : matrices) {
+    const size_t start = matrix.source - matrix.file->data();
+    pool_.run(ceil_div(matrix.rows, kPanelRows), [&](int index, int thread) {
+      const int rows = rows_in_panel(matrix, index);
+      auto* source = scratch_[thread].weights.get<uint8_t>(panel_bytes(matrix));
+      matrix.file->read(source, start + index * panel_bytes(matrix), rows * matrix.row_bytes());
+      pack_panel(next + index * panel_bytes(matrix), *matrix.format, source, rows, matrix.row_bytes());
+    });
+    matrix.packed = next;
+    matrix.source = nullptr;
+    matrix.file = nullptr;
+    next += packed_bytes(matrix);
+    progress(done += matrix.bytes());
+  }
+  return memory;
+}
+
+// A mapped panel is packed for the occasion, and lasts until the thread asks for the next.
+const uint8_t* CpuBackend::panel(const Matrix& matrix, int index, int thread) {
+  const size_t offset = index * panel_bytes(matrix);
+  if (matrix.packed != nullptr) return matrix.packed + offset;
+  auto* out = scratch_[thread].weights.get<uint8_t>(panel_bytes(matrix));
+  pack_panel(out, *matrix.format, matrix.source + offset, rows_in_panel(matrix, index), matrix.row_bytes());
+  return out;
+}
+
+void CpuBackend::gather(Rows out, const Matrix& table, std::span<const int32_t> rows) {
+  pool_.run(out.count, [&](int token, int thread) {
+    const int row = rows[token];
+    if (table.packed == nullptr) return dequantize(*table.format, out[token], table.source + row * table.row_bytes(), table.cols);
+    auto* bytes = scratch_[thread].weights.get<uint8_t>(table.row_bytes());
+    unpack_row(bytes, *table.format, panel(table, row / kPanelRows, thread), row % kPanelRows, table.row_bytes());
+    dequantize(*table.format, out[token], bytes, table.cols);
+  });
+}
+
+}  // namespace llamacore

@@ -1,0 +1,59 @@
+// The kernels on AVX2 with FMA and F16C. The primitives are described in scalar.cpp.
+#include <immintrin.h>
+
+namespace llamacore {
+constexpr int kLanes = 8;
+}
+
+#include "cpu/kernels/vector.h"
+
+namespace llamacore {
+namespace {
+
+LLAMACORE_INLINE __m256i raw(U32 x) { return as<__m256i>(x); }
+
+LLAMACORE_INLINE F32 fma(F32 a, F32 b, F32 c) { return _mm256_fmadd_ps(a, b, c); }
+
+LLAMACORE_INLINE F32 load_halves(const uint8_t* from) { return _mm256_cvtph_ps(load<__m128i>(from)); }
+
+LLAMACORE_INLINE F32 load_bfloats(const uint8_t* from) {
+  return as<F32>(_mm256_slli_epi32(_mm256_cvtepu16_epi32(load<__m128i>(from)), 16));
+}
+
+LLAMACORE_INLINE void store_halves(uint8_t* to, F32 x) { store(to, _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT)); }
+
+LLAMACORE_INLINE I32 max_lanes(I32 x) {
+  x = greater(x, as<I32>(_mm256_permute2x128_si256(as<__m256i>(x), as<__m256i>(x), 1)));
+  x = greater(x, as<I32>(_mm256_shuffle_epi32(as<__m256i>(x), 0x4E)));
+  return greater(x, as<I32>(_mm256_shuffle_epi32(as<__m256i>(x), 0xB1)));
+}
+
+LLAMACORE_INLINE void round_to_bytes(uint8_t* to, const F32* x) {
+  const __m256i low = _mm256_packs_epi32(_mm256_cvtps_epi32(x[0]), _mm256_cvtps_epi32(x[1]));
+  const __m256i high = _mm256_packs_epi32(_mm256_cvtps_epi32(x[2]), _mm256_cvtps_epi32(x[3]));
+  store(to, _mm256_permutevar8x32_epi32(_mm256_packs_epi16(low, high), _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7)));
+}
+
+LLAMACORE_INLINE U32 dot4(U32 sums, U32 codes, U32 x) {
+  sums = as<U32>(_mm256_add_epi16(raw(sums), _mm256_maddubs_epi16(raw(codes), raw(x))));
+  asm("" : "+x"(sums));  // or the compiler reorders the additions, and runs out of registers
+  return sums;
+}
+
+LLAMACORE_INLINE U32 dot2(U32 sums, U32 a, U32 b) {
+  sums += as<U32>(_mm256_madd_epi16(raw(a), raw(b)));
+  asm("" : "+x"(sums));
+  return sums;
+}
+
+LLAMACORE_INLINE U32 byte_pair(U32 x, uint32_t low, uint32_t high) {
+  const U32 lane = U32{0, 4, 8, 12, 0, 4, 8, 12} * 0x00010001U;
+  return as<U32>(_mm256_shuffle_epi8(raw(x), raw(lane + (0x80008000U | low | high << 16))));
+}
+
+}  // namespace
+}  // namespace llamacore
+
+#include "cpu/kernels/all.h"
+
+constinit const llamacore::KernelSet llamacore::kAvx2Kernels = kernel_set("avx2");

@@ -1,0 +1,61 @@
+// What each instruction set provides. Plain declarations only: an inline function that a wide file and a
+// baseline file both emit could be linked in its wide form, and crash an old processor.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "model/page.h"
+#include "quant/type.h"
+
+namespace llamacore {
+
+// A packed matrix is a run of panels of this many rows (panel.h).
+constexpr int kPanelRows = 16;
+
+struct MatmulKernel {
+  // The room that `prepare` needs for each token.
+  size_t (*input_bytes)(int cols);
+  // Converts row `token` of an input of `tokens` rows into the form that `multiply` reads.
+  void (*prepare)(uint8_t* input, int token, int tokens, const float* row, int cols);
+  // Writes out[token][kPanelRows]. No output's bits depend on `tokens`.
+  void (*multiply)(float* out, const uint8_t* panel, const uint8_t* input, int tokens, int cols);
+};
+
+// One head's keys in a page are half[key_size][kPageTokens], so that a vector lane is a position.
+// Its values follow as half[kPageTokens][value_size], with value_size padded to a multiple of kValueStep.
+constexpr int kValueStep = 16;
+constexpr int kMaxQueries = 6;
+
+// A query, and its running softmax.
+struct Query {
+  int first, end;  // the positions to attend to
+  float max, sum;  // start at -inf and 0
+};
+
+// Up to kMaxQueries queries that share one head of keys and values.
+struct AttentionTile {
+  int count;
+  Query* queries;
+  const float* q;  // [count][key_size], already turned and scaled
+  float* out;      // [count][value_size], starts at 0 and is left to be divided by `sum`
+  int key_size, value_size;
+  uint8_t* const* pages;
+  size_t offset;  // of this head in a page
+};
+
+struct KernelSet {
+  const char* name;
+  const MatmulKernel* (*matmul)(Type type);
+  void (*attend)(const AttentionTile& tile);
+  void (*rms_norm)(float* out, const float* in, const float* weight, float epsilon, int count);
+  // gate = silu(gate) * up. `count` is a multiple of kPanelRows.
+  void (*swiglu)(float* gate, const float* up, int count);
+  // Rounds to float16, saturating. `count` is a multiple of kValueStep.
+  void (*to_halves)(uint8_t* out, const float* in, int count);
+};
+
+extern const KernelSet kScalarKernels;
+extern const KernelSet kAvx2Kernels;
+
+}  // namespace llamacore

@@ -1,0 +1,66 @@
+#pragma once
+
+#include "cpu/kernels/vector.h"
+
+namespace llamacore {
+namespace {
+
+// e^x for x up to 0, within 2 ulp. Exactly 1 at 0, exactly 0 below -87, and NaN for NaN.
+LLAMACORE_INLINE F32 exp_negative(F32 x) {
+  const F32 shifted = fma(x, splat(0x1.715476p0F), splat(0x1.8p23F));  // n = round(x / ln 2), in the low bits
+  const F32 n = shifted - 0x1.8p23F;
+  const F32 r = fma(n, splat(-0x1.7f7d1cp-20F), fma(n, splat(-0x1.62e4p-1F), x));
+  F32 series = splat(1.0F / 5040);
+  series = fma(series, r, splat(1.0F / 720));
+  series = fma(series, r, splat(1.0F / 120));
+  series = fma(series, r, splat(1.0F / 24));
+  series = fma(series, r, splat(1.0F / 6));
+  series = fma(series, r, splat(0.5F));
+  series = fma(series, r, splat(1.0F));
+  series = fma(series, r, splat(1.0F));
+  return x < -87.0F ? F32{} : series * as<F32>((as<U32>(shifted) + 127) << 23);
+}
+
+void swiglu(float* gate, const float* up, int count) {
+  for (int i = 0; i < count; i += kLanes) {
+    const F32 x = load<F32>(gate + i);
+    const F32 e = exp_negative(as<F32>(as<U32>(x) | 0x80000000U));
+    store(gate + i, (x < 0.0F ? x * e : x) / (1.0F + e) * load<F32>(up + i));
+  }
+}
+
+float sum_of_squares(const float* x, int count, float scale) {
+  F32 sums[4] = {};
+  int i = 0;
+  for (; i + 4 * kLanes <= count; i += 4 * kLanes) {
+    LLAMACORE_UNROLL
+    for (int v = 0; v < 4; ++v) {
+      const F32 scaled = load<F32>(x + i + v * kLanes) * scale;
+      sums[v] = fma(scaled, scaled, sums[v]);
+    }
+  }
+  float sum = sum_lanes(sums[0] + sums[1] + (sums[2] + sums[3]));
+  for (; i < count; ++i) sum += x[i] * scale * (x[i] * scale);
+  return sum;
+}
+
+void rms_norm(float* out, const float* in, const float* weight, float epsilon, int count) {
+  float scale = 1;
+  float sum = sum_of_squares(in, count, scale);
+  if (sum > __FLT_MAX__) {  // the squares overflowed
+    scale = 0x1p-80F;
+    sum = sum_of_squares(in, count, scale);
+  }
+  const float mean = sum / static_cast<float>(count) + epsilon * scale * scale;
+  const float factor = 1 / __builtin_sqrtf(greater(__FLT_MIN__, mean));
+  for (int i = 0; i < count; ++i) out[i] = in[i] * scale * factor * weight[i];
+}
+
+void to_halves(uint8_t* out, const float* in, int count) {
+  for (int i = 0; i < count; i += kLanes) {
+    store_halves(out + 2 * i, lesser(splat(65504.0F), greater(splat(-65504.0F), load<F32>(in + i))));
+  }
+}
+
+}  // namespace
+}  // namespace llamacore

@@ -1,0 +1,91 @@
+// Products with float weights, summed in float32 in column order.
+#pragma once
+
+#include "cpu/kernels/vector.h"
+
+namespace llamacore {
+namespace {
+
+struct Float32 {
+  static constexpr int kBytes = 4;
+  LLAMACORE_INLINE static F32 read(const uint8_t* from) { return load<F32>(from); }
+};
+struct Float16 {
+  static constexpr int kBytes = 2;
+  LLAMACORE_INLINE static F32 read(const uint8_t* from) { return load_halves(from); }
+};
+struct BFloat16 {
+  static constexpr int kBytes = 2;
+  LLAMACORE_INLINE static F32 read(const uint8_t* from) { return load_bfloats(from); }
+};
+
+// sums[r] += a[r][k] * b[k], for k below `count`. `ahead`, unless 0, is how far past b[k] to prefetch.
+template <class Float, int Rows, int Vectors>
+LLAMACORE_INLINE void add_products(F32 (&sums)[Rows][Vectors], const float* a, size_t a_stride, const uint8_t* b,
+                                   size_t b_bytes, int count, size_t ahead) {
+#pragma GCC unroll 2
+  for (int k = 0; k < count; ++k, b += b_bytes) {
+    if (ahead != 0) prefetch_at(b, ahead);
+    F32 column[Vectors];
+    LLAMACORE_UNROLL
+    for (int v = 0; v < Vectors; ++v) column[v] = Float::read(b + v * kLanes * Float::kBytes);
+    LLAMACORE_UNROLL
+    for (int r = 0; r < Rows; ++r) {
+      const F32 factor = splat(a[r * a_stride + k]);
+      LLAMACORE_UNROLL
+      for (int v = 0; v < Vectors; ++v) sums[r][v] = fma(column[v], factor, sums[r][v]);
+    }
+  }
+}
+
+template <int Rows, int Vectors>
+LLAMACORE_INLINE void load_tile(F32 (&sums)[Rows][Vectors], const float* from, size_t stride) {
+  LLAMACORE_UNROLL
+  for (int i = 0; i < Rows * Vectors; ++i) sums[i / Vectors][i % Vectors] = load<F32>(from + i / Vectors * stride + i % Vectors * kLanes);
+}
+
+template <int Rows, int Vectors>
+LLAMACORE_INLINE void store_tile(float* to, size_t stride, const F32 (&sums)[Rows][Vectors]) {
+  LLAMACORE_UNROLL
+  for (int i = 0; i < Rows * Vectors; ++i) store(to + i / Vectors * stride + i % Vectors * kLanes, sums[i / Vectors][i % Vectors]);
+}
+
+template <class Float>
+struct FloatMatmul {
+  static constexpr int kTokens = 6;
+  static constexpr int kSlab = 256;  // columns; the input is [slab][token][kSlab]
+  static constexpr size_t kColumnBytes = kPanelRows * Float::kBytes;
+
+  static size_t input_bytes(int cols) { return sizeof(float) * kSlab * ((cols + kSlab - 1) / kSlab); }
+
+  static void prepare(uint8_t* input, int token, int tokens, const float* row, int cols) {
+    float* to = reinterpret_cast<float*>(input) + token * kSlab;
+    for (int first = 0; first < cols; first += kSlab, to += tokens * kSlab) {
+      __builtin_memcpy(to, row + first, sizeof(float) * lesser(kSlab, cols - first));
+    }
+  }
+
+  template <int Tokens>
+  __attribute__((noinline)) static void tile(float* out, const uint8_t* w, const float* x, int count) {
+    F32 sums[Tokens][kPanelVectors];
+    load_tile(sums, out, kPanelRows);
+    add_products<Float>(sums, x, kSlab, w, kColumnBytes, count, Tokens < kTokens ? 2048 : 0);
+    store_tile(out, kPanelRows, sums);
+  }
+
+  static void multiply(float* out, const uint8_t* w, const uint8_t* input, int tokens, int cols) {
+    const auto* x = reinterpret_cast<const float*>(input);
+    __builtin_memset(out, 0, sizeof(float) * kPanelRows * tokens);
+    for (int left = cols; left > 0; left -= kSlab, w += kSlab * kColumnBytes, x += tokens * kSlab) {
+      const int count = lesser(left, kSlab);
+      Prefetcher next_slab(w + count * kColumnBytes, count * kColumnBytes, greater(tokens / kTokens, 1));
+      for (int t = 0; t < tokens; t += kTokens) {
+        if (tokens - t >= kTokens) next_slab.advance();
+        with_count<kTokens>(tokens - t, [&](auto n) { tile<n.kValue>(out + t * kPanelRows, w, x + t * kSlab, count); });
+      }
+    }
+  }
+};
+
+}  // namespace
+}  // namespace llamacore

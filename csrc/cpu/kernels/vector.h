@@ -1,0 +1,97 @@
+// The vector types that the kernels are written in. An instruction set's file defines kLanes, includes this,
+// adds its few primitives, and then includes kernels/all.h.
+//
+// All of it has internal linkage and uses nothing inline from the standard library (see kernel_set.h).
+#pragma once
+
+#include "cpu/kernel_set.h"
+
+#define LLAMACORE_INLINE inline __attribute__((always_inline))
+#define LLAMACORE_UNROLL _Pragma("GCC unroll 64")
+
+namespace llamacore {
+namespace {
+
+using F32 = float __attribute__((vector_size(4 * kLanes)));
+using I32 = int32_t __attribute__((vector_size(4 * kLanes)));
+using U32 = uint32_t __attribute__((vector_size(4 * kLanes)));  // also 4 bytes or 2 int16 in each lane
+using I16 = int16_t __attribute__((vector_size(4 * kLanes)));
+using U16 = uint16_t __attribute__((vector_size(4 * kLanes)));
+
+constexpr int kPanelVectors = kPanelRows / kLanes;
+
+template <class T>
+LLAMACORE_INLINE T load(const void* from) {
+  T value;
+  __builtin_memcpy(&value, from, sizeof value);
+  return value;
+}
+
+template <class T>
+LLAMACORE_INLINE void store(void* to, T value) {
+  __builtin_memcpy(to, &value, sizeof value);
+}
+
+template <class To, class From>
+LLAMACORE_INLINE To as(From value) {
+  return __builtin_bit_cast(To, value);
+}
+
+// These give `b` if either is NaN.
+template <class T>
+LLAMACORE_INLINE constexpr T lesser(T a, T b) {
+  return a < b ? a : b;
+}
+template <class T>
+LLAMACORE_INLINE constexpr T greater(T a, T b) {
+  return a > b ? a : b;
+}
+
+LLAMACORE_INLINE F32 splat(float x) { return x - F32{}; }
+LLAMACORE_INLINE U32 splat(uint32_t x) { return x - U32{}; }
+LLAMACORE_INLINE F32 to_floats(U32 x) { return __builtin_convertvector(as<I32>(x), F32); }
+
+LLAMACORE_INLINE float sum_lanes(F32 x) {
+  float sum = 0;
+  for (int i = 0; i < kLanes; ++i) sum += x[i];
+  return sum;
+}
+
+// Bytes 0 and 2, and bytes 1 and 3, of each lane as signed int16.
+LLAMACORE_INLINE U32 even_bytes(U32 x) { return as<U32>(as<I16>(as<U16>(x) << 8) >> 8); }
+LLAMACORE_INLINE U32 odd_bytes(U32 x) { return as<U32>(as<I16>(x) >> 8); }
+
+// The address may lie past the end of anything.
+LLAMACORE_INLINE void prefetch_at(const void* start, size_t offset) {
+  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(start) + offset));
+}
+
+// Asks for a range of memory in even shares.
+class Prefetcher {
+ public:
+  Prefetcher(const void* start, size_t bytes, size_t shares) : start_(start), share_(bytes / shares + 1) {}
+
+  LLAMACORE_INLINE void advance() {
+    for (goal_ += share_; at_ < goal_; at_ += 64) prefetch_at(start_, at_);
+  }
+
+ private:
+  const void* start_;
+  size_t share_, goal_ = 0, at_ = 0;
+};
+
+// Calls body(Count<n>()) for a run-time n from 1 to Most.
+template <int N>
+struct Count {
+  static constexpr int kValue = N;
+};
+template <int Most, class Body>
+LLAMACORE_INLINE void with_count(int n, const Body& body) {
+  if constexpr (Most > 1) {
+    if (n < Most) return with_count<Most - 1>(n, body);
+  }
+  body(Count<Most>());
+}
+
+}  // namespace
+}  // namespace llamacore

@@ -1,0 +1,179 @@
+#include "cpu/pool.h"
+
+#include <atomic>
+#include <chrono>
+#include <condition_variable>
+#include <exception>
+#include <mutex>
+#include <system_error>
+#include <thread>
+#include <utility>
+#include <vector>
+
+#include "base/error.h"
+#include "base/float_mode.h"
+#include "base/platform.h"
+
+namespace llamacore {
+namespace {
+
+// Long enough to bridge the caller's work between two steps.
+constexpr auto kSpin = std::chrono::microseconds(1000);
+
+void relax() {
+#if defined(__x86_64__)
+  __builtin_ia32_pause();
+#elif defined(__aarch64__)
+  asm volatile("yield");
+#endif
+}
+
+// A place to wait for a condition on sequentially consistent atomics.
+class Signal {
+ public:
+  template <class Ready>
+  void wait(const Ready& ready) {
+    const auto start = std::chrono::steady_clock::now();
+    do {
+      for (int i = 0; i < 256; ++i) {
+        if (ready()) return;
+        relax();
+      }
+      std::this_thread::yield();  // the thread that we wait for may need this core
+    } while (std::chrono::steady_clock::now() - start < kSpin);
+    std::unique_lock lock(mutex_);
+    ++sleepers_;
+    changed_.wait(lock, ready);
+    --sleepers_;
+  }
+
+  void notify() {
+    if (sleepers_ == 0) return;
+    const std::scoped_lock lock(mutex_);
+    changed_.notify_all();
+  }
+
+ private:
+  std::atomic<int> sleepers_ = 0;
+  std::mutex mutex_;
+  std::condition_variable changed_;
+};
+
+// A thread's share of a job. Its owner reads memory in one stream, and others help when they run out.
+class alignas(128) Share {
+ public:
+  void assign(int first, int end) { range_ = Range{first, end}; }
+
+  // Takes a quarter of what is left, so that the last pieces are small.
+  bool take(int& first, int& end) {
+    for (Range left = range_; left.first < left.end;) {
+      first = left.first;
+      end = first + (left.end - first + 3) / 4;
+      if (range_.compare_exchange_weak(left, Range{end, left.end})) return true;
+    }
+    return false;
+  }
+
+ private:
+  struct alignas(8) Range {
+    int first, end;
+  };
+  std::atomic<Range> range_{Range{0, 0}};
+};
+
+}  // namespace
+
+class Pool::Crew {
+ public:
+  explicit Crew(int threads) : shares_(threads) {
+    workers_.reserve(threads);
+    try {
+      for (int thread = 1; thread < threads; ++thread) workers_.emplace_back([this, thread] { serve(thread); });
+    } catch (const std::system_error& error) {
+      stop();
+      fail<OutOfMemoryError>("cannot start ", threads, " threads (", error.what(), "). Ask for fewer");
+    }
+  }
+  ~Crew() { stop(); }
+  Crew(const Crew&) = delete;
+  Crew& operator=(const Crew&) = delete;
+
+  void run(int count, const void* work, Call call) {
+    work_ = work;
+    call_ = call;
+    unfinished_ = count;
+    const auto edge = [&](size_t i) { return static_cast<int>(count * i / shares_.size()); };
+    for (size_t i = 0; i < shares_.size(); ++i) shares_[i].assign(edge(i), edge(i + 1));
+    ++job_;
+    posted_.notify();
+    help(0);
+    finished_.wait([this] { return unfinished_ == 0; });
+    if (error_) std::rethrow_exception(std::exchange(error_, nullptr));
+  }
+
+ private:
+  void stop() {
+    stopping_ = true;
+    ++job_;
+    posted_.notify();
+    for (std::thread& worker : workers_) worker.join();
+  }
+
+  void serve(int thread) {
+    const FloatMode mode;
+    for (uint64_t seen = 0;; help(thread)) {
+      posted_.wait([&] { return job_ != seen; });
+      seen = job_;
+      if (stopping_) return;
+    }
+  }
+
+  // A job cannot end while a piece of it is taken, so work_ and call_ are safe to read after a take.
+  void help(int thread) {
+    int done = 0;
+    for (size_t i = 0; i < shares_.size(); ++i) {
+      Share& share = shares_[(thread + i) % shares_.size()];
+      for (int first = 0, end = 0; share.take(first, end); done += end - first) {
+        try {
+          call_(work_, first, end, thread);
+        } catch (...) {
+          const std::scoped_lock lock(error_mutex_);
+          error_ = std::current_exception();
+        }
+      }
+    }
+    if (done != 0 && (unfinished_ -= done) == 0) finished_.notify();
+  }
+
+  std::vector<Share> shares_;
+  std::vector<std::thread> workers_;
+  const void* work_ = nullptr;
+  Call call_ = nullptr;
+  std::atomic<uint64_t> job_ = 0;
+  std::atomic<int> unfinished_ = 0;
+  std::atomic<bool> stopping_ = false;
+  Signal posted_, finished_;
+  std::mutex error_mutex_;
+  std::exception_ptr error_;
+};
+
+Pool::Pool(int threads) : threads_(threads) {
+  if (threads < 1) fail<std::invalid_argument>("threads must be at least 1, not ", threads);
+}
+
+Pool::~Pool() { abandon_inherited_crew(); }
+
+// A forked child has the crew's memory but none of its threads, so it can neither use nor join them.
+void Pool::abandon_inherited_crew() {
+  const int64_t process = process_id();
+  if (std::exchange(process_, process) != process) std::ignore = crew_.release();
+}
+
+void Pool::dispatch(int count, const void* work, Call call) {
+  if (count <= 1 || threads_ == 1) return call(work, 0, count, 0);
+  abandon_inherited_crew();
+  if (!crew_) crew_ = std::make_unique<Crew>(threads_);
+  crew_->run(count, work, call);
+}
+
+}  // namespace llamacore

@@ -1,0 +1,40 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+
+namespace llamacore {
+
+// Persistent workers for one caller at a time. They spin briefly between jobs, and then sleep.
+class Pool {
+ public:
+  explicit Pool(int threads);
+  ~Pool();
+  Pool(const Pool&) = delete;
+  Pool& operator=(const Pool&) = delete;
+
+  int threads() const { return threads_; }
+
+  // Calls work(item, thread) for each item below `count`, and rethrows an exception from any of them.
+  // The caller is thread 0. It never waits for a worker that has not begun, so one that the system has
+  // put aside costs little.
+  template <class Work>
+  void run(int count, const Work& work) {
+    dispatch(count, &work, [](const void* erased, int first, int end, int thread) {
+      for (int item = first; item < end; ++item) (*static_cast<const Work*>(erased))(item, thread);
+    });
+  }
+
+ private:
+  using Call = void (*)(const void* work, int first, int end, int thread);
+  class Crew;
+
+  void dispatch(int count, const void* work, Call call);
+  void abandon_inherited_crew();
+
+  int threads_;
+  int64_t process_ = 0;
+  std::unique_ptr<Crew> crew_;
+};
+
+}  // namespace llamacore

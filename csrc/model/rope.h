@@ -1,0 +1,15 @@
+#pragma once
+
+#include "model/loader.h"
+#include "model/spec.h"
+
+namespace llamacore {
+
+// The file's rotary frequencies, with `rope_freqs` and linear or YaRN scaling folded in.
+Rope read_rope(Loader& file, int head_size, int context_length);
+
+// Writes the cosine and sine of each pair's angle, side by side. Angles are taken in double precision,
+// since positions keep counting up in a context that shifts.
+void rope_turn(float* out, const Rope& rope, int position);
+
+}  // namespace llamacore

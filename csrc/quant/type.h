@@ -1,0 +1,25 @@
+// Plain declarations only: the per-instruction-set kernels include this file.
+#pragma once
+
+#include <cstdint>
+
+namespace llamacore {
+
+// The tensor types that the engine runs, under their GGUF numbers.
+enum class Type : uint8_t {
+  kF32 = 0,
+  kF16 = 1,
+  kQ4_0 = 2,
+  kQ4_1 = 3,
+  kQ5_0 = 6,
+  kQ5_1 = 7,
+  kQ8_0 = 8,
+  kQ2_K = 10,
+  kQ3_K = 11,
+  kQ4_K = 12,
+  kQ5_K = 13,
+  kQ6_K = 14,
+  kBF16 = 30,
+};
+
+}  // namespace llamacore

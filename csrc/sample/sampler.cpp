@@ -1,0 +1,183 @@
+#include "sample/sampler.h"
+
+#include <algorithm>
+#include <chrono>
+#include <cmath>
+#include <limits>
+
+#include "base/error.h"
+#include "base/float_mode.h"
+
+namespace llamacore {
+namespace {
+
+constexpr float kInfinity = std::numeric_limits<float>::infinity();
+
+// A total order, so that no result depends on how the standard library sorts.
+constexpr auto kBetter = [](const auto& a, const auto& b) {
+  return a.logit > b.logit || (a.logit == b.logit && a.id < b.id);
+};
+
+// SplitMix64's finalizer.
+uint64_t mix(uint64_t x) {
+  x = (x ^ x >> 30) * 0xBF58476D1CE4E5B9;
+  x = (x ^ x >> 27) * 0x94D049BB133111EB;
+  return x ^ x >> 31;
+}
+
+double uniform(uint64_t seed, uint64_t index) {
+  return static_cast<double>(mix(mix(seed) + (index + 1) * 0x9E3779B97F4A7C15) >> 11) * 0x1p-53;
+}
+
+// A finite setting never makes a finite logit infinite.
+float to_logit(double value) {
+  constexpr double kLargest = std::numeric_limits<float>::max();
+  return static_cast<float>(std::isinf(value) ? value : std::clamp(value, -kLargest, kLargest));
+}
+
+}  // namespace
+
+Sampler::Sampler(SamplerSettings settings, std::vector<int32_t> history)
+    : settings_(std::move(settings)), history_(std::move(history)) {}
+
+bool Sampler::ends(int32_t token) const {
+  return std::ranges::find(settings_.end_tokens, token) != settings_.end_tokens.end();
+}
+
+void Sampler::adjust(std::span<const float> logits) {
+  int bad = 0;
+  for (const float logit : logits) bad |= logit < kInfinity ? 0 : 1;
+  if (bad != 0) throw NonFiniteLogits("the logits hold a NaN or +inf");
+  logits_.assign(logits.begin(), logits.end());
+  const auto logit_of = [&](int32_t token, const char* where) -> float& {
+    if (token < 0 || token >= std::ssize(logits_)) {
+      fail<std::invalid_argument>("the token id ", token, " in ", where, " is outside the vocabulary of ", logits_.size());
+    }
+    return logits_[token];
+  };
+
+  for (const auto& [token, bias] : settings_.logit_bias) {
+    float& logit = logit_of(token, "logit_bias");
+    logit = to_logit(logit + bias);
+  }
+
+  const SamplerSettings& s = settings_;
+  if (s.repeat_penalty == 1 && s.presence_penalty == 0 && s.frequency_penalty == 0) return;
+  const ptrdiff_t all = std::ssize(history_);
+  const ptrdiff_t recent = s.repeat_last_n < 0 ? all : std::min<ptrdiff_t>(s.repeat_last_n, all);
+  std::vector<int32_t> seen(history_.end() - recent, history_.end());
+  std::ranges::sort(seen);
+  for (auto run = seen.begin(); run != seen.end();) {
+    const auto next = std::upper_bound(run, seen.end(), *run);
+    float& logit = logit_of(*run, "the history");
+    const double scaled = logit > 0 ? logit / s.repeat_penalty : logit * s.repeat_penalty;
+    logit = to_logit(scaled - static_cast<double>(next - run) * s.frequency_penalty - s.presence_penalty);
+    run = next;
+  }
+}
+
+// One pass. Most logits fall below the k-th best so far, and cost one comparison.
+void Sampler::keep_top_k(size_t k) {
+  const auto trim = [&] {
+    std::ranges::nth_element(candidates_, candidates_.begin() + static_cast<ptrdiff_t>(k - 1), kBetter);
+    candidates_.resize(k);
+  };
+  candidates_.clear();
+  float floor = -kInfinity;
+  for (int32_t id = 0; const float logit : logits_) {
+    if (logit > floor) {
+      candidates_.push_back({id, logit});
+      if (candidates_.size() == 2 * k) {
+        trim();
+        floor = candidates_.back().logit;
+      }
+    }
+    ++id;
+  }
+  if (candidates_.size() > k) trim();
+  if (k < logits_.size()) std::ranges::sort(candidates_, kBetter);
+}
+
+float Sampler::best_logit() const { return std::ranges::max(candidates_, {}, &Candidate::logit).logit; }
+
+void Sampler::softmax(double temperature) {
+  const double best = best_logit();
+  double sum = 0;
+  for (Candidate& c : candidates_) sum += c.p = std::exp((c.logit - best) / temperature);
+  for (Candidate& c : candidates_) c.p /= sum;
+}
+
+// The tokens whose surprise is nearest to the entropy, until they hold more than typical_p.
+void Sampler::keep_typical() {
+  softmax(1);
+  double mean_logit = 0;  // surprise minus entropy is this minus the token's logit
+  const double best = best_logit();
+  for (const Candidate& c : candidates_) mean_logit += c.p * (c.logit - best);
+  std::ranges::sort(candidates_, {}, [&](const Candidate& c) {
+    return std::pair(std::abs(c.logit - best - mean_logit), c.id);
+  });
+  size_t kept = 0;
+  for (double sum = 0; kept < candidates_.size() && sum <= settings_.typical_p;) sum += candidates_[kept++].p;
+  candidates_.resize(kept);
+}
+
+// The fewest best tokens that hold at least top_p. Sorts only as far as it has to read.
+void Sampler::keep_top_p() {
+  softmax(1);
+  auto kept = candidates_.begin();
+  auto sorted = kept;
+  double sum = 0;
+  do {
+    if (kept == sorted) {
+      sorted += std::min(candidates_.end() - kept, 64 + 3 * (kept - candidates_.begin()));
+      std::nth_element(kept, sorted, candidates_.end(), kBetter);
+      std::sort(kept, sorted, kBetter);
+    }
+    sum += kept++->p;
+  } while (kept != candidates_.end() && sum < settings_.top_p);
+  candidates_.erase(kept, candidates_.end());
+}
+
+void Sampler::keep_min_p() {
+  const double best = best_logit(), gap = std::log(settings_.min_p);
+  std::erase_if(candidates_, [&](const Candidate& c) { return c.logit - best < gap; });
+}
+
+void Sampler::filter(std::span<const float> logits) {
+  const FloatMode mode;
+  const SamplerSettings& s = settings_;
+  adjust(logits);
+  // Typical sampling may drop the best token, so greedy can skip the filters only without it.
+  const bool greedy = !(s.temperature > 0);
+  const size_t k = s.top_k > 0 ? s.top_k : logits.size();
+  keep_top_k(greedy && s.typical_p >= 1 ? 1 : k);
+  if (candidates_.empty()) fail<std::invalid_argument>("no token can be sampled: every logit is -inf");
+  if (s.typical_p < 1) keep_typical();
+  if (s.top_p < 1) keep_top_p();
+  if (s.min_p > 0) keep_min_p();
+  if (greedy) candidates_ = {std::ranges::min(candidates_, kBetter)};
+  softmax(greedy ? 1 : s.temperature);
+}
+
+void Sampler::probabilities(float* out, std::span<const float> logits) {
+  filter(logits);
+  std::fill_n(out, logits.size(), 0.0F);
+  for (const Candidate& c : candidates_) out[c.id] = static_cast<float>(c.p);
+}
+
+int32_t Sampler::sample(std::span<const float> logits) {
+  const auto start = std::chrono::steady_clock::now();
+  filter(logits);
+  double left = uniform(settings_.seed, draws_++);
+  int32_t token = 0;
+  for (const Candidate& c : candidates_) {
+    if (c.p > 0) token = c.id;  // rounding may leave a little over at the end
+    left -= c.p;
+    if (left < 0) break;
+  }
+  history_.push_back(token);
+  seconds_ += std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+  return token;
+}
+
+}  // namespace llamacore

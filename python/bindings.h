@@ -1,0 +1,72 @@
+#pragma once
+
+#include <pybind11/numpy.h>
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+
+#include <chrono>
+#include <exception>
+#include <functional>
+#include <string_view>
+#include <thread>
+
+namespace llamacore {
+
+namespace py = pybind11;
+
+using Floats = py::array_t<float, py::array::c_style>;
+using Bytes = py::array_t<uint8_t, py::array::c_style>;
+
+void bind_gguf(py::module_& module);
+void bind_engine(py::module_& module);
+void bind_sampler(py::module_& module);
+void bind_kernels(py::module_& module);
+
+// Lets other Python threads run for a scope.
+//
+// A daemon thread that asks for the GIL during interpreter exit is unwound by force, which aborts the
+// process if it meets a destructor. Such a thread is parked instead, as Python does itself from 3.14.
+class WithoutGil {
+ public:
+  WithoutGil() : state_(PyEval_SaveThread()) {}
+  ~WithoutGil() { acquire(); }
+  WithoutGil(const WithoutGil&) = delete;
+  WithoutGil& operator=(const WithoutGil&) = delete;
+
+  // Runs Python's signal handlers and then `callback`, with the GIL. Either may throw.
+  void call(const std::function<void()>& callback) {
+    acquire();
+    const std::unique_ptr<WithoutGil, void (*)(WithoutGil*)> release(this, [](WithoutGil* self) { self->state_ = PyEval_SaveThread(); });
+    if (PyErr_CheckSignals() != 0) throw py::error_already_set();
+    callback();
+  }
+
+  // The same, but only every 50 ms, since taking the GIL from a busy thread costs 5.
+  void poll(const std::function<void()>& callback) {
+    if (std::chrono::steady_clock::now() - last_call_ < std::chrono::milliseconds(50)) return;
+    call(callback);
+    last_call_ = std::chrono::steady_clock::now();
+  }
+
+ private:
+  void acquire() {
+    const auto park = [](PyThreadState* /*state*/) {
+      while (true) std::this_thread::sleep_for(std::chrono::hours(1));
+    };
+    std::unique_ptr<PyThreadState, decltype(park)> if_unwound(state_, park);
+    PyEval_RestoreThread(state_);
+    state_ = if_unwound.release();
+  }
+
+  PyThreadState* state_;
+  std::chrono::steady_clock::time_point last_call_ = std::chrono::steady_clock::now();
+};
+
+// `errors` says what becomes of bytes that are not UTF-8.
+inline py::str decode(std::string_view bytes, const char* errors) {
+  PyObject* text = PyUnicode_DecodeUTF8(bytes.data(), static_cast<Py_ssize_t>(bytes.size()), errors);
+  if (text == nullptr) throw py::error_already_set();
+  return py::reinterpret_steal<py::str>(text);
+}
+
+}  // namespace llamacore

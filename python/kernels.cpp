@@ -1,0 +1,109 @@
+// Single operations on numpy arrays: llamacore.kernels, and what the property tests hold against numpy.
+#include "base/error.h"
+#include "base/float_mode.h"
+#include "bindings.h"
+#include "cpu/cpu_backend.h"
+#include "cpu/dispatch.h"
+#include "model/batch.h"
+
+namespace llamacore {
+namespace {
+
+void require(bool condition, const char* message) {
+  if (!condition) throw std::invalid_argument(message);
+}
+
+int extent(const py::array& array, int axis) {
+  require(array.ndim() == 2, "the array must have two dimensions");
+  require(array.shape(axis) <= 1 << 24, "the array is longer than 16,777,216 on one side");
+  return static_cast<int>(array.shape(axis));
+}
+
+// The back end writes only to its outputs.
+Rows rows_of(const Floats& array) { return {const_cast<float*>(array.data()), extent(array, 0), extent(array, 1)}; }
+
+Matrix matrix_of(const Bytes& raw, const std::string& name) {
+  const Format& format = format_named(name);
+  if (extent(raw, 1) % format.block_bytes != 0) {
+    fail<std::invalid_argument>("a row of ", extent(raw, 1), " bytes is not whole ", name, " blocks of ", format.block_bytes);
+  }
+  return {&format, extent(raw, 0), extent(raw, 1) / format.block_bytes * format.block_values, raw.data(), nullptr};
+}
+
+Floats dequantize_rows(const Bytes& raw, const std::string& format) {
+  const Matrix matrix = matrix_of(raw, format);
+  Floats out({matrix.rows, matrix.cols});
+  dequantize(*matrix.format, out.mutable_data(), matrix.source, out.size());
+  return out;
+}
+
+// Runs body(out) on a new array, as the engine would run it.
+template <class Body>
+Floats compute(int count, int width, const Body& body) {
+  Floats out({count, width});
+  const Rows rows{out.mutable_data(), count, width};
+  {
+    const WithoutGil released;
+    const FloatMode mode;
+    body(rows);
+  }
+  return out;
+}
+
+Floats matmul(CpuBackend& cpu, const Floats& x, const Bytes& raw, const std::string& format) {
+  const Matrix matrix = matrix_of(raw, format);
+  const Rows in = rows_of(x);
+  if (in.width != matrix.cols) fail<std::invalid_argument>("x has ", in.width, " columns, and the weights have ", matrix.cols);
+  const Linear linear{&matrix, {}};
+  return compute(in.count, matrix.rows, [&](Rows out) { cpu.linear({{out, linear}}, in); });
+}
+
+Floats glu(CpuBackend& cpu, const Floats& x, const Bytes& gate, const Bytes& up, const std::string& format) {
+  const Matrix g = matrix_of(gate, format), u = matrix_of(up, format);
+  const Rows in = rows_of(x);
+  require(g.rows == u.rows && g.cols == in.width && u.cols == in.width, "the shapes do not agree");
+  return compute(in.count, u.rows, [&](Rows out) { cpu.glu(out, {&g, {}}, {&u, {}}, in); });
+}
+
+Floats rms_norm(CpuBackend& cpu, const Floats& x, std::vector<float> weight, float epsilon) {
+  const Rows in = rows_of(x);
+  require(std::ssize(weight) == in.width, "the shapes do not agree");
+  const Norm norm{std::move(weight), epsilon};
+  return compute(in.count, in.width, [&](Rows out) { cpu.norm(out, norm, in); });
+}
+
+// Stores k and v in a new sequence, and attends from each of its positions.
+Floats attention(CpuBackend& cpu, const Floats& q, const Floats& k, const Floats& v, int heads, int kv_heads, float scale,
+                 std::vector<double> frequencies, int size, int keep) {
+  const Rows queries = rows_of(q), keys = rows_of(k), values = rows_of(v);
+  require(kv_heads > 0 && heads > 0 && heads % kv_heads == 0, "the heads do not form groups");
+  const Attention a{heads, kv_heads, keys.width / kv_heads, values.width / kv_heads, scale};
+  require(keys.count == queries.count && values.count == queries.count && a.key_size > 0 &&
+              queries.width == heads * a.key_size && 2 * std::ssize(frequencies) <= a.key_size,
+          "the shapes do not agree");
+  const Rope rope{std::move(frequencies)};
+  return compute(queries.count, heads * a.value_size, [&](Rows out) {
+    Sequence sequence(std::make_shared<Cache>(cpu.page_bytes(a), SIZE_MAX), {size, keep});
+    sequence.reserve(queries.count);
+    Batch batch(rope, queries.count);
+    batch.add(sequence, std::vector<int32_t>(queries.count), 0);
+    cpu.store(a, batch.slots, keys, values);
+    cpu.attend(out, a, batch.slots, queries);
+  });
+}
+
+}  // namespace
+
+void bind_kernels(py::module_& module) {
+  module.def("dequantize", &dequantize_rows, py::arg("raw"), py::arg("format"));
+  py::class_<CpuBackend>(module, "Cpu")
+      .def(py::init([](const std::string& isa, int threads) { return std::make_unique<CpuBackend>(kernel_set_named(isa), threads); }),
+           py::arg("isa"), py::arg("threads"))
+      .def("matmul", &matmul, py::arg("x"), py::arg("raw"), py::arg("format"))
+      .def("glu", &glu, py::arg("x"), py::arg("gate"), py::arg("up"), py::arg("format"))
+      .def("rms_norm", &rms_norm, py::arg("x"), py::arg("weight"), py::arg("epsilon"))
+      .def("attention", &attention, py::arg("q"), py::arg("k"), py::arg("v"), py::kw_only(), py::arg("heads"),
+           py::arg("kv_heads"), py::arg("scale"), py::arg("frequencies"), py::arg("size"), py::arg("keep"));
+}
+
+}  // namespace llamacore

@@ -1,0 +1,41 @@
+#include "sample/sampler.h"
+
+#include "bindings.h"
+
+namespace llamacore {
+
+void bind_sampler(py::module_& module) {
+  using S = SamplerSettings;
+  py::class_<S>(module, "SamplerSettings")
+      .def(py::init<>())
+      .def_readwrite("temperature", &S::temperature)
+      .def_readwrite("top_k", &S::top_k)
+      .def_readwrite("typical_p", &S::typical_p)
+      .def_readwrite("top_p", &S::top_p)
+      .def_readwrite("min_p", &S::min_p)
+      .def_readwrite("repeat_penalty", &S::repeat_penalty)
+      .def_readwrite("repeat_last_n", &S::repeat_last_n)
+      .def_readwrite("presence_penalty", &S::presence_penalty)
+      .def_readwrite("frequency_penalty", &S::frequency_penalty)
+      .def_readwrite("logit_bias", &S::logit_bias)
+      .def_readwrite("seed", &S::seed)
+      .def_readwrite("end_tokens", &S::end_tokens);
+
+  py::class_<Sampler>(module, "Sampler")
+      .def(py::init<S, std::vector<int32_t>>(), py::arg("settings"), py::arg("history"))
+      .def_property_readonly("seconds", &Sampler::seconds)
+      .def(
+          "sample",
+          [](Sampler& self, const Floats& logits) { return self.sample({logits.data(), static_cast<size_t>(logits.size())}); },
+          py::arg("logits"))
+      .def(
+          "probabilities",
+          [](Sampler& self, const Floats& logits) {
+            Floats out(logits.size());
+            self.probabilities(out.mutable_data(), {logits.data(), static_cast<size_t>(logits.size())});
+            return out;
+          },
+          py::arg("logits"));
+}
+
+}  // namespace llamacore

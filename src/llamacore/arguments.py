@@ -1,0 +1,50 @@
+"""Checks of users' arguments, with messages that name the argument and the fault."""
+
+import math
+import numbers
+import operator
+from collections.abc import Iterable, Mapping, Set
+from typing import Any, TypeVar
+
+INT_MAX = 2**31 - 1
+
+_T = TypeVar("_T")
+
+
+def integer(name: str, value: Any, low: int, high: int = INT_MAX) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise TypeError(f"{name} must be an integer, not {value!r}")
+    if not low <= int(value) <= high:
+        limit = f"at least {low}" if int(value) < low else f"at most {high}"
+        raise ValueError(f"{name} must be {limit}, not {value}")
+    return int(value)
+
+
+def number(name: str, value: Any, low: float = -math.inf, high: float = math.inf) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(f"{name} must be a number, not {value!r}")
+    if not math.isfinite(value):
+        raise ValueError(f"{name} must be finite, not {value}")
+    if not low <= float(value) <= high:
+        limit = f"at least {low:g}" if float(value) < low else f"at most {high:g}"
+        raise ValueError(f"{name} must be {limit}, not {value}")
+    return float(value)
+
+
+def one_of(name: str, value: _T, choices: tuple[str, ...]) -> _T:
+    if value not in choices:
+        raise ValueError(f"{name} must be {' or '.join(map(repr, choices))}, not {value!r}")
+    return value
+
+
+def token_ids(name: str, tokens: Any, vocab_size: int = INT_MAX) -> list[int]:
+    if isinstance(tokens, str | bytes | Mapping | Set) or not isinstance(tokens, Iterable):
+        raise TypeError(f"{name} must be a sequence of token ids, not {type(tokens).__name__}")
+    try:
+        ids = list(map(operator.index, tokens))
+    except TypeError as error:
+        raise TypeError(f"{name} must be a flat sequence of integer token ids: {error}") from None
+    for token in (min(ids), max(ids)) if ids else ():
+        if not 0 <= token < vocab_size:
+            raise ValueError(f"{name} has the token id {token}, outside the vocabulary's 0 to {vocab_size - 1}")
+    return ids

@@ -1,0 +1,224 @@
+"""Weights and tokenizer."""
+
+from __future__ import annotations
+
+import html
+import logging
+import os
+import sys
+import threading
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from types import MappingProxyType
+from typing import Any, Literal
+
+from llamacore import _core
+from llamacore.arguments import integer, one_of
+from llamacore.chat import Chat
+from llamacore.completion import Completion
+from llamacore.context import Context, check_cache_type
+from llamacore.errors import LlamacoreError, OutOfMemoryError, UnsupportedModelError
+from llamacore.files.location import locate
+from llamacore.files.source import resolve
+from llamacore.progress import Progress, report
+from llamacore.runtime.devices import choose_device
+from llamacore.runtime.engine import Engine
+from llamacore.runtime.request import Prompt
+from llamacore.runtime.resources import available_memory, default_threads, instruction_set
+from llamacore.sampler import recommended_settings
+from llamacore.stream import Stream
+from llamacore.text.messages import Message
+from llamacore.tokenizer import Tokenizer
+
+_BATCH_SIZE = 256
+_MEMORY_SHARE = 0.8  # of what is free, for the weights and then for the cache
+_MAX_THREADS = 1024
+
+
+class Model:
+    """A language model. Immutable, safe to share between threads, and picklable by reference.
+
+    `source` is a GGUF file, a checkpoint folder, or a Hub id: `org/repo`, `org/repo:Q4_K_M` or
+    `org/repo/file.gguf`. A checkpoint is converted once, to the mix `quantize`, and cached.
+
+    `weights="packed"` makes a private copy in the fastest layout, `"mapped"` uses the file's own pages, and
+    `"auto"` packs if that fits in memory. `cache_bytes` is the budget for all keys and values.
+    `threads`, `weights` and `batch_size` change the speed, and never a result.
+    """
+
+    def __init__(
+        self,
+        source: str | os.PathLike[str],
+        *,
+        quantize: str | None = None,
+        revision: str | None = None,
+        device: str = "auto",
+        gpu_layers: int | None = None,
+        threads: int | None = None,
+        weights: Literal["auto", "packed", "mapped"] = "auto",
+        mlock: bool = False,
+        context_size: int | None = None,
+        cache_type: str | tuple[str, str] = "f16",
+        cache_bytes: int | None = None,
+        batch_size: int | None = None,
+        chat_template: str | None = None,
+        progress: Progress = None,
+    ) -> None:
+        arguments = {name: value for name, value in locals().items() if name not in ("self", "source", "progress")}
+        self._device = choose_device(device, gpu_layers)
+        self._threads = default_threads() if threads is None else integer("threads", threads, 1, _MAX_THREADS)
+        self._isa = instruction_set()
+        one_of("weights", weights, ("auto", "packed", "mapped"))
+        check_cache_type(cache_type)
+        context_size = None if context_size is None else integer("context_size", context_size, 1)
+        cache_bytes = None if cache_bytes is None else integer("cache_bytes", cache_bytes, 1, sys.maxsize)
+        batch_size = _BATCH_SIZE if batch_size is None else integer("batch_size", batch_size, 1)
+
+        self._path = resolve(source, quantize=quantize, revision=revision, progress=progress)
+        place = locate(source, revision)
+        self._reopen = partial(Model, place.absolute() if isinstance(place, Path) else source, **arguments)
+        file = _core.Gguf(os.fsencode(self._path))
+        self._metadata = MappingProxyType(file.metadata)
+        self._recommended = recommended_settings(self._metadata)
+        self._weight_bytes = sum(tensor.nbytes for tensor in file.tensors)
+
+        # The encoder is built while the weights load. A fault in the weights is the one to report first.
+        self._tokenizer: Tokenizer | None = None
+        fault: LlamacoreError | None = None
+        if self._metadata.get("tokenizer.ggml.model", "none") not in ("none", "no_vocab"):
+            try:
+                self._tokenizer = Tokenizer(self._metadata, chat_template=chat_template)
+            except LlamacoreError as error:
+                fault = error
+        builder = threading.Thread(target=self._prepare_tokenizer, name="llamacore tokenizer")
+        builder.start()
+        try:
+            core = self._load(file, weights, bool(mlock), cache_bytes, progress)
+        finally:
+            builder.join()
+        if fault:
+            raise fault
+
+        self._engine = Engine(core, batch_size)
+        self._vocab_size, self._context_length = core.vocab_size, core.context_length
+        self._context_size = context_size or core.context_length
+        logging.getLogger("llamacore").info("loaded %r from %s", self, self._path)
+
+    def _prepare_tokenizer(self) -> None:
+        if self._tokenizer:
+            with suppress(LlamacoreError):  # the first use raises it again
+                self._tokenizer.prepare()
+
+    def _load(self, file: _core.Gguf, weights: str, lock: bool, cache_bytes: int | None, progress: Progress) -> _core.Engine:
+        size, free = self._weight_bytes, available_memory()
+        packed = weights == "packed" or (weights == "auto" and size <= _MEMORY_SHARE * free)
+        if (packed or lock) and size > free:
+            raise OutOfMemoryError(
+                f"the weights take {size} bytes, and {free} are free. "
+                "Use weights='mapped' without mlock, or a smaller quantization"
+            )
+        self._weights = "packed" if packed else "mapped"
+        budget = cache_bytes or int(_MEMORY_SHARE * (free - size if packed or lock else free))
+        with report(progress, size, "loading", "B") as advance:
+            shown = 0
+
+            def show(done: int) -> None:
+                nonlocal shown
+                advance(done - shown)
+                shown = done
+
+            core = _core.Engine(
+                file, isa=self._isa, threads=self._threads, packed=packed, lock=lock, cache_bytes=budget, progress=show
+            )
+            show(size)
+        return core
+
+    @property
+    def metadata(self) -> Mapping[str, Any]:
+        """The file's GGUF keys, read-only."""
+        return self._metadata
+
+    @property
+    def architecture(self) -> str:
+        return str(self._metadata["general.architecture"])
+
+    @property
+    def context_length(self) -> int:
+        """The length that the model was trained for."""
+        return self._context_length
+
+    @property
+    def context_size(self) -> int:
+        """The size of this model's contexts, unless they ask for another."""
+        return self._context_size
+
+    @property
+    def vocab_size(self) -> int:
+        """The number of logits."""
+        return self._vocab_size
+
+    @property
+    def device(self) -> str:
+        """The back end that runs the model."""
+        return self._device
+
+    @property
+    def threads(self) -> int:
+        return self._threads
+
+    @property
+    def path(self) -> Path:
+        """The GGUF file that was opened."""
+        return self._path
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        if self._tokenizer is None:
+            raise UnsupportedModelError(f"{self._path} has no vocabulary, so it can run only through Context.eval")
+        return self._tokenizer
+
+    def generate(self, prompt: Prompt, **options: Any) -> Completion:
+        """Continue a text or token ids, or answer a list of OpenAI-style messages.
+
+        The options are `max_tokens`, `stop`, `ignore_eos`, `parse_special`, `sampler`, and a Sampler's fields.
+        """
+        return self.stream(prompt, **options).result
+
+    def stream(self, prompt: Prompt, **options: Any) -> Stream:
+        """Like `generate`, but yields the text in pieces."""
+        return Context(self).stream(prompt, **options)
+
+    def chat(self, system: str | None = None, *, messages: Sequence[Message] = ()) -> Chat:
+        """Start a conversation, or go on from earlier `messages`."""
+        return Chat(self, system, messages=messages)
+
+    def close(self) -> None:
+        """Free the weights and threads. Calls in progress, and later ones, raise ValueError."""
+        self._engine.close()
+
+    def __enter__(self) -> Model:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self._reopen, ()
+
+    def _facts(self) -> dict[str, str]:
+        return {
+            "name": repr(self._metadata.get("general.name", self._path.stem)),
+            "architecture": self.architecture,
+            "weights": f"{self._weight_bytes / 1e6:,.0f} MB {self._weights}",
+            "context": f"{self._context_size} tokens",
+            "device": f"{self._device} ({self._isa}, {self._threads} threads)",
+        }
+
+    def __repr__(self) -> str:
+        return f"<Model {', '.join(self._facts().values())}>"
+
+    def _repr_html_(self) -> str:
+        rows = (f"<tr><th>{key}</th><td>{html.escape(value)}</td></tr>" for key, value in self._facts().items())
+        return f"<table>{''.join(rows)}</table>"

@@ -1,0 +1,80 @@
+"""A prompt and its options, checked and resolved against a model before any work starts."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from llamacore import _core
+from llamacore.arguments import integer, token_ids
+from llamacore.sampler import FIELDS, Sampler
+from llamacore.text.messages import Message
+from llamacore.text.streaming import TextStream
+
+if TYPE_CHECKING:
+    from llamacore.model import Model
+
+Tokens: TypeAlias = "Sequence[int] | NDArray[np.integer[Any]]"
+Prompt: TypeAlias = "str | Tokens | Sequence[Message]"
+
+_OPTIONS = ("max_tokens", "sampler", "stop", "ignore_eos", "parse_special")
+
+
+class Request:
+    def __init__(self, model: Model, prompt: Prompt, options: Mapping[str, Any]) -> None:
+        if unknown := [name for name in options if name not in _OPTIONS and name not in FIELDS]:
+            raise TypeError(f"unknown option {unknown[0]!r}; the options are {', '.join((*_OPTIONS, *FIELDS))}")
+        tokenizer = model.tokenizer
+        is_chat = isinstance(prompt, Sequence) and len(prompt) > 0 and isinstance(prompt[0], Mapping)
+        self.prompt = _encode(model, prompt, is_chat, options.get("parse_special"))
+
+        limit = options.get("max_tokens")
+        self.max_tokens = None if limit is None else integer("max_tokens", limit, 0)
+
+        stop = options.get("stop")
+        if not isinstance(stop, Iterable | None):
+            raise TypeError(f"stop must be a str or a sequence of them, not {stop!r}")
+        stops = () if stop is None else (stop,) if isinstance(stop, str) else tuple(stop)
+        # The first word of a reply, or of a text with nothing before it, has no space in front.
+        opens_text = is_chat or self.prompt == [tokenizer.bos]
+        self.text = TextStream(tokenizer, stops, strip_prefix_space=opens_text)
+
+        # An embedding table is often padded beyond the vocabulary, with rows that spell nothing.
+        banned = {*tokenizer.suppressed_tokens, *range(len(tokenizer), model.vocab_size)}
+        self.end_tokens = tokenizer.end_tokens
+        if options.get("ignore_eos"):
+            banned |= self.end_tokens
+        settings = _sampler(options)._settings(model._recommended)
+        token_ids("logit_bias", [token for token, _ in settings.logit_bias], model.vocab_size)
+        settings.logit_bias += [(token, -math.inf) for token in banned if token < model.vocab_size]
+        settings.end_tokens = list(self.end_tokens)
+        self.seed = settings.seed
+        self.sampler = _core.Sampler(settings, self.prompt)
+
+
+def _encode(model: Model, prompt: Any, is_chat: bool, parse_special: bool | None) -> list[int]:
+    tokenizer = model.tokenizer
+    if isinstance(prompt, str):
+        ids = tokenizer.encode(prompt, parse_special=parse_special is None or parse_special)
+        if not ids and tokenizer.bos is not None:
+            ids = [tokenizer.bos]
+    elif parse_special:
+        raise ValueError("parse_special applies only to a text prompt: in messages, control tokens stay text")
+    else:
+        ids = tokenizer.encode_chat(prompt) if is_chat else prompt
+    ids = token_ids("the prompt", ids, model.vocab_size)
+    if not ids:
+        raise ValueError("the prompt is empty, so there is nothing to continue")
+    return ids
+
+
+def _sampler(options: Mapping[str, Any]) -> Sampler:
+    sampler = options.get("sampler")
+    if not isinstance(sampler, Sampler | None):
+        raise TypeError(f"sampler must be a Sampler, not {sampler!r}")
+    return dataclasses.replace(sampler or Sampler(), **{name: options[name] for name in FIELDS if name in options})
