@@ -32,6 +32,7 @@ if(LLAMACORE_PYTHON)
   find_package(pybind11 CONFIG REQUIRED)
   file(GLOB binding_sources CONFIGURE_DEPENDS python/*.cpp)
   pybind11_add_module(_core NO_EXTRAS OPT_SIZE ${binding_sources})
+  set_target_properties(_core PROPERTIES UNITY_BUILD ON) # pybind11's headers are most of the work
   target_link_libraries(_core PRIVATE engine)
   install(TARGETS _core DESTINATION llamacore)
 endif()

@@ -56,6 +56,8 @@ void bind_engine(py::module_& module) {
       .def_property_readonly("vocab_size", [](const Engine& e) { return e.spec().vocab_size; })
       .def_property_readonly("context_length", [](const Engine& e) { return e.spec().context_length; })
       .def_property_readonly("cache_bytes_used", [](const Engine& e) { return e.cache().pages * e.cache().page_bytes; })
+      .def_property_readonly("cache_bytes_per_token", [](const Engine& e) { return e.cache().page_bytes / kPageTokens; })
+      .def_readwrite("profile", &Engine::profile)
       .def(
           "new_sequence", [](const Engine& e, int size, int keep) { return e.new_sequence({size, keep}); },
           py::arg("size"), py::arg("keep"))

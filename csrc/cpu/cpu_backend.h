@@ -9,6 +9,13 @@
 
 namespace llamacore {
 
+// Panels of a matrix that are multiplied together: `count` of them, `step` apart.
+struct Group {
+  int first, step, count;
+
+  int index(int p) const { return first + p * step; }
+};
+
 // Splits each operation by output rows or heads, so the thread count changes no result.
 class CpuBackend final : public Backend {
  public:
@@ -40,9 +47,9 @@ class CpuBackend final : public Backend {
     uint8_t* input = nullptr;
   };
 
-  const uint8_t* panel(const Matrix& matrix, int index, int thread);
+  Panels panels(const Matrix& matrix, Group group, int thread);
   void prepare(std::span<Operand> operands, Rows in);
-  void multiply(float* out, const Operand& operand, int index, int tokens, int thread);
+  void multiply(float* out, const Operand& operand, Group group, int tokens, int thread);
 
   const KernelSet& kernels_;
   Pool pool_;

@@ -11,17 +11,29 @@ namespace {
 
 int panels_of(const Linear& linear) { return ceil_div(linear.weight->rows, kPanelRows); }
 
-// Moves a panel's results, [token][kPanelRows], to their columns of `out`.
-void deliver(Rows out, int index, const float* results, bool add) {
-  const int first = index * kPanelRows;
-  const auto move = [&](auto count) {
+// Cuts a range of panels into kStreams runs, and walks along all of them together.
+template <class Visit>
+void for_groups(int first, int end, const Visit& visit) {
+  const int step = ceil_div(end - first, kStreams);
+  for (int i = first; i < first + step; ++i) visit(Group{i, step, ceil_div(end - i, step)});
+}
+
+// Moves results, [panel][token][kPanelRows], to their columns of `out`.
+void deliver(Rows out, Group group, const float* results, bool add) {
+  const auto move = [&](int first, auto count) {
     for (int token = 0; token < out.count; ++token, results += kPanelRows) {
       float* __restrict to = out[token] + first;
       for (int i = 0; i < count; ++i) to[i] = add ? to[i] + results[i] : results[i];
     }
   };
-  if (out.width - first < kPanelRows) return move(out.width - first);
-  move(std::integral_constant<int, kPanelRows>());
+  for (int p = 0; p < group.count; ++p) {
+    const int first = group.index(p) * kPanelRows;
+    if (out.width - first < kPanelRows) {
+      move(first, out.width - first);
+    } else {
+      move(first, std::integral_constant<int, kPanelRows>());
+    }
+  }
 }
 
 }  // namespace
@@ -55,46 +67,52 @@ void CpuBackend::prepare(std::span<Operand> operands, Rows in) {
   });
 }
 
-void CpuBackend::multiply(float* out, const Operand& operand, int index, int tokens, int thread) {
+void CpuBackend::multiply(float* out, const Operand& operand, Group group, int tokens, int thread) {
   const Matrix& matrix = *operand.linear->weight;
-  operand.kernel->multiply(out, panel(matrix, index, thread), operand.input, tokens, matrix.cols);
+  operand.kernel->multiply(out, panels(matrix, group, thread), operand.input, tokens, matrix.cols);
   const std::vector<float>& bias = operand.linear->bias;
-  if (bias.empty()) return;
-  const int first = index * kPanelRows, count = std::min(kPanelRows, matrix.rows - first);
-  for (int token = 0; token < tokens; ++token, out += kPanelRows) {
-    for (int i = 0; i < count; ++i) out[i] += bias[first + i];
+  for (int p = 0; p < group.count && !bias.empty(); ++p) {
+    const int first = group.index(p) * kPanelRows, count = std::min(kPanelRows, matrix.rows - first);
+    for (int token = 0; token < tokens; ++token, out += kPanelRows) {
+      for (int i = 0; i < count; ++i) out[i] += bias[first + i];
+    }
   }
 }
 
 void CpuBackend::linear(std::initializer_list<Product> products, Rows in) {
   std::vector<Operand> operands;
   operands.reserve(products.size());
-  int panels = 0;
+  int total = 0;
   for (const Product& product : products) {
     operands.push_back({&product.linear});
-    panels += panels_of(product.linear);
+    total += panels_of(product.linear);
   }
   prepare(operands, in);
-  pool_.run(panels, [&](int index, int thread) {
-    size_t which = 0;
-    while (index >= panels_of(*operands[which].linear)) index -= panels_of(*operands[which++].linear);
-    const Product& product = std::data(products)[which];
-    auto* results = scratch_[thread].floats.get<float>(static_cast<size_t>(in.count) * kPanelRows);
-    multiply(results, operands[which], index, in.count, thread);
-    deliver(product.out, index, results, product.add);
+  pool_.run_ranges(total, [&](int first, int end, int thread) {
+    auto* results = scratch_[thread].floats.get<float>(static_cast<size_t>(in.count) * kStreams * kPanelRows);
+    for (size_t i = 0; const Product& product : products) {
+      const int count = panels_of(product.linear);
+      for_groups(std::max(first, 0), std::min(end, count), [&](Group group) {
+        multiply(results, operands[i], group, in.count, thread);
+        deliver(product.out, group, results, product.add);
+      });
+      first -= count, end -= count, ++i;
+    }
   });
 }
 
 void CpuBackend::glu(Rows out, const Linear& gate, const Linear& up, Rows in) {
   std::array operands{Operand{&gate}, Operand{&up}};
   prepare(operands, in);
-  pool_.run(panels_of(up), [&](int index, int thread) {
-    const int count = in.count * kPanelRows;
-    auto* gates = scratch_[thread].floats.get<float>(size_t{2} * count);
-    multiply(gates, operands[0], index, in.count, thread);
-    multiply(gates + count, operands[1], index, in.count, thread);
-    kernels_.swiglu(gates, gates + count, count);
-    deliver(out, index, gates, false);
+  pool_.run_ranges(panels_of(up), [&](int first, int end, int thread) {
+    const size_t room = static_cast<size_t>(in.count) * kStreams * kPanelRows;
+    auto* gates = scratch_[thread].floats.get<float>(2 * room);
+    for_groups(first, end, [&](Group group) {
+      multiply(gates, operands[0], group, in.count, thread);
+      multiply(gates + room, operands[1], group, in.count, thread);
+      kernels_.swiglu(gates, gates + room, group.count * in.count * kPanelRows);
+      deliver(out, group, gates, false);
+    });
   });
 }
 

@@ -42,12 +42,20 @@ Memory CpuBackend::pack(std::deque<Matrix>& matrices, const std::function<void(s
   return memory;
 }
 
-// A mapped panel is packed for the occasion, and lasts until the thread asks for the next.
-const uint8_t* CpuBackend::panel(const Matrix& matrix, int index, int thread) {
-  const size_t offset = index * panel_bytes(matrix);
-  if (matrix.packed != nullptr) return matrix.packed + offset;
-  auto* out = scratch_[thread].weights.get<uint8_t>(panel_bytes(matrix));
-  pack_panel(out, *matrix.format, matrix.source + offset, rows_in_panel(matrix, index), matrix.row_bytes());
+// Mapped panels are packed for the occasion, and last until the thread asks for the next.
+Panels CpuBackend::panels(const Matrix& matrix, Group group, int thread) {
+  const size_t bytes = panel_bytes(matrix);
+  Panels out{group.count, {}};
+  for (int p = 0; p < group.count; ++p) {
+    const int index = group.index(p);
+    if (matrix.packed != nullptr) {
+      out.start[p] = matrix.packed + index * bytes;
+      continue;
+    }
+    uint8_t* panel = scratch_[thread].weights.get<uint8_t>(kStreams * bytes) + p * bytes;
+    pack_panel(panel, *matrix.format, matrix.source + index * bytes, rows_in_panel(matrix, index), matrix.row_bytes());
+    out.start[p] = panel;
+  }
   return out;
 }
 
@@ -56,7 +64,7 @@ void CpuBackend::gather(Rows out, const Matrix& table, std::span<const int32_t> 
     const int row = rows[token];
     if (table.packed == nullptr) return dequantize(*table.format, out[token], table.source + row * table.row_bytes(), table.cols);
     auto* bytes = scratch_[thread].weights.get<uint8_t>(table.row_bytes());
-    unpack_row(bytes, *table.format, panel(table, row / kPanelRows, thread), row % kPanelRows, table.row_bytes());
+    unpack_row(bytes, *table.format, table.packed + row / kPanelRows * panel_bytes(table), row % kPanelRows, table.row_bytes());
     dequantize(*table.format, out[token], bytes, table.cols);
   });
 }

@@ -10,16 +10,25 @@
 
 namespace llamacore {
 
-// A packed matrix is a run of panels of this many rows (panel.h).
+// A packed matrix is a run of panels of this many rows (panel_order.h).
 constexpr int kPanelRows = 16;
+
+// One core reads memory about a quarter faster from several distant places than from one.
+constexpr int kStreams = 4;
+
+// Up to kStreams panels of one format. Each is best followed in memory by the one that comes next in its place.
+struct Panels {
+  int count;
+  const uint8_t* start[kStreams];
+};
 
 struct MatmulKernel {
   // The room that `prepare` needs for each token.
   size_t (*input_bytes)(int cols);
   // Converts row `token` of an input of `tokens` rows into the form that `multiply` reads.
   void (*prepare)(uint8_t* input, int token, int tokens, const float* row, int cols);
-  // Writes out[token][kPanelRows]. No output's bits depend on `tokens`.
-  void (*multiply)(float* out, const uint8_t* panel, const uint8_t* input, int tokens, int cols);
+  // Writes out[panel][token][kPanelRows]. No output's bits depend on the other panels and tokens.
+  void (*multiply)(float* out, const Panels& panels, const uint8_t* input, int tokens, int cols);
 };
 
 // One head's keys in a page are half[key_size][kPageTokens], so that a vector lane is a position.

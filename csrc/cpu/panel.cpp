@@ -5,38 +5,12 @@
 
 #include "base/bits.h"
 #include "cpu/kernel_set.h"
+#include "cpu/panel_order.h"
 
 namespace llamacore {
 namespace {
 
-// The bytes of a block from `first` to `end` are words, and the others are 16-bit floats.
-struct Words {
-  size_t first, end;
-  bool fifth_bits = false;  // the first word has a bit for each of 32 columns
-};
-
-Words words_of(const Format& format) {
-  const auto size = static_cast<size_t>(format.block_bytes);
-  switch (format.type()) {
-    case Type::kF32: return {0, size};
-    case Type::kF16:
-    case Type::kBF16:
-    case Type::kQ4_0:
-    case Type::kQ8_0: return {2, size};
-    case Type::kQ4_1:
-    case Type::kQ4_K:
-    case Type::kQ5_K: return {4, size};
-    case Type::kQ5_0: return {2, size, true};
-    case Type::kQ5_1: return {4, size, true};
-    case Type::kQ2_K: return {0, size - 4};
-    case Type::kQ3_K:
-    case Type::kQ6_K: return {0, size - 2};
-  }
-  return {0, size};
-}
-
-// The file has column 4g + c's fifth bit at bit 4g + c, and the kernels want it at bit g of byte c.
-// Each of these swaps exchanges two bits of that index.
+// Together these rearrange Unit::kColumnBits. Each exchanges two bits of the index of a bit.
 struct Swap {
   uint32_t mask;
   int distance;
@@ -48,30 +22,36 @@ struct Swap {
 };
 constexpr auto kSwaps = std::to_array<Swap>({{0x0A0A0A0A, 3}, {0x00CC00CC, 6}, {0x0000F0F0, 12}, {0x0000FF00, 8}});
 
-template <class Unit>
-void interleave(uint8_t* panel, const uint8_t* source, size_t first, size_t end, size_t row_bytes) {
-  for (size_t at = first; at < end; at += sizeof(Unit)) {
-    std::array<Unit, kPanelRows> line{};
+template <class Item>
+void interleave(uint8_t* out, const uint8_t* source, size_t bytes, size_t row_bytes) {
+  for (size_t at = 0; at < bytes; at += sizeof(Item)) {
+    std::array<Item, kPanelRows> line{};
 #pragma GCC unroll 16
-    for (size_t row = 0; row < kPanelRows; ++row) line[row] = read_as<Unit>(source + row * row_bytes + at);
-    write_as(panel + kPanelRows * at, line);
+    for (size_t row = 0; row < kPanelRows; ++row) line[row] = read_as<Item>(source + row * row_bytes + at);
+    write_as(out + kPanelRows * at, line);
   }
 }
 
+void pack_field(uint8_t* out, const uint8_t* source, size_t bytes, Unit unit, size_t row_bytes) {
+  if (unit == Unit::kHalf) return interleave<uint16_t>(out, source, bytes, row_bytes);
+  interleave<uint32_t>(out, source, bytes, row_bytes);
+  if (unit != Unit::kColumnBits) return;
+  auto words = read_as<std::array<uint32_t, kPanelRows>>(out);
+  for (const Swap swap : kSwaps) {
+    for (uint32_t& word : words) word = swap(word);
+  }
+  write_as(out, words);
+}
+
 void pack_whole_panel(uint8_t* panel, const Format& format, const uint8_t* source, size_t row_bytes) {
-  const Words words = words_of(format);
-  if (words.first == words.end) return interleave<uint16_t>(panel, source, 0, row_bytes, row_bytes);
+  const PanelOrder order = panel_order(format.type());
+  if (format.block_values == 1) return pack_field(panel, source, row_bytes, order.fields[0].unit, row_bytes);
   for (size_t block = 0; block < row_bytes; block += format.block_bytes) {
-    interleave<uint16_t>(panel, source, block, block + words.first, row_bytes);
-    interleave<uint32_t>(panel, source, block + words.first, block + words.end, row_bytes);
-    interleave<uint16_t>(panel, source, block + words.end, block + format.block_bytes, row_bytes);
-    if (!words.fifth_bits) continue;
-    uint8_t* line = panel + kPanelRows * (block + words.first);
-    auto bits = read_as<std::array<uint32_t, kPanelRows>>(line);
-    for (const Swap swap : kSwaps) {
-      for (uint32_t& word : bits) word = swap(word);
+    for (const Field& field : order.fields) {
+      if (field.bytes == 0) break;
+      pack_field(panel, source + block + field.offset, field.bytes, field.unit, row_bytes);
+      panel += static_cast<size_t>(kPanelRows) * field.bytes;
     }
-    write_as(line, bits);
   }
 }
 
@@ -85,15 +65,18 @@ void pack_panel(uint8_t* panel, const Format& format, const uint8_t* source, int
 }
 
 void unpack_row(uint8_t* out, const Format& format, const uint8_t* panel, int row, size_t row_bytes) {
-  const Words words = words_of(format);
-  for (size_t at = 0; at < row_bytes;) {
-    const size_t within = at % format.block_bytes;
-    const size_t size = within >= words.first && within < words.end ? 4 : 2;
-    std::memcpy(out + at, panel + kPanelRows * at + row * size, size);
-    if (words.fifth_bits && within == words.first) {
-      for (auto swap = kSwaps.rbegin(); swap != kSwaps.rend(); ++swap) write_as(out + at, (*swap)(read_as<uint32_t>(out + at)));
+  const PanelOrder order = panel_order(format.type());
+  for (size_t block = 0; block < row_bytes; block += format.block_bytes) {
+    for (const Field& field : order.fields) {
+      if (field.bytes == 0) break;
+      const size_t size = field.unit == Unit::kHalf ? 2 : 4;
+      uint8_t* to = out + block + field.offset;
+      for (size_t at = 0; at < static_cast<size_t>(field.bytes); at += size, panel += kPanelRows * size) {
+        std::memcpy(to + at, panel + row * size, size);
+      }
+      if (field.unit != Unit::kColumnBits) continue;
+      for (size_t i = kSwaps.size(); i-- > 0;) write_as(to, kSwaps[i](read_as<uint32_t>(to)));
     }
-    at += size;
   }
 }
 

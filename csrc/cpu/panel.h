@@ -1,6 +1,4 @@
-// A panel interleaves kPanelRows rows without changing a bit of their blocks. A block is a run of 4-byte
-// words with float16 scales before or after, and the word or scale at byte `o` of row r's block goes to
-// byte kPanelRows * o + r * its size. A vector load then has one row in each lane, and 4 columns in a word.
+// Between rows as GGUF stores them and panels (panel_order.h).
 #pragma once
 
 #include <cstddef>

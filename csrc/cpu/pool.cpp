@@ -59,16 +59,16 @@ class Signal {
   std::condition_variable changed_;
 };
 
-// A thread's share of a job. Its owner reads memory in one stream, and others help when they run out.
+// A thread's share of a job. Its owner starts on it, and others help when they run out.
 class alignas(128) Share {
  public:
   void assign(int first, int end) { range_ = Range{first, end}; }
 
-  // Takes a quarter of what is left, so that the last pieces are small.
+  // Takes half of what is left, so that the last pieces are small.
   bool take(int& first, int& end) {
     for (Range left = range_; left.first < left.end;) {
       first = left.first;
-      end = first + (left.end - first + 3) / 4;
+      end = first + (left.end - first + 1) / 2;
       if (range_.compare_exchange_weak(left, Range{end, left.end})) return true;
     }
     return false;

@@ -15,13 +15,21 @@ class Pool {
 
   int threads() const { return threads_; }
 
-  // Calls work(item, thread) for each item below `count`, and rethrows an exception from any of them.
-  // The caller is thread 0. It never waits for a worker that has not begun, so one that the system has
-  // put aside costs little.
+  // Calls work(first, end, thread) on ranges that cover the items below `count`, and rethrows an exception
+  // from any of them. The caller is thread 0. It never waits for a worker that has not begun, so one that
+  // the system has put aside costs little.
+  template <class Work>
+  void run_ranges(int count, const Work& work) {
+    dispatch(count, &work, [](const void* erased, int first, int end, int thread) {
+      (*static_cast<const Work*>(erased))(first, end, thread);
+    });
+  }
+
+  // The same with work(item, thread).
   template <class Work>
   void run(int count, const Work& work) {
-    dispatch(count, &work, [](const void* erased, int first, int end, int thread) {
-      for (int item = first; item < end; ++item) (*static_cast<const Work*>(erased))(item, thread);
+    run_ranges(count, [&](int first, int end, int thread) {
+      for (int item = first; item < end; ++item) work(item, thread);
     });
   }
 

@@ -34,18 +34,12 @@ struct Slot {
   std::span<const float> prefix_turn;
 };
 
-class Backend {
+class Ops {
  public:
-  Backend() = default;
-  Backend(const Backend&) = delete;
-  Backend& operator=(const Backend&) = delete;
-  virtual ~Backend() = default;
-
-  // Copies the matrices into the device's own layout. Returns the memory that they then point to.
-  // `progress` gets the bytes done so far, and may throw.
-  virtual Memory pack(std::deque<Matrix>& matrices, const std::function<void(size_t)>& progress) = 0;
-  // What one layer takes of a cache page.
-  virtual size_t page_bytes(const Attention& attention) const = 0;
+  Ops() = default;
+  Ops(const Ops&) = delete;
+  Ops& operator=(const Ops&) = delete;
+  virtual ~Ops() = default;
 
   virtual void gather(Rows out, const Matrix& table, std::span<const int32_t> rows) = 0;
   // Moves the given rows, in rising order, to the front.
@@ -59,6 +53,16 @@ class Backend {
   virtual void store(const Attention& attention, std::span<const Slot> slots, Rows keys, Rows values) = 0;
   // softmax(scale turn(q) Kᵀ) V, over each slot's window in the cache.
   virtual void attend(Rows out, const Attention& attention, std::span<const Slot> slots, Rows queries) = 0;
+};
+
+// A device: its operations, and the layout of its weights and cache.
+class Backend : public Ops {
+ public:
+  // Copies the matrices into the device's own layout. Returns the memory that they then point to.
+  // `progress` gets the bytes done so far, and may throw.
+  virtual Memory pack(std::deque<Matrix>& matrices, const std::function<void(size_t)>& progress) = 0;
+  // What one layer takes of a cache page.
+  virtual size_t page_bytes(const Attention& attention) const = 0;
 };
 
 }  // namespace llamacore

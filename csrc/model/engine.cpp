@@ -72,7 +72,9 @@ void Engine::run(float* logits, std::span<Span> spans, const std::function<void(
     batch.add(*span.sequence, span.tokens, span.outputs);
   }
   const Rows rows{logits, static_cast<int>(batch.output_rows.size()), spec_->vocab_size};
-  forward(rows, *spec_, batch, *backend_, buffers_, poll);
+  std::optional<TimedOps> timed;
+  Ops& ops = profile ? static_cast<Ops&>(timed.emplace(*backend_, *profile)) : *backend_;
+  forward(rows, *spec_, batch, ops, buffers_, poll);
   for (const Span& span : spans) span.sequence->commit(static_cast<int>(span.tokens.size()));
 
   for (int row = 0; Span & span : spans) {

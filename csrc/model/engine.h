@@ -4,11 +4,13 @@
 #include <chrono>
 #include <functional>
 #include <memory>
+#include <optional>
 #include <span>
 #include <vector>
 
 #include "gguf/gguf.h"
 #include "model/forward.h"
+#include "model/timed_ops.h"
 #include "sample/sampler.h"
 
 namespace llamacore {
@@ -47,6 +49,9 @@ class Engine {
   // If `poll` throws, each sequence holds just the tokens of the passes that were finished.
   void step(float* logits, std::span<Span> spans, std::chrono::duration<double> duration,
             const std::function<void()>& poll);
+
+  // While this holds a profile, each operation adds its time to it.
+  std::optional<Profile> profile;
 
  private:
   void check(std::span<const Span> spans) const;

@@ -2,7 +2,7 @@
 
 namespace llamacore {
 
-void forward(Rows logits, const Spec& spec, const Batch& batch, Backend& op, Buffers& buffers,
+void forward(Rows logits, const Spec& spec, const Batch& batch, Ops& op, Buffers& buffers,
              const std::function<void()>& poll) {
   std::span<const Slot> slots = batch.slots;
   const auto rows = [&](Buffer& buffer, int width) {

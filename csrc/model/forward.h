@@ -14,7 +14,7 @@ struct Buffers {
 
 // Runs the batch, filling the cache, and `logits` with a row for each of its outputs.
 // `poll` is called between blocks of work, and may throw to abandon the pass.
-void forward(Rows logits, const Spec& spec, const Batch& batch, Backend& op, Buffers& buffers,
+void forward(Rows logits, const Spec& spec, const Batch& batch, Ops& op, Buffers& buffers,
              const std::function<void()>& poll);
 
 }  // namespace llamacore

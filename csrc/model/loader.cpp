@@ -107,7 +107,7 @@ std::vector<Linear> Loader::linears(const std::string& name, std::initializer_li
   std::vector<Linear> out;
   int first = 0;
   for (const int count : rows) {
-    out.push_back({slice(tensor, first, count), {}});
+    out.push_back({slice(tensor, first, count), {}, name.substr(name.rfind('.') + 1)});
     if (!bias.empty()) out.back().bias.assign(bias.begin() + first, bias.begin() + first + count);
     first += count;
   }

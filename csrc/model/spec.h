@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <deque>
 #include <memory>
+#include <string>
 #include <vector>
 
 #include "base/platform.h"
@@ -25,7 +26,8 @@ struct Matrix {
 
 struct Linear {
   const Matrix* weight = nullptr;
-  std::vector<float> bias;  // empty for none
+  std::vector<float> bias{};  // empty for none
+  std::string role{};  // the tensor's name within its layer
 };
 
 struct Norm {

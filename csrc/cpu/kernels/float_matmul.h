@@ -52,8 +52,8 @@ LLAMACORE_INLINE void store_tile(float* to, size_t stride, const F32 (&sums)[Row
 
 template <class Float>
 struct FloatMatmul {
-  static constexpr int kTokens = 6;
-  static constexpr int kSlab = 256;  // columns; the input is [slab][token][kSlab]
+  static constexpr int kTokens = 12 / kPanelVectors;
+  static constexpr int kSlab = 64;  // columns; the input is [slab][token][kSlab]
   static constexpr size_t kColumnBytes = kPanelRows * Float::kBytes;
 
   static size_t input_bytes(int cols) { return sizeof(float) * kSlab * ((cols + kSlab - 1) / kSlab); }
@@ -66,22 +66,41 @@ struct FloatMatmul {
   }
 
   template <int Tokens>
-  __attribute__((noinline)) static void tile(float* out, const uint8_t* w, const float* x, int count) {
+  LLAMACORE_INLINE static void tile(float* out, const uint8_t* w, const float* x, int count, size_t ahead) {
     F32 sums[Tokens][kPanelVectors];
     load_tile(sums, out, kPanelRows);
-    add_products<Float>(sums, x, kSlab, w, kColumnBytes, count, Tokens < kTokens ? 2048 : 0);
+    add_products<Float>(sums, x, kSlab, w, kColumnBytes, count, ahead);
     store_tile(out, kPanelRows, sums);
   }
 
-  static void multiply(float* out, const uint8_t* w, const uint8_t* input, int tokens, int cols) {
+  // With one tile of tokens, memory sets the pace, so the panels take short turns.
+  template <int Tokens>
+  static void direct(float* out, const Panels& panels, const float* x, int cols) {
+    constexpr int kTurn = Tokens <= 2 ? 8 : 32;
+    for (int first = 0; first < cols; first += kTurn) {
+      for (int p = 0; p < panels.count; ++p) {
+        tile<Tokens>(out + p * Tokens * kPanelRows, panels.start[p] + first * kColumnBytes,
+                     x + first / kSlab * Tokens * kSlab + first % kSlab, lesser(kTurn, cols - first), Tokens <= 2 ? kPrefetchBytes : 2 * kPrefetchBytes);
+      }
+    }
+  }
+
+  static void multiply(float* out, const Panels& panels, const uint8_t* input, int tokens, int cols) {
     const auto* x = reinterpret_cast<const float*>(input);
-    __builtin_memset(out, 0, sizeof(float) * kPanelRows * tokens);
-    for (int left = cols; left > 0; left -= kSlab, w += kSlab * kColumnBytes, x += tokens * kSlab) {
-      const int count = lesser(left, kSlab);
-      Prefetcher next_slab(w + count * kColumnBytes, count * kColumnBytes, greater(tokens / kTokens, 1));
-      for (int t = 0; t < tokens; t += kTokens) {
-        if (tokens - t >= kTokens) next_slab.advance();
-        with_count<kTokens>(tokens - t, [&](auto n) { tile<n.kValue>(out + t * kPanelRows, w, x + t * kSlab, count); });
+    __builtin_memset(out, 0, sizeof(float) * kPanelRows * panels.count * tokens);
+    if (tokens <= kTokens) return with_count<kTokens>(tokens, [&](auto n) { direct<n.kValue>(out, panels, x, cols); });
+
+    for (int first = 0; first < cols; first += kSlab, x += tokens * kSlab) {
+      const int count = lesser(cols - first, kSlab);
+      for (int p = 0; p < panels.count; ++p) {
+        const uint8_t* w = panels.start[p] + first * kColumnBytes;
+        Prefetcher next_slab(w + count * kColumnBytes, count * kColumnBytes, (tokens + kTokens - 1) / kTokens);
+        for (int t = 0; t < tokens; t += kTokens) {
+          next_slab.advance();
+          with_count<kTokens>(tokens - t, [&](auto n) {
+            tile<n.kValue>(out + (p * tokens + t) * kPanelRows, w, x + t * kSlab, count, 0);
+          });
+        }
       }
     }
   }

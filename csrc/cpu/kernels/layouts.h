@@ -1,4 +1,4 @@
-// Where each quantized format keeps its codes and scales in a block of a panel (panel.h).
+// Where each quantized format keeps its codes and scales in a block of a panel (panel_order.h).
 //
 // A block has kColumns columns, and a weight is
 //   scale * run_scale * (code - kZero) + the format's minimum.
@@ -7,17 +7,31 @@
 #pragma once
 
 #include "cpu/kernels/vector.h"
+#include "cpu/panel_order.h"
 
 namespace llamacore {
 namespace {
 
 // One vector's rows of a block. Offsets are those of the block in the file.
+template <Type kType>
 struct Lanes {
+  struct Places {
+    int of[256];
+  };
+  static constexpr Places kPlaces = [] {
+    Places places{};
+    int next = 0;
+    for (const Field& field : panel_order(kType).fields) {
+      for (int i = 0; i < field.bytes; ++i) places.of[field.offset + i] = kPanelRows * next++;
+    }
+    return places;
+  }();
+
   const uint8_t* block;
   int vector;
 
-  LLAMACORE_INLINE U32 word(int offset) const { return load<U32>(block + kPanelRows * offset + 4 * kLanes * vector); }
-  LLAMACORE_INLINE F32 half(int offset) const { return load_halves(block + kPanelRows * offset + 2 * kLanes * vector); }
+  LLAMACORE_INLINE U32 word(int offset) const { return load<U32>(block + kPlaces.of[offset] + 4 * kLanes * vector); }
+  LLAMACORE_INLINE F32 half(int offset) const { return load_halves(block + kPlaces.of[offset] + 2 * kLanes * vector); }
 
   // In each byte of a word, `count` bits from bit `from`, moved to bit `to`.
   LLAMACORE_INLINE U32 bits(int offset, int from, int count, int to = 0) const {
@@ -41,41 +55,46 @@ struct Flat {
   static constexpr int kColumns = 32, kRun = 32, kZero = 0;
   static constexpr Minimum kMinimum = Minimum::kNone;
   static constexpr bool kWide = false;
-  LLAMACORE_INLINE static F32 scale(Lanes w) { return w.half(0); }
-  LLAMACORE_INLINE static F32 min(Lanes w) { return w.half(2); }
-  LLAMACORE_INLINE static U32 run_scale(Lanes /*w*/, int /*run*/) { return splat(0x00010001U); }
+  LLAMACORE_INLINE static F32 scale(auto w) { return w.half(0); }
+  LLAMACORE_INLINE static F32 min(auto w) { return w.half(2); }
+  LLAMACORE_INLINE static U32 run_scale(auto /*w*/, int /*run*/) { return splat(0x00010001U); }
 
-  LLAMACORE_INLINE static U32 nibbles(Lanes w, int offset, int g) { return w.bits(offset + g % 4 * 4, g / 4 * 4, 4); }
+  LLAMACORE_INLINE static U32 nibbles(auto w, int offset, int g) { return w.bits(offset + g % 4 * 4, g / 4 * 4, 4); }
 };
 
 struct Q4_0 : Flat {
+  static constexpr Type kType = Type::kQ4_0;
   static constexpr int kBytes = 18, kZero = 8;
-  LLAMACORE_INLINE static U32 codes(Lanes w, int g) { return nibbles(w, 2, g); }
+  LLAMACORE_INLINE static U32 codes(auto w, int g) { return nibbles(w, 2, g); }
 };
 
 struct Q4_1 : Flat {
+  static constexpr Type kType = Type::kQ4_1;
   static constexpr int kBytes = 20;
   static constexpr Minimum kMinimum = Minimum::kBlock;
-  LLAMACORE_INLINE static U32 codes(Lanes w, int g) { return nibbles(w, 4, g); }
+  LLAMACORE_INLINE static U32 codes(auto w, int g) { return nibbles(w, 4, g); }
 };
 
 struct Q5_0 : Flat {
+  static constexpr Type kType = Type::kQ5_0;
   static constexpr int kBytes = 22, kZero = 16;
-  LLAMACORE_INLINE static U32 codes(Lanes w, int g) { return nibbles(w, 6, g) | w.bits(2, g, 1, 4); }
+  LLAMACORE_INLINE static U32 codes(auto w, int g) { return nibbles(w, 6, g) | w.bits(2, g, 1, 4); }
 };
 
 struct Q5_1 : Flat {
+  static constexpr Type kType = Type::kQ5_1;
   static constexpr int kBytes = 24, kRun = 16;
   static constexpr Minimum kMinimum = Minimum::kBlock;
-  LLAMACORE_INLINE static U32 codes(Lanes w, int g) { return nibbles(w, 8, g) | w.bits(4, g, 1, 4); }
+  LLAMACORE_INLINE static U32 codes(auto w, int g) { return nibbles(w, 8, g) | w.bits(4, g, 1, 4); }
 };
 
 // Two products of signed 8-bit codes can overflow a byte multiply, so these are "wide": a group is 2 columns
 // as int16, in the order 0, 2, 1, 3. That costs no more than the sign trick, and allows 16-bit inputs.
 struct Q8_0 : Flat {
+  static constexpr Type kType = Type::kQ8_0;
   static constexpr int kBytes = 34;
   static constexpr bool kWide = true;
-  LLAMACORE_INLINE static U32 codes(Lanes w, int g) {
+  LLAMACORE_INLINE static U32 codes(auto w, int g) {
     const U32 word = w.word(2 + g / 2 * 4);
     return g % 2 == 0 ? even_bytes(word) : odd_bytes(word);
   }
@@ -88,7 +107,7 @@ struct Nested {
 
   // Group g of `Bits`-wide fields that fill the low bits of `Span` bytes first.
   template <int Bits, int Span>
-  LLAMACORE_INLINE static U32 field(Lanes w, int offset, int g, int to = 0) {
+  LLAMACORE_INLINE static U32 field(auto w, int offset, int g, int to = 0) {
     constexpr int kPerByte = 8 / Bits;
     const int column = 4 * g;
     return w.bits(offset + column / (Span * kPerByte) * Span + column % Span, column / Span % kPerByte * Bits, Bits, to);
@@ -96,54 +115,59 @@ struct Nested {
 };
 
 struct Q2_K : Nested {
+  static constexpr Type kType = Type::kQ2_K;
   static constexpr int kBytes = 84, kSub = 16;
   static constexpr Minimum kMinimum = Minimum::kSub;
-  LLAMACORE_INLINE static U32 codes(Lanes w, int g) { return field<2, 32>(w, 16, g); }
-  LLAMACORE_INLINE static F32 scale(Lanes w) { return w.half(80); }
-  LLAMACORE_INLINE static F32 min(Lanes w) { return w.half(82); }
-  LLAMACORE_INLINE static U32 run_scale(Lanes w, int run) { return both_halves(w.bits(run / 4 * 4, 0, 4), run % 4); }
-  LLAMACORE_INLINE static U32 sub_mins(Lanes w, int pair) {
+  LLAMACORE_INLINE static U32 codes(auto w, int g) { return field<2, 32>(w, 16, g); }
+  LLAMACORE_INLINE static F32 scale(auto w) { return w.half(80); }
+  LLAMACORE_INLINE static F32 min(auto w) { return w.half(82); }
+  LLAMACORE_INLINE static U32 run_scale(auto w, int run) { return both_halves(w.bits(run / 4 * 4, 0, 4), run % 4); }
+  LLAMACORE_INLINE static U32 sub_mins(auto w, int pair) {
     return byte_pair(w.bits(pair / 2 * 4, 4, 4), pair % 2 * 2, pair % 2 * 2 + 1);
   }
 };
 
 struct Q3_K : Nested {
+  static constexpr Type kType = Type::kQ3_K;
   static constexpr int kBytes = 110, kZero = 4;
-  LLAMACORE_INLINE static U32 codes(Lanes w, int g) { return field<2, 32>(w, 32, g) | field<1, 32>(w, 0, g, 2); }
-  LLAMACORE_INLINE static F32 scale(Lanes w) { return w.half(108); }
-  LLAMACORE_INLINE static U32 run_scale(Lanes w, int run) {
+  LLAMACORE_INLINE static U32 codes(auto w, int g) { return field<2, 32>(w, 32, g) | field<1, 32>(w, 0, g, 2); }
+  LLAMACORE_INLINE static F32 scale(auto w) { return w.half(108); }
+  LLAMACORE_INLINE static U32 run_scale(auto w, int run) {
     return both_halves(field<4, 8>(w, 96, run / 4) | field<2, 4>(w, 104, run / 4, 4), run % 4, 32);
   }
 };
 
 struct Q4_K : Nested {
+  static constexpr Type kType = Type::kQ4_K;
   static constexpr int kBytes = 144, kRun = 32, kSub = 32;
   static constexpr Minimum kMinimum = Minimum::kSub;
-  LLAMACORE_INLINE static U32 codes(Lanes w, int g) { return field<4, 32>(w, 16, g); }
-  LLAMACORE_INLINE static F32 scale(Lanes w) { return w.half(0); }
-  LLAMACORE_INLINE static F32 min(Lanes w) { return w.half(2); }
-  LLAMACORE_INLINE static U32 run_scale(Lanes w, int run) { return both_halves(six_bits(w, 0, run / 4), run % 4); }
-  LLAMACORE_INLINE static U32 sub_mins(Lanes w, int pair) {
+  LLAMACORE_INLINE static U32 codes(auto w, int g) { return field<4, 32>(w, 16, g); }
+  LLAMACORE_INLINE static F32 scale(auto w) { return w.half(0); }
+  LLAMACORE_INLINE static F32 min(auto w) { return w.half(2); }
+  LLAMACORE_INLINE static U32 run_scale(auto w, int run) { return both_halves(six_bits(w, 0, run / 4), run % 4); }
+  LLAMACORE_INLINE static U32 sub_mins(auto w, int pair) {
     return byte_pair(six_bits(w, 1, pair / 2), pair % 2 * 2, pair % 2 * 2 + 1);
   }
 
   // The first or second four of the scales (kind 0) or the minimums (kind 1).
-  LLAMACORE_INLINE static U32 six_bits(Lanes w, int kind, int four) {
+  LLAMACORE_INLINE static U32 six_bits(auto w, int kind, int four) {
     return four == 0 ? w.bits(4 + 4 * kind, 0, 6) : w.bits(12, 4 * kind, 4) | w.bits(4 + 4 * kind, 6, 2, 4);
   }
 };
 
 struct Q5_K : Q4_K {
+  static constexpr Type kType = Type::kQ5_K;
   static constexpr int kBytes = 176, kRun = 16;
-  LLAMACORE_INLINE static U32 codes(Lanes w, int g) { return field<4, 32>(w, 48, g) | field<1, 32>(w, 16, g, 4); }
-  LLAMACORE_INLINE static U32 run_scale(Lanes w, int run) { return Q4_K::run_scale(w, run / 2); }
+  LLAMACORE_INLINE static U32 codes(auto w, int g) { return field<4, 32>(w, 48, g) | field<1, 32>(w, 16, g, 4); }
+  LLAMACORE_INLINE static U32 run_scale(auto w, int run) { return Q4_K::run_scale(w, run / 2); }
 };
 
 struct Q6_K : Nested {
+  static constexpr Type kType = Type::kQ6_K;
   static constexpr int kBytes = 210, kZero = 32;
-  LLAMACORE_INLINE static U32 codes(Lanes w, int g) { return field<4, 64>(w, 0, g) | field<2, 32>(w, 128, g, 4); }
-  LLAMACORE_INLINE static F32 scale(Lanes w) { return w.half(208); }
-  LLAMACORE_INLINE static U32 run_scale(Lanes w, int run) {
+  LLAMACORE_INLINE static U32 codes(auto w, int g) { return field<4, 64>(w, 0, g) | field<2, 32>(w, 128, g, 4); }
+  LLAMACORE_INLINE static F32 scale(auto w) { return w.half(208); }
+  LLAMACORE_INLINE static U32 run_scale(auto w, int run) {
     return both_halves(w.word(192 + run / 4 * 4) ^ 0x80808080U, run % 4, 128);
   }
 };
@@ -154,6 +178,8 @@ struct Shape {
   static constexpr int kRuns = L::kColumns / L::kRun;
   static constexpr int kRunGroups = L::kRun / (L::kWide ? 2 : 4);
   static constexpr int kGroups = kRuns * kRunGroups;
+  // The order in which a panel holds the runs' codes.
+  LLAMACORE_INLINE static constexpr int run_at(int i) { return kRuns == 16 ? i % 8 * 2 + i / 8 : i; }
   static constexpr bool kNested = L::kColumns == Nested::kColumns;
   static constexpr int kMinPairs = [] {
     if constexpr (L::kMinimum == Minimum::kSub) return L::kColumns / L::kSub / 2;

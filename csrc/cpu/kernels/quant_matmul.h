@@ -1,6 +1,6 @@
 // A panel of quantized weights times quantized tokens.
 //
-// One token reads the packed blocks directly. More go through the panel in slabs: each is unpacked once into
+// A token or two read the packed blocks directly. More go through the panel in slabs: each is unpacked once into
 // the first-level cache and used for every token. Both take the same steps in the same order for an output.
 #pragma once
 
@@ -9,29 +9,20 @@
 namespace llamacore {
 namespace {
 
-#ifndef TT
-#define TT 4
-#endif
-#ifndef SG
-#define SG 256
-#endif
-#ifndef PF
-#define PF 2048
-#endif
-constexpr int kTileTokens = TT;
-constexpr int kSlabGroups = SG;
-constexpr int kPrefetchBytes = PF;
+constexpr int kTileTokens = 8 / kPanelVectors;    // their sums take half of the registers
+constexpr int kDirectTokens = 4 / kPanelVectors;  // for more, unpacking first is the faster
+constexpr int kSlabGroups = 64;                   // short slabs keep memory busy when there are few tokens
 
 template <class L>
 struct PackedBlock {
   static constexpr int kBytes = kPanelRows * L::kBytes;
   uint8_t bytes[kBytes];
 
-  LLAMACORE_INLINE U32 codes(int g, int v) const { return L::codes({bytes, v}, g); }
-  LLAMACORE_INLINE U32 run_scale(int run, int v) const { return L::run_scale({bytes, v}, run); }
-  LLAMACORE_INLINE U32 sub_mins(int pair, int v) const { return L::sub_mins({bytes, v}, pair); }
-  LLAMACORE_INLINE F32 scale(int v) const { return L::scale({bytes, v}); }
-  LLAMACORE_INLINE F32 min(int v) const { return L::min({bytes, v}); }
+  LLAMACORE_INLINE U32 codes(int g, int v) const { return L::codes(Lanes<L::kType>{bytes, v}, g); }
+  LLAMACORE_INLINE U32 run_scale(int run, int v) const { return L::run_scale(Lanes<L::kType>{bytes, v}, run); }
+  LLAMACORE_INLINE U32 sub_mins(int pair, int v) const { return L::sub_mins(Lanes<L::kType>{bytes, v}, pair); }
+  LLAMACORE_INLINE F32 scale(int v) const { return L::scale(Lanes<L::kType>{bytes, v}); }
+  LLAMACORE_INLINE F32 min(int v) const { return L::min(Lanes<L::kType>{bytes, v}); }
 
   // Asks for a run's share of the memory ahead. Spread out like this, the requests never queue up.
   LLAMACORE_INLINE void prefetch(int run) const {
@@ -76,7 +67,7 @@ struct UnpackedBlock {
 template <class L>
 struct QuantMatmul {
   using S = Shape<L>;
-  static constexpr int kSlabBlocks = kSlabGroups / S::kGroups;
+  static constexpr int kSlabBlocks = greater(kSlabGroups / S::kGroups, 1);
 
   // The input is [slab][token] of these, so that a pass over the tokens reads it in order.
   struct InputSlab {
@@ -137,44 +128,66 @@ struct QuantMatmul {
     return fma(to_floats(dot), w.scale(v) * x.scale, total);
   }
 
+  using Totals = F32[kPanelVectors];
+
   template <int Tokens, class Block>
-  __attribute__((noinline)) static void tile(F32 (*__restrict out)[kPanelVectors], const Block* w, const InputSlab* x, int blocks) {
-    for (int b = 0; b < blocks; ++b) {
-      U32 dots[Tokens][kPanelVectors] = {};
-      if constexpr (sizeof(Block) == sizeof(PackedBlock<L>)) {
-        LLAMACORE_UNROLL  // so that every shift is a constant
-        for (int run = 0; run < S::kRuns; ++run) {
-          w[b].prefetch(run);
-          add_run(dots, w[b], x, b, run);
-        }
-      } else {
-        _Pragma("GCC unroll 1") for (int run = 0; run < S::kRuns; ++run) add_run(dots, w[b], x, b, run);
-      }
+  LLAMACORE_INLINE static void add_blocks(Totals* out, const U32 (&dots)[Tokens][kPanelVectors], const Block& w, const InputSlab* x, int b) {
+    LLAMACORE_UNROLL
+    for (int t = 0; t < Tokens; ++t) {
       LLAMACORE_UNROLL
-      for (int t = 0; t < Tokens; ++t) {
-        LLAMACORE_UNROLL
-        for (int v = 0; v < kPanelVectors; ++v) out[t][v] = add_block(out[t][v], dots[t][v], w[b], v, x[t].blocks[b]);
+      for (int v = 0; v < kPanelVectors; ++v) out[t][v] = add_block(out[t][v], dots[t][v], w, v, x[t].blocks[b]);
+    }
+  }
+
+  // Memory sets the pace here, so the panels take short turns.
+  template <int Tokens>
+  __attribute__((noinline)) static void direct(Totals* __restrict out, const Panels& panels, const InputSlab* input, int blocks) {
+    for (int i = 0; i < blocks; ++i) {
+      const InputSlab* x = input + i / kSlabBlocks * Tokens;
+      const int b = i % kSlabBlocks;
+      U32 dots[kStreams][Tokens][kPanelVectors];
+      LLAMACORE_UNROLL  // so that every shift is a constant
+      for (int run = 0; run < S::kRuns; ++run) {
+        LLAMACORE_ROLLED
+        for (int p = 0; p < panels.count; ++p) {
+          const PackedBlock<L>& w = reinterpret_cast<const PackedBlock<L>*>(panels.start[p])[i];
+          w.prefetch(run);
+          if (run == 0) __builtin_memset(dots[p], 0, sizeof dots[p]);
+          add_run(dots[p], w, x, b, S::run_at(run));
+          if (run == S::kRuns - 1) add_blocks(out + p * Tokens, dots[p], w, x, b);
+        }
       }
     }
   }
 
-  static void multiply(float* result, const uint8_t* panel, const uint8_t* input, int tokens, int cols) {
-    auto* out = reinterpret_cast<F32(*)[kPanelVectors]>(result);
-    const auto* w = reinterpret_cast<const PackedBlock<L>*>(panel);
+  template <int Tokens>
+  __attribute__((noinline)) static void tile(Totals* __restrict out, const UnpackedBlock<L>* w, const InputSlab* x, int blocks) {
+    for (int b = 0; b < blocks; ++b) {
+      U32 dots[Tokens][kPanelVectors] = {};
+      LLAMACORE_ROLLED
+      for (int run = 0; run < S::kRuns; ++run) add_run(dots, w[b], x, b, run);
+      add_blocks(out, dots, w[b], x, b);
+    }
+  }
+
+  static void multiply(float* result, const Panels& panels, const uint8_t* input, int tokens, int cols) {
+    auto* out = reinterpret_cast<Totals*>(result);
     const auto* x = reinterpret_cast<const InputSlab*>(input);
-    __builtin_memset(result, 0, sizeof(*out) * tokens);
-    for (int left = cols / L::kColumns; left > 0; left -= kSlabBlocks, w += kSlabBlocks, x += tokens) {
-      const int blocks = lesser(left, kSlabBlocks);
-      if (tokens == 1) {
-        tile<1>(out, w, x, blocks);
-        continue;
-      }
-      UnpackedBlock<L> slab[kSlabBlocks];
-      for (int b = 0; b < blocks; ++b) slab[b].unpack(w[b]);
-      Prefetcher next_slab(w + blocks, blocks * sizeof(*w), (tokens + kTileTokens - 1) / kTileTokens);
-      for (int t = 0; t < tokens; t += kTileTokens) {
-        next_slab.advance();
-        with_count<kTileTokens>(tokens - t, [&](auto n) { tile<n.kValue>(out + t, slab, x + t, blocks); });
+    const int all = cols / L::kColumns;
+    __builtin_memset(result, 0, sizeof(Totals) * panels.count * tokens);
+    if (tokens <= kDirectTokens) return with_count<kDirectTokens>(tokens, [&](auto n) { direct<n.kValue>(out, panels, x, all); });
+
+    for (int first = 0; first < all; first += kSlabBlocks, x += tokens) {
+      const int blocks = lesser(all - first, kSlabBlocks);
+      for (int p = 0; p < panels.count; ++p) {
+        const auto* w = reinterpret_cast<const PackedBlock<L>*>(panels.start[p]) + first;
+        UnpackedBlock<L> slab[kSlabBlocks];
+        for (int b = 0; b < blocks; ++b) slab[b].unpack(w[b]);
+        Prefetcher next_slab(w + blocks, blocks * sizeof(*w), (tokens + kTileTokens - 1) / kTileTokens);
+        for (int t = 0; t < tokens; t += kTileTokens) {
+          next_slab.advance();
+          with_count<kTileTokens>(tokens - t, [&](auto n) { tile<n.kValue>(out + p * tokens + t, slab, x + t, blocks); });
+        }
       }
     }
   }

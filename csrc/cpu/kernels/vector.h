@@ -7,6 +7,7 @@
 #include "cpu/kernel_set.h"
 
 #define LLAMACORE_INLINE inline __attribute__((always_inline))
+#define LLAMACORE_ROLLED _Pragma("GCC unroll 1")
 #define LLAMACORE_UNROLL _Pragma("GCC unroll 64")
 
 namespace llamacore {
@@ -60,6 +61,9 @@ LLAMACORE_INLINE float sum_lanes(F32 x) {
 // Bytes 0 and 2, and bytes 1 and 3, of each lane as signed int16.
 LLAMACORE_INLINE U32 even_bytes(U32 x) { return as<U32>(as<I16>(as<U16>(x) << 8) >> 8); }
 LLAMACORE_INLINE U32 odd_bytes(U32 x) { return as<U32>(as<I16>(x) >> 8); }
+
+// How far ahead each stream asks. Further than this confuses the processor's own prefetcher.
+constexpr int kPrefetchBytes = 512;
 
 // The address may lie past the end of anything.
 LLAMACORE_INLINE void prefetch_at(const void* start, size_t offset) {

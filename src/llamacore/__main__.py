@@ -1,0 +1,5 @@
+import sys
+
+from llamacore.cli import main
+
+sys.exit(main())

@@ -1,0 +1,56 @@
+"""The `llamacore` command. Results go to standard output, and all else to standard error."""
+
+import argparse
+import io
+import logging
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+from typing import NoReturn
+
+from llamacore import LlamacoreError, __version__
+from llamacore.cli import bench, describe, generate
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"{self.prog}: error: {message} (see {self.prog} --help)\n")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = _Parser(prog="llamacore", description="Run GGUF language models.")
+    parser.add_argument("--version", action="version", version=f"llamacore {__version__}")
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
+    for function, add_flags in (*generate.COMMANDS, *bench.COMMANDS, *describe.COMMANDS):
+        command = commands.add_parser(
+            function.__name__, help=function.__doc__, description=function.__doc__, allow_abbrev=False
+        )
+        add_flags(command)
+        command.add_argument("-v", "--verbose", action="store_true", help="log what is happening")
+        command.set_defaults(function=function)
+    args = parser.parse_args(argv)
+
+    logging.basicConfig(format="llamacore: %(message)s")
+    logging.getLogger("llamacore").setLevel(logging.INFO if args.verbose else logging.WARNING)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: _tell("warning", message)
+            args.function(args)
+        sys.stdout.flush()
+    except BrokenPipeError:  # the reader has had enough, and the flush at exit must not fail again
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except KeyboardInterrupt:
+        print(file=sys.stderr)
+        return 130
+    except (LlamacoreError, OSError, ValueError, MemoryError) as error:
+        _tell("error", str(error) or "out of memory")
+        return 1
+    return 0
+
+
+def _tell(kind: str, message: object) -> None:
+    print(f"llamacore: {kind}: {' '.join(str(message).splitlines())}", file=sys.stderr)

@@ -1,0 +1,105 @@
+"""`bench`."""
+
+import csv
+import itertools
+import json
+import sys
+from argparse import ArgumentParser, Namespace
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from llamacore.cli import flags
+from llamacore.measure import bench as measure
+
+Row = dict[str, Any]
+
+
+def bench(args: Namespace) -> None:
+    """Measure tokens a second on prompts (pp) and in generation (tg). Values may be lists, as in -p 8,512."""
+    if args.repetitions < 1:
+        raise ValueError(f"-r must be at least 1, not {args.repetitions}")
+    if args.profile and args.output == "csv":
+        raise ValueError("--profile needs -o md or -o json")
+    prompts, steps = args.n_prompt or [512], args.n_gen or [128]
+    works = [
+        measure.Workload(prompt, count, depth)
+        for depth in args.n_depth or [0]
+        for prompt, count in [(n, 0) for n in prompts if n] + [(0, n) for n in steps if n]
+    ]
+    if not works:
+        raise ValueError("-p and -n are both 0, so there is nothing to measure")
+    _WRITERS[args.output](_rows(args, works))
+
+
+def _rows(args: Namespace, works: list[measure.Workload]) -> Iterator[Row]:
+    for source, threads, batch in itertools.product(args.model, args.threads or [0], args.batch_size or [None]):
+        with flags.open_model(args, model=source, threads=threads, batch_size=batch) as model:
+            for work in works:
+                yield measure.bench(model, work, args.repetitions, profile=args.profile)
+
+
+def _write_markdown(rows: Iterable[Row]) -> None:
+    widths = {"model": 24, "size": 10, "threads": 7, "batch": 5, "test": 15, "t/s": 17, "GB/s": 6, "GMAC/s": 6}
+
+    def line(cells: Iterable[object]) -> None:
+        padded = (f"{cell:>{width}}" for cell, width in zip(cells, widths.values(), strict=True))
+        print(f"| {' | '.join(padded)} |", flush=True)
+
+    done: list[Row] = []
+    for row in rows:
+        if not done:
+            line(widths)
+            line("-" * (width - 1) + ":" for width in widths.values())
+        done.append(row)
+        name, size = Path(row["model_filename"]).stem, f"{row['model_size'] / 2**20:.0f} MiB"
+        rate = f"{row['avg_ts']:.2f} ± {row['stddev_ts']:.2f}"
+        speeds = f"{row['gb_per_s']:.1f}", f"{row['gmac_per_s']:.1f}"
+        line([name, size, row["n_threads"], row["n_batch"], row["test"], rate, *speeds])
+    for row in done:
+        if "profile_ns" in row:
+            title = f"{Path(row['model_filename']).stem} {row['test']}, {row['n_threads']} threads"
+            print(f"\n| {title:44} |        ms | share |\n| {'-' * 44} | --------: | ----: |")
+            for name, nanoseconds in row["profile_ns"].items():
+                print(f"| {name:44} | {nanoseconds / 1e6:9.2f} | {nanoseconds / row['avg_ns']:5.1%} |")
+
+
+def _write_json(rows: Iterable[Row]) -> None:
+    print(json.dumps(list(rows), indent=2))
+
+
+def _write_csv(rows: Iterable[Row]) -> None:
+    writer = csv.writer(sys.stdout, lineterminator="\n")
+    for index, row in enumerate(rows):
+        flat = {key: value for key, value in row.items() if not isinstance(value, list)}
+        writer.writerows([flat.keys(), flat.values()][index > 0 :])
+        sys.stdout.flush()
+
+
+_WRITERS = {"md": _write_markdown, "json": _write_json, "csv": _write_csv}
+
+
+def counts(text: str) -> list[int]:
+    values = [int(part) for part in text.split(",")]
+    if min(values) < 0:
+        raise ValueError(text)
+    return values
+
+
+def _flags(parser: ArgumentParser) -> None:
+    parser.add_argument("-m", "--model", required=True, action="extend", type=lambda text: text.split(","), help=flags.SOURCE_HELP)
+    for names, note in (
+        (("-p", "--n-prompt"), "tokens in a prompt (512)"),
+        (("-n", "--n-gen"), "tokens generated one by one (128)"),
+        (("-d", "--n-depth"), "untimed tokens before either (0)"),
+        (("-t", "--threads"), "default: the physical cores"),
+        (("-b", "--batch-size"), "the most tokens in one step"),
+    ):
+        parser.add_argument(*names, action="extend", type=counts, metavar="N", help=note)
+    parser.add_argument("-r", "--repetitions", type=int, default=5, metavar="N", help="timed runs (5)")
+    parser.add_argument("-o", "--output", choices=list(_WRITERS), default="md")
+    parser.add_argument("--profile", action="store_true", help="show the time by operation")
+    flags.add_loading(parser)
+
+
+COMMANDS = ((bench, _flags),)

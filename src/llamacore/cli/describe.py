@@ -1,0 +1,99 @@
+"""`tokenize`, `inspect` and `info`."""
+
+import json
+import math
+import os
+from argparse import ArgumentParser, Namespace
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+from llamacore import Tokenizer, _core, system_info
+from llamacore.cli import flags
+from llamacore.files.source import resolve
+
+_SHOWN_CHARACTERS = 80
+
+
+def tokenize(args: Namespace) -> None:
+    """Show the tokens of a text."""
+    text, tokenizer = flags.read_prompt(args) or "", Tokenizer.load(_file(args))
+    ids = tokenizer.encode(text, add_special=not args.no_bos, parse_special=not args.no_parse_special)
+    if args.ids:
+        print(ids)
+        return
+    for token in ids:
+        print(f"{token:6} -> {tokenizer.piece(token, special=True).decode(errors='backslashreplace')!r}")
+
+
+def inspect(args: Namespace) -> None:
+    """Show a GGUF file's keys and tensors, without loading its weights."""
+    path = _file(args)
+    file = _core.Gguf(os.fsencode(path))
+    tensors = [{"name": t.name, "type": t.format, "shape": t.shape, "bytes": t.nbytes} for t in file.tensors]
+    if args.json:
+        print(json.dumps({"path": str(path), "version": file.version, "metadata": file.metadata, "tensors": tensors}))
+        return
+    parameters = sum(math.prod(tensor.shape) for tensor in file.tensors)
+    size = sum(tensor.nbytes for tensor in file.tensors)
+    kinds = Counter(tensor.format for tensor in file.tensors)
+    print(f"{path}: GGUF version {file.version}, {parameters:,} parameters in {size:,} bytes")
+    print(f"{len(tensors)} tensors{''.join(f', {count} {kind}' for kind, count in kinds.most_common())}\n")
+    for key, value in file.metadata.items():
+        print(f"{_printable(key)} = {_brief(value)}")
+    for tensor in file.tensors if args.tensors else ():
+        print(f"{_printable(tensor.name):40} {tensor.format:8} {' x '.join(map(str, tensor.shape))}")
+
+
+def info(args: Namespace) -> None:
+    """Show the version, and what llamacore finds on this machine."""
+    facts = system_info()
+    if args.json:
+        print(json.dumps(facts))
+        return
+    for key, value in facts.items():
+        print(f"{key}: {', '.join(value) if isinstance(value, list) else value}")
+
+
+def _file(args: Namespace) -> Path:
+    if (args.model is None) == (args.source is None):
+        raise ValueError("name one model, with or without -m")
+    return resolve(args.source if args.model is None else args.model)
+
+
+def _printable(name: str) -> str:
+    return name if name.isprintable() else repr(name)
+
+
+def _brief(value: Any) -> str:
+    if isinstance(value, tuple):
+        more = f", ... {len(value):,} in all" if len(value) > 4 else ""
+        return f"[{', '.join(map(_brief, value[:4]))}{more}]"
+    text = f"{value:.7g}" if isinstance(value, float) else repr(value)
+    return text if len(text) <= _SHOWN_CHARACTERS else f"{text[:_SHOWN_CHARACTERS]}..."
+
+
+def _add_file(parser: ArgumentParser) -> None:
+    parser.add_argument("source", nargs="?", metavar="MODEL", help=flags.SOURCE_HELP)
+    parser.add_argument("-m", "--model", help="the same")
+
+
+def _add_json(parser: ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="print all of it, as JSON")
+
+
+def _tokenize_flags(parser: ArgumentParser) -> None:
+    _add_file(parser)
+    flags.add_prompt(parser, required=True)
+    parser.add_argument("--ids", action="store_true", help="print only a list of ids")
+    parser.add_argument("--no-bos", action="store_true", help="add no special tokens")
+    parser.add_argument("--no-parse-special", action="store_true", help="treat control tokens' spellings as text")
+
+
+def _inspect_flags(parser: ArgumentParser) -> None:
+    _add_file(parser)
+    _add_json(parser)
+    parser.add_argument("--tensors", action="store_true", help="list every tensor")
+
+
+COMMANDS = ((tokenize, _tokenize_flags), (inspect, _inspect_flags), (info, _add_json))

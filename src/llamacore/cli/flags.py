@@ -1,0 +1,83 @@
+"""Flags that several commands share. They mean what they mean in llama.cpp."""
+
+import re
+import sys
+from argparse import ArgumentParser, Namespace
+from pathlib import Path
+from typing import Any
+
+from llamacore import Model
+
+SOURCE_HELP = "a GGUF file, a checkpoint folder, or a Hub id"
+
+_ESCAPES = {"n": "\n", "r": "\r", "t": "\t", "'": "'", '"': '"', "\\": "\\"}
+_ALL_LAYERS = 999
+
+
+def add_loading(parser: ArgumentParser) -> None:
+    """How a model is loaded, apart from the sizes that `bench` takes lists of."""
+    group = parser.add_argument_group("loading")
+    group.add_argument("--quantize", metavar="MIX", help="what a checkpoint is converted to (Q8_0)")
+    group.add_argument("--revision", help="a branch, tag or commit on the Hub")
+    group.add_argument("-dev", "--device", default="auto", help="auto or cpu")
+    group.add_argument("-ngl", "--n-gpu-layers", "--gpu-layers", type=gpu_layers, metavar="N", help="layers on a GPU")
+    group.add_argument("--mlock", action="store_true", help="lock the weights in memory")
+    group.add_argument("--weights", choices=["auto", "packed", "mapped"], default="auto", help="a private copy, or the file's pages")
+    group.add_argument("--no-mmap", dest="weights", action="store_const", const="packed", help="the same as --weights packed")
+    group.add_argument("-ctk", "--cache-type-k", default="f16", metavar="TYPE", help="the type of cached keys (f16)")
+    group.add_argument("-ctv", "--cache-type-v", default="f16", metavar="TYPE", help="the type of cached values (f16)")
+    group.add_argument(
+        "-fa", "--flash-attn", nargs="?", choices=["on", "off", "auto", "0", "1"], help="accepted; attention is always fused"
+    )
+
+
+def add_model(parser: ArgumentParser) -> None:
+    parser.add_argument("-m", "--model", required=True, help=SOURCE_HELP)
+    parser.add_argument("-t", "--threads", type=int, default=-1, metavar="N", help="default: the physical cores")
+    parser.add_argument("-b", "--batch-size", type=int, metavar="N", help="the most tokens in one step")
+    add_loading(parser)
+
+
+def open_model(args: Namespace, **overrides: Any) -> Model:
+    given = vars(args) | overrides
+    return Model(
+        given["model"],
+        quantize=args.quantize,
+        revision=args.revision,
+        device=args.device,
+        gpu_layers=args.n_gpu_layers,
+        threads=given["threads"] if given["threads"] > 0 else None,
+        weights=args.weights,
+        mlock=args.mlock,
+        context_size=given.get("context_size") or None,
+        cache_type=(args.cache_type_k, args.cache_type_v),
+        batch_size=given["batch_size"],
+        chat_template=given.get("chat_template"),
+    )
+
+
+def gpu_layers(text: str) -> int | None:
+    return None if text in ("auto", "-1") else _ALL_LAYERS if text == "all" else int(text)
+
+
+def add_prompt(parser: ArgumentParser, *, required: bool) -> None:
+    group = parser.add_mutually_exclusive_group(required=required)
+    group.add_argument("-p", "--prompt", help=r"the text, in which \n, \t and \\ are escapes")
+    group.add_argument("-f", "--file", help="a UTF-8 file that holds the text, or - for standard input")
+    parser.add_argument("--no-escape", action="store_true", help="leave backslashes in -p as they are")
+
+
+def read_prompt(args: Namespace) -> str | None:
+    if args.file is not None:
+        return read_text(args.file).removesuffix("\n")
+    if args.prompt is None or args.no_escape:
+        return args.prompt  # type: ignore[no-any-return]
+    return re.sub(r"\\(.)", lambda match: _ESCAPES.get(match[1], match[0]), args.prompt)
+
+
+def read_text(name: str) -> str:
+    try:
+        with open(sys.stdin.fileno() if name == "-" else Path(name), encoding="utf-8-sig", closefd=name != "-") as file:
+            return file.read()
+    except UnicodeDecodeError as error:
+        raise ValueError(f"{name} is not UTF-8 text ({error.reason}); save it as UTF-8") from None

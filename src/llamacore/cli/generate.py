@@ -1,0 +1,139 @@
+"""`run` and `chat`."""
+
+import argparse
+import re
+import sys
+from argparse import ArgumentParser, Namespace
+from typing import Any
+
+from llamacore import Chat, Completion, Context, ContextOverflowError, Sampler, Stream
+from llamacore.cli import flags
+
+_ENDLESS = 2**31 - 1
+_SAMPLER_FLAGS = {
+    "temperature": (["--temp", "--temperature"], float, "0 is greedy"),
+    "top_k": (["--top-k"], int, "0 is off"),
+    "top_p": (["--top-p"], float, "1 is off"),
+    "min_p": (["--min-p"], float, "0 is off"),
+    "typical_p": (["--typical", "--typical-p"], float, "1 is off"),
+    "repeat_penalty": (["--repeat-penalty"], float, "1 is off"),
+    "repeat_last_n": (["--repeat-last-n"], int, "the tokens that penalties see; -1 is all"),
+    "presence_penalty": (["--presence-penalty"], float, "0 is off"),
+    "frequency_penalty": (["--frequency-penalty"], float, "0 is off"),
+}
+
+
+def run(args: Namespace) -> None:
+    """Continue a text."""
+    prompt, options = flags.read_prompt(args) or "", _options(args)
+    model = flags.open_model(args)
+    tokenizer = model.tokenizer
+    length = len(tokenizer.encode(prompt))
+    if args.n_predict == -2:
+        options["max_tokens"] = max(0, model.context_size - length)
+    if args.keep is None:
+        context = Context(model)
+    else:  # a BOS is kept as well as N tokens of the text
+        bos = tokenizer.encode("").count(tokenizer.bos) if tokenizer.bos is not None else 0
+        context = Context(model, keep=length if args.keep == -1 else min(args.keep + bos, length))
+    _report(_show(context.stream(prompt, **options)))
+
+
+def chat(args: Namespace) -> None:
+    """Converse, or answer once with -p or -f."""
+    if args.n_predict == -2:
+        raise ValueError("-n -2 applies only to `run`, since a chat's context shifts")
+    prompt, options = flags.read_prompt(args), _options(args)
+    conversation = flags.open_model(args).chat(args.system_prompt)
+    if prompt is not None:
+        _report(_show(conversation.stream(prompt, **options)))
+    elif sys.stdin.isatty():
+        _converse(conversation, options)
+    else:
+        for line in filter(str.strip, sys.stdin):
+            _show(conversation.stream(line.rstrip("\n"), **options))
+
+
+def _converse(conversation: Chat, options: dict[str, Any]) -> None:
+    print("Ctrl-C drops a reply, and Ctrl-D leaves.", file=sys.stderr)
+    while True:
+        print("\n> ", end="", file=sys.stderr, flush=True)
+        line = sys.stdin.readline()
+        if not line:
+            print(file=sys.stderr)
+            return
+        try:
+            if line.strip():
+                _show(conversation.stream(line.rstrip("\n"), **options))
+        except KeyboardInterrupt:
+            print(file=sys.stderr)
+        except ContextOverflowError as error:
+            print(f"llamacore: error: {error}", file=sys.stderr)
+
+
+def _show(stream: Stream) -> Completion:
+    with stream:
+        for piece in stream:
+            print(piece, end="", flush=True)
+        print(flush=True)
+        return stream.result
+
+
+def _report(completion: Completion) -> None:
+    usage, timings = completion.usage, completion.timings
+    print(
+        f"prompt: {usage.prompt_tokens} tokens at {timings.prompt_tokens_per_second:.1f}/s; "
+        f"generated: {usage.completion_tokens} at {timings.generation_tokens_per_second:.1f}/s; "
+        f"seed: {completion.seed}",
+        file=sys.stderr,
+    )
+
+
+def _options(args: Namespace) -> dict[str, Any]:
+    fields = {name: getattr(args, name) for name in _SAMPLER_FLAGS if getattr(args, name) is not None}
+    for name in fields.keys() & {"temperature", "top_k"}:  # llama.cpp takes negative values for off
+        fields[name] = max(fields[name], 0)
+    return {
+        "sampler": Sampler(**fields, logit_bias=dict(args.logit_bias), seed=None if args.seed == -1 else args.seed),
+        "max_tokens": _ENDLESS if args.n_predict == -1 else args.n_predict,
+        "stop": args.stop,
+        "ignore_eos": args.ignore_eos,
+    }
+
+
+def _bias(text: str) -> tuple[int, float]:
+    match = re.fullmatch(r"(\d+)([+-](?:inf|\d+\.?\d*))", text)
+    if not match:
+        raise argparse.ArgumentTypeError(f"expected a token id and a signed bias, such as 15043-inf, not {text!r}")
+    return int(match[1]), float(match[2])
+
+
+def _add_generation(parser: ArgumentParser) -> None:
+    flags.add_model(parser)
+    parser.add_argument("-c", "--ctx-size", dest="context_size", type=int, metavar="N", help="default: the trained length")
+    parser.add_argument(
+        "-n", "--n-predict", "--predict", type=int, metavar="N", help="the most tokens; -1 is no limit, -2 fills the context"
+    )
+    parser.add_argument("-r", "--stop", "--reverse-prompt", action="append", default=[], metavar="TEXT", help="end at this text")
+    parser.add_argument("--ignore-eos", action="store_true", help="never draw a token that ends the text")
+    group = parser.add_argument_group("sampling", "The defaults are the model's recommendations, else these.")
+    for name, (names, kind, note) in _SAMPLER_FLAGS.items():
+        group.add_argument(*names, dest=name, type=kind, metavar="N", help=f"{getattr(Sampler, name):g}; {note}")
+    group.add_argument("-l", "--logit-bias", type=_bias, action="append", default=[], metavar="ID+BIAS", help="as in 198+1.5 or 198-inf")
+    group.add_argument("-s", "--seed", type=int, default=-1, metavar="N", help="-1 is random")
+
+
+def _run_flags(parser: ArgumentParser) -> None:
+    _add_generation(parser)
+    flags.add_prompt(parser, required=False)
+    parser.add_argument("--keep", type=int, metavar="N", help="the prompt's tokens that a full context keeps; -1 is all")
+
+
+def _chat_flags(parser: ArgumentParser) -> None:
+    _add_generation(parser)
+    flags.add_prompt(parser, required=False)
+    parser.add_argument("-sys", "--system-prompt", "--system", metavar="TEXT", help="the system message")
+    parser.add_argument("--chat-template", metavar="JINJA", help="a template in place of the file's, or chatml")
+
+
+COMMANDS = ((run, _run_flags), (chat, _chat_flags))
