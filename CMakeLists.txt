@@ -2,6 +2,7 @@ cmake_minimum_required(VERSION 3.20)
 project(llamacore LANGUAGES CXX)
 
 option(LLAMACORE_PYTHON "Build the Python module as well as the engine" ON)
+option(LLAMACORE_UNITY "Compile the bindings as one file, since the headers of pybind11 are most of the work" ON)
 
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
@@ -32,7 +33,7 @@ if(LLAMACORE_PYTHON)
   find_package(pybind11 CONFIG REQUIRED)
   file(GLOB binding_sources CONFIGURE_DEPENDS python/*.cpp)
   pybind11_add_module(_core NO_EXTRAS OPT_SIZE ${binding_sources})
-  set_target_properties(_core PROPERTIES UNITY_BUILD ON) # pybind11's headers are most of the work
+  set_target_properties(_core PROPERTIES UNITY_BUILD ${LLAMACORE_UNITY})
   target_link_libraries(_core PRIVATE engine)
   install(TARGETS _core DESTINATION llamacore)
 endif()

@@ -36,7 +36,8 @@ class WithoutGil {
   // Runs Python's signal handlers and then `callback`, with the GIL. Either may throw.
   void call(const std::function<void()>& callback) {
     acquire();
-    const std::unique_ptr<WithoutGil, void (*)(WithoutGil*)> release(this, [](WithoutGil* self) { self->state_ = PyEval_SaveThread(); });
+    const std::unique_ptr<WithoutGil, void (*)(WithoutGil*)> release(
+        this, [](WithoutGil* self) { self->state_ = PyEval_SaveThread(); });
     if (PyErr_CheckSignals() != 0) throw py::error_already_set();
     callback();
   }

@@ -44,19 +44,22 @@ void bind_engine(py::module_& module) {
       .def("truncate", &Sequence::truncate, py::arg("length"));
 
   py::class_<Span>(module, "Span")
-      .def(py::init([](Sequence& sequence, std::vector<int32_t> tokens, int outputs, Sampler* sampler, int max_samples) {
+      .def(py::init([](Sequence& sequence, std::vector<int32_t> tokens, int outputs, Sampler* sampler,
+                       int max_samples) {
              return Span{&sequence, std::move(tokens), outputs, sampler, max_samples, {}};
            }),
            py::arg("sequence"), py::arg("tokens"), py::arg("outputs"), py::arg("sampler") = nullptr,
            py::arg("max_samples") = 1, py::keep_alive<1, 2>(), py::keep_alive<1, 5>());
 
   py::class_<Engine>(module, "Engine")
-      .def(py::init(&load), py::arg("file"), py::kw_only(), py::arg("isa"), py::arg("threads"), py::arg("packed"),
-           py::arg("lock"), py::arg("cache_bytes"), py::arg("progress"))
+      .def(py::init(&load), py::arg("file"), py::kw_only(), py::arg("isa"), py::arg("threads"),
+           py::arg("packed"), py::arg("lock"), py::arg("cache_bytes"), py::arg("progress"))
       .def_property_readonly("vocab_size", [](const Engine& e) { return e.spec().vocab_size; })
       .def_property_readonly("context_length", [](const Engine& e) { return e.spec().context_length; })
-      .def_property_readonly("cache_bytes_used", [](const Engine& e) { return e.cache().pages * e.cache().page_bytes; })
-      .def_property_readonly("cache_bytes_per_token", [](const Engine& e) { return e.cache().page_bytes / kPageTokens; })
+      .def_property_readonly("cache_bytes_used",
+                             [](const Engine& e) { return e.cache().pages * e.cache().page_bytes; })
+      .def_property_readonly("cache_bytes_per_token",
+                             [](const Engine& e) { return e.cache().page_bytes / kPageTokens; })
       .def_readwrite("profile", &Engine::profile)
       .def(
           "new_sequence", [](const Engine& e, int size, int keep) { return e.new_sequence({size, keep}); },

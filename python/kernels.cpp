@@ -20,14 +20,18 @@ int extent(const py::array& array, int axis) {
 }
 
 // The back end writes only to its outputs.
-Rows rows_of(const Floats& array) { return {const_cast<float*>(array.data()), extent(array, 0), extent(array, 1)}; }
+Rows rows_of(const Floats& array) {
+  return {const_cast<float*>(array.data()), extent(array, 0), extent(array, 1)};
+}
 
 Matrix matrix_of(const Bytes& raw, const std::string& name) {
   const Format& format = format_named(name);
   if (extent(raw, 1) % format.block_bytes != 0) {
-    fail<std::invalid_argument>("a row of ", extent(raw, 1), " bytes is not whole ", name, " blocks of ", format.block_bytes);
+    fail<std::invalid_argument>("a row of ", extent(raw, 1), " bytes is not whole ", name, " blocks of ",
+                                format.block_bytes);
   }
-  return {&format, extent(raw, 0), extent(raw, 1) / format.block_bytes * format.block_values, raw.data(), nullptr};
+  return {&format, extent(raw, 0), extent(raw, 1) / format.block_bytes * format.block_values, raw.data(),
+          nullptr};
 }
 
 Floats dequantize_rows(const Bytes& raw, const std::string& format) {
@@ -53,7 +57,8 @@ Floats compute(int count, int width, const Body& body) {
 Floats matmul(CpuBackend& cpu, const Floats& x, const Bytes& raw, const std::string& format) {
   const Matrix matrix = matrix_of(raw, format);
   const Rows in = rows_of(x);
-  if (in.width != matrix.cols) fail<std::invalid_argument>("x has ", in.width, " columns, and the weights have ", matrix.cols);
+  if (in.width != matrix.cols)
+    fail<std::invalid_argument>("x has ", in.width, " columns, and the weights have ", matrix.cols);
   const Linear linear{&matrix, {}};
   return compute(in.count, matrix.rows, [&](Rows out) { cpu.linear({{out, linear}}, in); });
 }
@@ -73,8 +78,8 @@ Floats rms_norm(CpuBackend& cpu, const Floats& x, std::vector<float> weight, flo
 }
 
 // Stores k and v in a new sequence, and attends from each of its positions.
-Floats attention(CpuBackend& cpu, const Floats& q, const Floats& k, const Floats& v, int heads, int kv_heads, float scale,
-                 std::vector<double> frequencies, int size, int keep) {
+Floats attention(CpuBackend& cpu, const Floats& q, const Floats& k, const Floats& v, int heads, int kv_heads,
+                 float scale, std::vector<double> frequencies, int size, int keep) {
   const Rows queries = rows_of(q), keys = rows_of(k), values = rows_of(v);
   require(kv_heads > 0 && heads > 0 && heads % kv_heads == 0, "the heads do not form groups");
   const Attention a{heads, kv_heads, keys.width / kv_heads, values.width / kv_heads, scale};
@@ -97,7 +102,9 @@ Floats attention(CpuBackend& cpu, const Floats& q, const Floats& k, const Floats
 void bind_kernels(py::module_& module) {
   module.def("dequantize", &dequantize_rows, py::arg("raw"), py::arg("format"));
   py::class_<CpuBackend>(module, "Cpu")
-      .def(py::init([](const std::string& isa, int threads) { return std::make_unique<CpuBackend>(kernel_set_named(isa), threads); }),
+      .def(py::init([](const std::string& isa, int threads) {
+             return std::make_unique<CpuBackend>(kernel_set_named(isa), threads);
+           }),
            py::arg("isa"), py::arg("threads"))
       .def("matmul", &matmul, py::arg("x"), py::arg("raw"), py::arg("format"))
       .def("glu", &glu, py::arg("x"), py::arg("gate"), py::arg("up"), py::arg("format"))

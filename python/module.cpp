@@ -10,7 +10,8 @@ void set_error(const char* name, const char* message) {
   py::set_error(py::module_::import("llamacore.errors").attr(name), decode(message, "backslashreplace"));
 }
 
-void translate(std::exception_ptr thrown) {  // NOLINT(performance-unnecessary-value-param): pybind11's signature
+void translate(
+    std::exception_ptr thrown) {  // NOLINT(performance-unnecessary-value-param): pybind11's signature
   try {
     if (thrown) std::rethrow_exception(thrown);
   } catch (const ModelFileError& error) {

@@ -26,7 +26,9 @@ void bind_sampler(py::module_& module) {
       .def_property_readonly("seconds", &Sampler::seconds)
       .def(
           "sample",
-          [](Sampler& self, const Floats& logits) { return self.sample({logits.data(), static_cast<size_t>(logits.size())}); },
+          [](Sampler& self, const Floats& logits) {
+            return self.sample({logits.data(), static_cast<size_t>(logits.size())});
+          },
           py::arg("logits"))
       .def(
           "probabilities",

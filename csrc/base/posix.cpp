@@ -69,12 +69,14 @@ File::File(std::string path) : path_(std::move(path)) {
     struct stat status{};
     if (fstat(descriptor_, &status) != 0) throw OsError(errno, path_);
     if (S_ISDIR(status.st_mode)) throw OsError(EISDIR, path_);
-    if (!S_ISREG(status.st_mode)) fail<ModelFileError>(path_, " is not a regular file. Save it to disk first");
+    if (!S_ISREG(status.st_mode))
+      fail<ModelFileError>(path_, " is not a regular file. Save it to disk first");
     size_ = static_cast<size_t>(status.st_size);
     modified_ = modified_at(status);
     if (size_ == 0) return;
     void* start = mmap(nullptr, size_, PROT_READ, MAP_SHARED, descriptor_, 0);
-    if (start == MAP_FAILED && errno == ENOMEM) fail<OutOfMemoryError>("no address space left to map ", path_);
+    if (start == MAP_FAILED && errno == ENOMEM)
+      fail<OutOfMemoryError>("no address space left to map ", path_);
     if (start == MAP_FAILED) throw OsError(errno, path_);
     mapping_ = Memory(static_cast<uint8_t*>(start), Unmap{size_});
   } catch (...) {

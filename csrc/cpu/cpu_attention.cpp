@@ -11,7 +11,9 @@ namespace {
 
 size_t padded(int size) { return round_up(size, kValueStep); }
 size_t key_bytes(const Attention& a) { return sizeof(uint16_t) * kPageTokens * a.key_size; }
-size_t head_bytes(const Attention& a) { return key_bytes(a) + sizeof(uint16_t) * kPageTokens * padded(a.value_size); }
+size_t head_bytes(const Attention& a) {
+  return key_bytes(a) + sizeof(uint16_t) * kPageTokens * padded(a.value_size);
+}
 size_t head_offset(const Attention& a, int head) { return a.page_offset + head * head_bytes(a); }
 
 // out = scale * in, with the leading pairs turned.
@@ -46,7 +48,9 @@ std::vector<Run> tile_runs(std::span<const Slot> slots, int group) {
 
 }  // namespace
 
-size_t CpuBackend::page_bytes(const Attention& attention) const { return attention.kv_heads * head_bytes(attention); }
+size_t CpuBackend::page_bytes(const Attention& attention) const {
+  return attention.kv_heads * head_bytes(attention);
+}
 
 void CpuBackend::store(const Attention& a, std::span<const Slot> slots, Rows keys, Rows values) {
   const size_t key_size = a.key_size, value_size = a.value_size;
@@ -60,9 +64,11 @@ void CpuBackend::store(const Attention& a, std::span<const Slot> slots, Rows key
       const size_t place = slot.position % kPageTokens;
       rotate(key, keys[token] + head * key_size, key_size, slot.turn, 1);
       kernels_.to_halves(halves, key, static_cast<int>(padded(a.key_size)));
-      for (size_t i = 0; i < key_size; ++i) std::memcpy(page + 2 * (i * kPageTokens + place), halves + 2 * i, 2);
+      for (size_t i = 0; i < key_size; ++i)
+        std::memcpy(page + 2 * (i * kPageTokens + place), halves + 2 * i, 2);
       std::copy_n(values[token++] + head * value_size, value_size, value);
-      kernels_.to_halves(page + key_bytes(a) + 2 * place * padded(a.value_size), value, static_cast<int>(padded(a.value_size)));
+      kernels_.to_halves(page + key_bytes(a) + 2 * place * padded(a.value_size), value,
+                         static_cast<int>(padded(a.value_size)));
     }
   });
 }
@@ -90,12 +96,13 @@ void CpuBackend::attend(Rows out, const Attention& a, std::span<const Slot> slot
     const auto pass = [&](bool prefix) {
       for (int r = 0; r < run.count; ++r) {
         const Slot& slot = slots[token(r)];
-        rotate(q + r * key_size, queries[token(r)] + head(r) * key_size, key_size, prefix ? slot.prefix_turn : slot.turn, a.scale);
+        rotate(q + r * key_size, queries[token(r)] + head(r) * key_size, key_size,
+               prefix ? slot.prefix_turn : slot.turn, a.scale);
         states[r].first = prefix ? 0 : window.start(slot.position);
         states[r].end = prefix ? window.keep : slot.position + 1;
       }
-      kernels_.attend({run.count, states.data(), q, sums, a.key_size, static_cast<int>(stride), leader.sequence->pages(),
-                       head_offset(a, kv_head)});
+      kernels_.attend({run.count, states.data(), q, sums, a.key_size, static_cast<int>(stride),
+                       leader.sequence->pages(), head_offset(a, kv_head)});
     };
     if (shifted(leader) && window.keep > 0) pass(true);
     pass(false);

@@ -51,15 +51,20 @@ void CpuBackend::norm(Rows out, const Norm& norm, Rows in) {
 
 // Quantizes the input once for each format among the operands.
 void CpuBackend::prepare(std::span<Operand> operands, Rows in) {
-  const auto bytes_for = [&](const Operand& o) { return round_up<size_t>(in.count * o.kernel->input_bytes(in.width), 64); };
-  const auto first_like = [&](const Operand& o) -> Operand& { return *std::ranges::find(operands, o.kernel, &Operand::kernel); };
+  const auto bytes_for = [&](const Operand& o) {
+    return round_up<size_t>(in.count * o.kernel->input_bytes(in.width), 64);
+  };
+  const auto first_like = [&](const Operand& o) -> Operand& {
+    return *std::ranges::find(operands, o.kernel, &Operand::kernel);
+  };
   size_t total = 0;
   for (Operand& o : operands) {
     o.kernel = kernels_.matmul(o.linear->weight->format->type());
     if (&first_like(o) == &o) total += bytes_for(o);
   }
   auto* next = inputs_.get<uint8_t>(total);
-  for (Operand& o : operands) o.input = &first_like(o) == &o ? std::exchange(next, next + bytes_for(o)) : first_like(o).input;
+  for (Operand& o : operands)
+    o.input = &first_like(o) == &o ? std::exchange(next, next + bytes_for(o)) : first_like(o).input;
   pool_.run(in.count, [&](int token, int /*thread*/) {
     for (const Operand& o : operands) {
       if (&first_like(o) == &o) o.kernel->prepare(o.input, token, in.count, in[token], in.width);

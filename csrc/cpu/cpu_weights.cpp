@@ -9,14 +9,17 @@ namespace llamacore {
 namespace {
 
 size_t panel_bytes(const Matrix& matrix) { return kPanelRows * matrix.row_bytes(); }
-int rows_in_panel(const Matrix& matrix, int index) { return std::min(kPanelRows, matrix.rows - index * kPanelRows); }
+int rows_in_panel(const Matrix& matrix, int index) {
+  return std::min(kPanelRows, matrix.rows - index * kPanelRows);
+}
 size_t packed_bytes(const Matrix& matrix) {
   return round_up<size_t>(ceil_div(matrix.rows, kPanelRows) * panel_bytes(matrix), 64);
 }
 
 }  // namespace
 
-CpuBackend::CpuBackend(const KernelSet& kernels, int threads) : kernels_(kernels), pool_(threads), scratch_(threads) {}
+CpuBackend::CpuBackend(const KernelSet& kernels, int threads)
+    : kernels_(kernels), pool_(threads), scratch_(threads) {}
 
 Memory CpuBackend::pack(std::deque<Matrix>& matrices, const std::function<void(size_t)>& progress) {
   size_t total = 0;
@@ -53,7 +56,8 @@ Panels CpuBackend::panels(const Matrix& matrix, Group group, int thread) {
       continue;
     }
     uint8_t* panel = scratch_[thread].weights.get<uint8_t>(kStreams * bytes) + p * bytes;
-    pack_panel(panel, *matrix.format, matrix.source + index * bytes, rows_in_panel(matrix, index), matrix.row_bytes());
+    pack_panel(panel, *matrix.format, matrix.source + index * bytes, rows_in_panel(matrix, index),
+               matrix.row_bytes());
     out.start[p] = panel;
   }
   return out;
@@ -62,9 +66,11 @@ Panels CpuBackend::panels(const Matrix& matrix, Group group, int thread) {
 void CpuBackend::gather(Rows out, const Matrix& table, std::span<const int32_t> rows) {
   pool_.run(out.count, [&](int token, int thread) {
     const int row = rows[token];
-    if (table.packed == nullptr) return dequantize(*table.format, out[token], table.source + row * table.row_bytes(), table.cols);
+    if (table.packed == nullptr)
+      return dequantize(*table.format, out[token], table.source + row * table.row_bytes(), table.cols);
     auto* bytes = scratch_[thread].weights.get<uint8_t>(table.row_bytes());
-    unpack_row(bytes, *table.format, table.packed + row / kPanelRows * panel_bytes(table), row % kPanelRows, table.row_bytes());
+    unpack_row(bytes, *table.format, table.packed + row / kPanelRows * panel_bytes(table), row % kPanelRows,
+               table.row_bytes());
     dequantize(*table.format, out[token], bytes, table.cols);
   });
 }

@@ -16,7 +16,8 @@ constexpr int kPanelRows = 16;
 // One core reads memory about a quarter faster from several distant places than from one.
 constexpr int kStreams = 4;
 
-// Up to kStreams panels of one format. Each is best followed in memory by the one that comes next in its place.
+// Up to kStreams panels of one format. Each is best followed in memory by the one that comes next in its
+// place.
 struct Panels {
   int count;
   const uint8_t* start[kStreams];

@@ -20,7 +20,8 @@ struct Swap {
     return x ^ differ ^ differ << distance;
   }
 };
-constexpr auto kSwaps = std::to_array<Swap>({{0x0A0A0A0A, 3}, {0x00CC00CC, 6}, {0x0000F0F0, 12}, {0x0000FF00, 8}});
+constexpr auto kSwaps =
+    std::to_array<Swap>({{0x0A0A0A0A, 3}, {0x00CC00CC, 6}, {0x0000F0F0, 12}, {0x0000FF00, 8}});
 
 template <class Item>
 void interleave(uint8_t* out, const uint8_t* source, size_t bytes, size_t row_bytes) {

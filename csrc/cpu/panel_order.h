@@ -34,23 +34,55 @@ namespace {
 constexpr PanelOrder panel_order(Type type) {
   using enum Unit;
   switch (type) {
-    case Type::kF32: return {{{0, 4}}};
+    case Type::kF32:
+      return {{{0, 4}}};
     case Type::kF16:
-    case Type::kBF16: return {{{0, 2, kHalf}}};
-    case Type::kQ4_0: return {{{0, 2, kHalf}, {2, 16}}};
-    case Type::kQ4_1: return {{{0, 4, kHalf}, {4, 16}}};
-    case Type::kQ5_0: return {{{0, 2, kHalf}, {2, 4, kColumnBits}, {6, 16}}};
-    case Type::kQ5_1: return {{{0, 4, kHalf}, {4, 4, kColumnBits}, {8, 16}}};
-    case Type::kQ8_0: return {{{0, 2, kHalf}, {2, 32}}};
-    case Type::kQ4_K: return {{{0, 4, kHalf}, {4, 140}}};
+    case Type::kBF16:
+      return {{{0, 2, kHalf}}};
+    case Type::kQ4_0:
+      return {{{0, 2, kHalf}, {2, 16}}};
+    case Type::kQ4_1:
+      return {{{0, 4, kHalf}, {4, 16}}};
+    case Type::kQ5_0:
+      return {{{0, 2, kHalf}, {2, 4, kColumnBits}, {6, 16}}};
+    case Type::kQ5_1:
+      return {{{0, 4, kHalf}, {4, 4, kColumnBits}, {8, 16}}};
+    case Type::kQ8_0:
+      return {{{0, 2, kHalf}, {2, 32}}};
+    case Type::kQ4_K:
+      return {{{0, 4, kHalf}, {4, 140}}};
     // These have runs of 16 columns. The even runs share their words, so they all go before the odd ones.
-    case Type::kQ2_K: return {{{0, 32}, {48, 16}, {32, 16}, {64, 16}, {80, 4, kHalf}}};
-    case Type::kQ3_K: return {{{96, 12}, {0, 16}, {32, 16}, {64, 16}, {16, 16}, {48, 16}, {80, 16}, {108, 2, kHalf}}};
+    case Type::kQ2_K:
+      return {{{0, 32}, {48, 16}, {32, 16}, {64, 16}, {80, 4, kHalf}}};
+    case Type::kQ3_K:
+      return {{{96, 12}, {0, 16}, {32, 16}, {64, 16}, {16, 16}, {48, 16}, {80, 16}, {108, 2, kHalf}}};
     case Type::kQ5_K:
-      return {{{0, 4, kHalf}, {4, 28}, {48, 16}, {80, 16}, {112, 16}, {144, 16}, {32, 16}, {64, 16}, {96, 16}, {128, 16}, {160, 16}}};
+      return {{{0, 4, kHalf},
+               {4, 28},
+               {48, 16},
+               {80, 16},
+               {112, 16},
+               {144, 16},
+               {32, 16},
+               {64, 16},
+               {96, 16},
+               {128, 16},
+               {160, 16}}};
     case Type::kQ6_K:
-      return {{{192, 16}, {128, 16}, {0, 16}, {32, 16}, {160, 16}, {64, 16}, {96, 16},
-               {144, 16}, {16, 16}, {48, 16}, {176, 16}, {80, 16}, {112, 16}, {208, 2, kHalf}}};
+      return {{{192, 16},
+               {128, 16},
+               {0, 16},
+               {32, 16},
+               {160, 16},
+               {64, 16},
+               {96, 16},
+               {144, 16},
+               {16, 16},
+               {48, 16},
+               {176, 16},
+               {80, 16},
+               {112, 16},
+               {208, 2, kHalf}}};
   }
   return {};
 }

@@ -88,7 +88,8 @@ class Pool::Crew {
   explicit Crew(int threads) : shares_(threads) {
     workers_.reserve(threads);
     try {
-      for (int thread = 1; thread < threads; ++thread) workers_.emplace_back([this, thread] { serve(thread); });
+      for (int thread = 1; thread < threads; ++thread)
+        workers_.emplace_back([this, thread] { serve(thread); });
     } catch (const std::system_error& error) {
       stop();
       fail<OutOfMemoryError>("cannot start ", threads, " threads (", error.what(), "). Ask for fewer");

@@ -28,7 +28,8 @@ Part read_sibling(const std::string& stem, int64_t index, int64_t count) {
   const std::string path = stem + part_suffix(index, count);
   try {
     Part part = read_part(path);
-    if (part_index(part) != index) fail<ModelFileError>(path, " is not part ", index + 1, " of a split model");
+    if (part_index(part) != index)
+      fail<ModelFileError>(path, " is not part ", index + 1, " of a split model");
     return part;
   } catch (const OsError& error) {
     if (error.code != ENOENT) throw;
@@ -106,7 +107,8 @@ std::optional<int64_t> Gguf::integer(std::string_view key, size_t index) const {
   const Scalar* value = item(key, index);
   if (value == nullptr) return std::nullopt;
   if (const auto* n = std::get_if<int64_t>(value)) return *n;
-  if (const auto* n = std::get_if<uint64_t>(value)) return static_cast<int64_t>(std::min<uint64_t>(*n, INT64_MAX));
+  if (const auto* n = std::get_if<uint64_t>(value))
+    return static_cast<int64_t>(std::min<uint64_t>(*n, INT64_MAX));
   fail<ModelFileError>("'", key, "' in ", path(), " is not an integer");
 }
 

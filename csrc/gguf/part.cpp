@@ -105,20 +105,34 @@ class Parser {
 
   Scalar scalar(uint32_t type, std::string_view key) {
     switch (type) {
-      case 0: return uint64_t{read<uint8_t>()};
-      case 1: return int64_t{read<int8_t>()};
-      case 2: return uint64_t{read<uint16_t>()};
-      case 3: return int64_t{read<int16_t>()};
-      case 4: return uint64_t{read<uint32_t>()};
-      case 5: return int64_t{read<int32_t>()};
-      case 6: return double{read<float>()};
-      case 7: return read<uint8_t>() != 0;
-      case 8: return string(1 << 30);
-      case 10: return read<uint64_t>();
-      case 11: return read<int64_t>();
-      case 12: return read<double>();
-      case kArray: fail<UnsupportedModelError>(file_.path(), " has nested arrays in the key '", key, "'");
-      default: damaged("the key '", key, "' has the unknown value type ", type);
+      case 0:
+        return uint64_t{read<uint8_t>()};
+      case 1:
+        return int64_t{read<int8_t>()};
+      case 2:
+        return uint64_t{read<uint16_t>()};
+      case 3:
+        return int64_t{read<int16_t>()};
+      case 4:
+        return uint64_t{read<uint32_t>()};
+      case 5:
+        return int64_t{read<int32_t>()};
+      case 6:
+        return double{read<float>()};
+      case 7:
+        return read<uint8_t>() != 0;
+      case 8:
+        return string(1 << 30);
+      case 10:
+        return read<uint64_t>();
+      case 11:
+        return read<int64_t>();
+      case 12:
+        return read<double>();
+      case kArray:
+        fail<UnsupportedModelError>(file_.path(), " has nested arrays in the key '", key, "'");
+      default:
+        damaged("the key '", key, "' has the unknown value type ", type);
     }
   }
 

@@ -22,7 +22,8 @@ Attention read_attention(const Loader& file, int width, int layer) {
   a.kv_heads = file.count("attention.head_count_kv", a.heads, a.heads, layer);
   a.key_size = file.count("attention.key_length", kMaxHeadSize, width / a.heads);
   a.value_size = file.count("attention.value_length", kMaxHeadSize, width / a.heads);
-  if (a.heads % a.kv_heads != 0) file.invalid(text(a.heads, " heads cannot share ", a.kv_heads, " key heads"));
+  if (a.heads % a.kv_heads != 0)
+    file.invalid(text(a.heads, " heads cannot share ", a.kv_heads, " key heads"));
   const double scale = file.number("attention.scale", 0);
   a.scale = static_cast<float>(scale != 0 ? scale : 1 / std::sqrt(a.key_size));
   return a;
@@ -47,13 +48,15 @@ void llama(Loader& file, Spec& spec) {
   }
   const int width = spec.width = file.count("embedding_length", kMaxWidth);
   const auto epsilon = static_cast<float>(file.number("attention.layer_norm_rms_epsilon"));
-  const auto norm = [&](const std::string& name) { return Norm{file.vector(name + ".weight", width), epsilon}; };
+  const auto norm = [&](const std::string& name) {
+    return Norm{file.vector(name + ".weight", width), epsilon};
+  };
 
   spec.context_length = file.count("context_length", INT_MAX);
   spec.vocab_size = file.rows_of("token_embd.weight");
   spec.embedding = file.matrix("token_embd.weight", spec.vocab_size, width);
   spec.layers.resize(file.count("block_count", kMaxLayers));
-  for (int i = 0; Layer & l : spec.layers) {
+  for (int i = 0; Layer& l : spec.layers) {
     const std::string block = text("blk.", i, ".");
     const int hidden = file.count("feed_forward_length", kMaxWidth, {}, i);
     l.attention = read_attention(file, width, i++);
@@ -68,7 +71,8 @@ void llama(Loader& file, Spec& spec) {
   }
   spec.rope = read_rope(file, spec.layers[0].attention.key_size, spec.context_length);
   spec.final_norm = norm("output_norm");
-  spec.head = file.has("output.weight") ? file.linear("output", spec.vocab_size, width) : Linear{spec.embedding, {}, "output"};
+  spec.head = file.has("output.weight") ? file.linear("output", spec.vocab_size, width)
+                                        : Linear{spec.embedding, {}, "output"};
 }
 
 struct Architecture {
@@ -88,7 +92,8 @@ void check_is_model(const Gguf& file) {
   } else if (kind == "mmproj" || file.string("general.architecture") == "clip") {
     what = "is an image or audio projector, not a language model. Give the model's main file";
   } else if (file.tensors().empty()) {
-    what = "has no weights: it holds a vocabulary at most. Open it with Tokenizer.load, or give the whole model";
+    what =
+        "has no weights: it holds a vocabulary at most. Open it with Tokenizer.load, or give the whole model";
   }
   if (what != nullptr) fail<ModelFileError>(file.path(), " ", what);
 }
@@ -101,7 +106,8 @@ std::unique_ptr<Spec> build_spec(const Gguf& file) {
   if (!name) fail<ModelFileError>(file.path(), " is not a model: it has no general.architecture");
   for (const Entry& entry : file.entries()) {
     if (entry.key.starts_with("prism.hadamard.")) {
-      fail<UnsupportedModelError>(file.path(), " has rotated weights ('", entry.key, "'), which llamacore does not run");
+      fail<UnsupportedModelError>(file.path(), " has rotated weights ('", entry.key,
+                                  "'), which llamacore does not run");
     }
   }
   std::string known;
@@ -114,7 +120,8 @@ std::unique_ptr<Spec> build_spec(const Gguf& file) {
     loader.check_all_used();
     return spec;
   }
-  fail<UnsupportedModelError>(file.path(), " has the architecture '", *name, "', and llamacore runs: ", known);
+  fail<UnsupportedModelError>(file.path(), " has the architecture '", *name,
+                              "', and llamacore runs: ", known);
 }
 
 }  // namespace llamacore

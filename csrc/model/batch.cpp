@@ -5,7 +5,8 @@
 namespace llamacore {
 
 // Each token has a turn, and each sequence may have one more for its prefix.
-Batch::Batch(const Rope& rope, size_t capacity) : rope_(rope), turns_(2 * capacity * 2 * rope.frequencies.size()) {}
+Batch::Batch(const Rope& rope, size_t capacity)
+    : rope_(rope), turns_(2 * capacity * 2 * rope.frequencies.size()) {}
 
 std::span<const float> Batch::add_turn(int position) {
   const std::span<float> turn = std::span(turns_).subspan(turns_used_, 2 * rope_.frequencies.size());

@@ -32,7 +32,8 @@ void Sequence::release(int first, int end) {
 }
 
 void Sequence::reserve(int count) {
-  if (count > kMaxLength - length()) fail<std::invalid_argument>("a sequence is limited to ", kMaxLength, " tokens");
+  if (count > kMaxLength - length())
+    fail<std::invalid_argument>("a sequence is limited to ", kMaxLength, " tokens");
 
   // One spare page lets a caller take back its last tokens without recomputing.
   const int first_needed = window_.start(length()) / kPageTokens - 1;

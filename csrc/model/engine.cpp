@@ -52,11 +52,13 @@ void Engine::check(std::span<const Span> spans) const {
     }
     if (span.tokens.empty() || span.outputs < 0 || span.outputs > std::ssize(span.tokens) ||
         (span.sampler != nullptr && span.outputs != 1)) {
-      fail<std::invalid_argument>("a span of ", span.tokens.size(), " tokens cannot have ", span.outputs, " outputs");
+      fail<std::invalid_argument>("a span of ", span.tokens.size(), " tokens cannot have ", span.outputs,
+                                  " outputs");
     }
     for (const int32_t token : span.tokens) {
       if (token < 0 || token >= spec_->vocab_size) {
-        fail<std::invalid_argument>("the token id ", token, " is outside the vocabulary of ", spec_->vocab_size);
+        fail<std::invalid_argument>("the token id ", token, " is outside the vocabulary of ",
+                                    spec_->vocab_size);
       }
     }
   }
@@ -77,7 +79,7 @@ void Engine::run(float* logits, std::span<Span> spans, const std::function<void(
   forward(rows, *spec_, batch, ops, buffers_, poll);
   for (const Span& span : spans) span.sequence->commit(static_cast<int>(span.tokens.size()));
 
-  for (int row = 0; Span & span : spans) {
+  for (int row = 0; Span& span : spans) {
     if (span.sampler != nullptr) {
       try {
         span.sampled.push_back(span.sampler->sample({rows[row], static_cast<size_t>(rows.width)}));

@@ -34,8 +34,9 @@ Rope read_rope(Loader& file, int head_size, int context_length) {
   if (dims % 2 != 0) file.invalid(text("RoPE cannot turn ", dims, " dimensions in pairs"));
   if (base <= 1) file.invalid(text("the RoPE base is ", base));
 
-  const std::vector<float> divisors = file.has("rope_freqs.weight") ? file.vector("rope_freqs.weight", dims / 2)
-                                                                    : std::vector<float>(dims / 2, 1);
+  const std::vector<float> divisors = file.has("rope_freqs.weight")
+                                          ? file.vector("rope_freqs.weight", dims / 2)
+                                          : std::vector<float>(dims / 2, 1);
   Rope rope;
   rope.magnitude = file.number("rope.scaling.attn_factor", 1);
   for (int j = 0; j < dims / 2; ++j) {
@@ -49,7 +50,8 @@ Rope read_rope(Loader& file, int head_size, int context_length) {
   if (scaling == "linear") {
     for (double& frequency : rope.frequencies) frequency /= factor;
   } else if (scaling == "yarn") {
-    apply_yarn(rope, base, factor, file.count("rope.scaling.original_context_length", INT_MAX, context_length));
+    apply_yarn(rope, base, factor,
+               file.count("rope.scaling.original_context_length", INT_MAX, context_length));
   } else if (scaling != "none") {
     fail<UnsupportedModelError>("llamacore has linear and yarn RoPE scaling, not '", scaling, "'");
   }

@@ -27,7 +27,7 @@ struct Matrix {
 struct Linear {
   const Matrix* weight = nullptr;
   std::vector<float> bias{};  // empty for none
-  std::string role{};  // the tensor's name within its layer
+  std::string role{};         // the tensor's name within its layer
 };
 
 struct Norm {

@@ -51,7 +51,8 @@ void Sampler::adjust(std::span<const float> logits) {
   logits_.assign(logits.begin(), logits.end());
   const auto logit_of = [&](int32_t token, const char* where) -> float& {
     if (token < 0 || token >= std::ssize(logits_)) {
-      fail<std::invalid_argument>("the token id ", token, " in ", where, " is outside the vocabulary of ", logits_.size());
+      fail<std::invalid_argument>("the token id ", token, " in ", where, " is outside the vocabulary of ",
+                                  logits_.size());
     }
     return logits_[token];
   };

@@ -1,4 +1,5 @@
-from collections.abc import Callable, Sequence as _Sequence
+from collections.abc import Callable
+from collections.abc import Sequence as _Sequence
 from typing import Any
 
 import numpy as np
@@ -54,13 +55,26 @@ class Sequence:
 
 class Span:
     def __init__(
-        self, sequence: Sequence, tokens: _Sequence[int], outputs: int, sampler: Sampler | None = None, max_samples: int = 1
+        self,
+        sequence: Sequence,
+        tokens: _Sequence[int],
+        outputs: int,
+        sampler: Sampler | None = None,
+        max_samples: int = 1,
     ) -> None: ...
 
 class Engine:
     profile: dict[str, float] | None
     def __init__(
-        self, file: Gguf, *, isa: str, threads: int, packed: bool, lock: bool, cache_bytes: int, progress: Callable[[int], object]
+        self,
+        file: Gguf,
+        *,
+        isa: str,
+        threads: int,
+        packed: bool,
+        lock: bool,
+        cache_bytes: int,
+        progress: Callable[[int], object],
     ) -> None: ...
     @property
     def vocab_size(self) -> int: ...
@@ -71,7 +85,9 @@ class Engine:
     @property
     def cache_bytes_per_token(self) -> int: ...
     def new_sequence(self, size: int, keep: int) -> Sequence: ...
-    def step(self, spans: _Sequence[Span], seconds: float, poll: Callable[[], object]) -> tuple[_Floats, list[list[int]]]: ...
+    def step(
+        self, spans: _Sequence[Span], seconds: float, poll: Callable[[], object]
+    ) -> tuple[_Floats, list[list[int]]]: ...
 
 class Cpu:
     def __init__(self, isa: str, threads: int) -> None: ...
@@ -79,8 +95,17 @@ class Cpu:
     def glu(self, x: _Floats, gate: _Bytes, up: _Bytes, format: str) -> _Floats: ...
     def rms_norm(self, x: _Floats, weight: _Sequence[float], epsilon: float) -> _Floats: ...
     def attention(
-        self, q: _Floats, k: _Floats, v: _Floats, *, heads: int, kv_heads: int, scale: float,
-        frequencies: _Sequence[float], size: int, keep: int
+        self,
+        q: _Floats,
+        k: _Floats,
+        v: _Floats,
+        *,
+        heads: int,
+        kv_heads: int,
+        scale: float,
+        frequencies: _Sequence[float],
+        size: int,
+        keep: int,
     ) -> _Floats: ...
 
 def instruction_sets() -> list[str]: ...

@@ -46,5 +46,7 @@ def token_ids(name: str, tokens: Any, vocab_size: int = INT_MAX) -> list[int]:
         raise TypeError(f"{name} must be a flat sequence of integer token ids: {error}") from None
     for token in (min(ids), max(ids)) if ids else ():
         if not 0 <= token < vocab_size:
-            raise ValueError(f"{name} has the token id {token}, outside the vocabulary's 0 to {vocab_size - 1}")
+            raise ValueError(
+                f"{name} has the token id {token}, outside the vocabulary's 0 to {vocab_size - 1}"
+            )
     return ids

@@ -66,7 +66,9 @@ class Model:
         chat_template: str | None = None,
         progress: Progress = None,
     ) -> None:
-        arguments = {name: value for name, value in locals().items() if name not in ("self", "source", "progress")}
+        arguments = {
+            name: value for name, value in locals().items() if name not in ("self", "source", "progress")
+        }
         self._device = choose_device(device, gpu_layers)
         self._threads = default_threads() if threads is None else integer("threads", threads, 1, _MAX_THREADS)
         self._isa = instruction_set()
@@ -111,7 +113,9 @@ class Model:
             with suppress(LlamacoreError):  # the first use raises it again
                 self._tokenizer.prepare()
 
-    def _load(self, file: _core.Gguf, weights: str, lock: bool, cache_bytes: int | None, progress: Progress) -> _core.Engine:
+    def _load(
+        self, file: _core.Gguf, weights: str, lock: bool, cache_bytes: int | None, progress: Progress
+    ) -> _core.Engine:
         size, free = self._weight_bytes, available_memory()
         packed = weights == "packed" or (weights == "auto" and size <= _MEMORY_SHARE * free)
         if (packed or lock) and size > free:
@@ -130,7 +134,13 @@ class Model:
                 shown = done
 
             core = _core.Engine(
-                file, isa=self._isa, threads=self._threads, packed=packed, lock=lock, cache_bytes=budget, progress=show
+                file,
+                isa=self._isa,
+                threads=self._threads,
+                packed=packed,
+                lock=lock,
+                cache_bytes=budget,
+                progress=show,
             )
             show(size)
         return core
@@ -176,13 +186,15 @@ class Model:
     @property
     def tokenizer(self) -> Tokenizer:
         if self._tokenizer is None:
-            raise UnsupportedModelError(f"{self._path} has no vocabulary, so it can run only through Context.eval")
+            raise UnsupportedModelError(
+                f"{self._path} has no vocabulary, so it can run only through Context.eval"
+            )
         return self._tokenizer
 
     def generate(self, prompt: Prompt, **options: Any) -> Completion:
         """Continue a text or token ids, or answer a list of OpenAI-style messages.
 
-        The options are `max_tokens`, `stop`, `ignore_eos`, `parse_special`, `sampler`, and a Sampler's fields.
+        Options: `max_tokens`, `stop`, `ignore_eos`, `parse_special`, `sampler`, and a Sampler's fields.
         """
         return self.stream(prompt, **options).result
 
@@ -220,5 +232,7 @@ class Model:
         return f"<Model {', '.join(self._facts().values())}>"
 
     def _repr_html_(self) -> str:
-        rows = (f"<tr><th>{key}</th><td>{html.escape(value)}</td></tr>" for key, value in self._facts().items())
+        rows = (
+            f"<tr><th>{key}</th><td>{html.escape(value)}</td></tr>" for key, value in self._facts().items()
+        )
         return f"<table>{''.join(rows)}</table>"

@@ -18,7 +18,9 @@ class Stream:
     Closing it, leaving its `with` block or dropping it stops the work. Any thread may close it.
     """
 
-    def __init__(self, state: State, request: Request, on_finish: Callable[[Completion], None] | None = None) -> None:
+    def __init__(
+        self, state: State, request: Request, on_finish: Callable[[Completion], None] | None = None
+    ) -> None:
         self._generation: Generation | None = None
         self._lock = threading.RLock()
         self._advancing = False

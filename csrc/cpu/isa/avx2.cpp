@@ -20,7 +20,9 @@ LLAMACORE_INLINE F32 load_bfloats(const uint8_t* from) {
   return as<F32>(_mm256_slli_epi32(_mm256_cvtepu16_epi32(load<__m128i>(from)), 16));
 }
 
-LLAMACORE_INLINE void store_halves(uint8_t* to, F32 x) { store(to, _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT)); }
+LLAMACORE_INLINE void store_halves(uint8_t* to, F32 x) {
+  store(to, _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
+}
 
 LLAMACORE_INLINE I32 max_lanes(I32 x) {
   x = greater(x, as<I32>(_mm256_permute2x128_si256(as<__m256i>(x), as<__m256i>(x), 1)));
@@ -31,7 +33,8 @@ LLAMACORE_INLINE I32 max_lanes(I32 x) {
 LLAMACORE_INLINE void round_to_bytes(uint8_t* to, const F32* x) {
   const __m256i low = _mm256_packs_epi32(_mm256_cvtps_epi32(x[0]), _mm256_cvtps_epi32(x[1]));
   const __m256i high = _mm256_packs_epi32(_mm256_cvtps_epi32(x[2]), _mm256_cvtps_epi32(x[3]));
-  store(to, _mm256_permutevar8x32_epi32(_mm256_packs_epi16(low, high), _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7)));
+  store(to, _mm256_permutevar8x32_epi32(_mm256_packs_epi16(low, high),
+                                        _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7)));
 }
 
 LLAMACORE_INLINE U32 dot4(U32 sums, U32 codes, U32 x) {

@@ -14,24 +14,39 @@ constexpr MatmulKernel kMatmul{Matmul::input_bytes, Matmul::prepare, Matmul::mul
 
 const MatmulKernel* matmul(Type type) {
   switch (type) {
-    case Type::kF32: return &kMatmul<FloatMatmul<Float32>>;
-    case Type::kF16: return &kMatmul<FloatMatmul<Float16>>;
-    case Type::kBF16: return &kMatmul<FloatMatmul<BFloat16>>;
-    case Type::kQ4_0: return &kMatmul<QuantMatmul<Q4_0>>;
-    case Type::kQ4_1: return &kMatmul<QuantMatmul<Q4_1>>;
-    case Type::kQ5_0: return &kMatmul<QuantMatmul<Q5_0>>;
-    case Type::kQ5_1: return &kMatmul<QuantMatmul<Q5_1>>;
-    case Type::kQ8_0: return &kMatmul<QuantMatmul<Q8_0>>;
-    case Type::kQ2_K: return &kMatmul<QuantMatmul<Q2_K>>;
-    case Type::kQ3_K: return &kMatmul<QuantMatmul<Q3_K>>;
-    case Type::kQ4_K: return &kMatmul<QuantMatmul<Q4_K>>;
-    case Type::kQ5_K: return &kMatmul<QuantMatmul<Q5_K>>;
-    case Type::kQ6_K: return &kMatmul<QuantMatmul<Q6_K>>;
+    case Type::kF32:
+      return &kMatmul<FloatMatmul<Float32>>;
+    case Type::kF16:
+      return &kMatmul<FloatMatmul<Float16>>;
+    case Type::kBF16:
+      return &kMatmul<FloatMatmul<BFloat16>>;
+    case Type::kQ4_0:
+      return &kMatmul<QuantMatmul<Q4_0>>;
+    case Type::kQ4_1:
+      return &kMatmul<QuantMatmul<Q4_1>>;
+    case Type::kQ5_0:
+      return &kMatmul<QuantMatmul<Q5_0>>;
+    case Type::kQ5_1:
+      return &kMatmul<QuantMatmul<Q5_1>>;
+    case Type::kQ8_0:
+      return &kMatmul<QuantMatmul<Q8_0>>;
+    case Type::kQ2_K:
+      return &kMatmul<QuantMatmul<Q2_K>>;
+    case Type::kQ3_K:
+      return &kMatmul<QuantMatmul<Q3_K>>;
+    case Type::kQ4_K:
+      return &kMatmul<QuantMatmul<Q4_K>>;
+    case Type::kQ5_K:
+      return &kMatmul<QuantMatmul<Q5_K>>;
+    case Type::kQ6_K:
+      return &kMatmul<QuantMatmul<Q6_K>>;
   }
   return nullptr;
 }
 
-constexpr KernelSet kernel_set(const char* name) { return {name, matmul, attend, rms_norm, swiglu, to_halves}; }
+constexpr KernelSet kernel_set(const char* name) {
+  return {name, matmul, attend, rms_norm, swiglu, to_halves};
+}
 
 }  // namespace
 }  // namespace llamacore

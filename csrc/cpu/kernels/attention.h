@@ -28,7 +28,8 @@ class Attender {
       end_ = lesser(end, base_ + kKeyBlock);
       const int first_page = first_ / kPageTokens, last_page = (end_ - 1) / kPageTokens;
       // Each pass over a page asks for the memory that the next one will read.
-      for (int page = first_page; page <= last_page; ++page) score(page, page < last_page ? keys(page + 1) : values(first_page));
+      for (int page = first_page; page <= last_page; ++page)
+        score(page, page < last_page ? keys(page + 1) : values(first_page));
       for (int r = 0; r < Queries; ++r) weigh(r);
       for (int page = first_page; page <= last_page; ++page) {
         add_values(page, page < last_page ? values(page + 1) : keys(end_ < end ? page + 1 : page));
@@ -43,13 +44,16 @@ class Attender {
 
   const uint8_t* keys(int page) const { return tile_.pages[page] + tile_.offset; }
   const uint8_t* values(int page) const { return keys(page) + tile_.key_size * kKeyBytes; }
-  static size_t distance(const uint8_t* from, const uint8_t* to) { return as<uintptr_t>(to) - as<uintptr_t>(from); }
+  static size_t distance(const uint8_t* from, const uint8_t* to) {
+    return as<uintptr_t>(to) - as<uintptr_t>(from);
+  }
 
   void score(int page, const uint8_t* next) {
     const size_t ahead = Queries < kMaxQueries ? distance(keys(page), next) | 1 : 0;
     for (int i = 0; i < kPageTokens; i += kVectors * kLanes) {
       F32 sums[Queries][kVectors] = {};
-      add_products<Float16>(sums, tile_.q, tile_.key_size, keys(page) + 2 * i, kKeyBytes, tile_.key_size, ahead);
+      add_products<Float16>(sums, tile_.q, tile_.key_size, keys(page) + 2 * i, kKeyBytes, tile_.key_size,
+                            ahead);
       store_tile(weights_[0] + (page * kPageTokens - base_ + i), kKeyBlock, sums);
     }
   }
@@ -86,15 +90,17 @@ class Attender {
     const size_t size = tile_.value_size;
     F32 sums[Queries][Vectors];
     load_tile(sums, tile_.out + column, size);
-    add_products<Float16>(sums, weights_[0] + (first - base_), kKeyBlock, values(page) + 2 * (first % kPageTokens * size + column),
-                          2 * size, end - first, ahead);
+    add_products<Float16>(sums, weights_[0] + (first - base_), kKeyBlock,
+                          values(page) + 2 * (first % kPageTokens * size + column), 2 * size, end - first,
+                          ahead);
     store_tile(tile_.out + column, size, sums);
   }
 
   void add_values(int page, const uint8_t* next) {
     const size_t ahead = Queries < kMaxQueries ? distance(values(page), next) | 1 : 0;
     int column = 0;
-    for (; column + kVectors * kLanes <= tile_.value_size; column += kVectors * kLanes) add_columns<kVectors>(page, column, ahead);
+    for (; column + kVectors * kLanes <= tile_.value_size; column += kVectors * kLanes)
+      add_columns<kVectors>(page, column, ahead);
     for (; column < tile_.value_size; column += kLanes) add_columns<1>(page, column, ahead);
   }
 

@@ -21,8 +21,8 @@ struct BFloat16 {
 
 // sums[r] += a[r][k] * b[k], for k below `count`. `ahead`, unless 0, is how far past b[k] to prefetch.
 template <class Float, int Rows, int Vectors>
-LLAMACORE_INLINE void add_products(F32 (&sums)[Rows][Vectors], const float* a, size_t a_stride, const uint8_t* b,
-                                   size_t b_bytes, int count, size_t ahead) {
+LLAMACORE_INLINE void add_products(F32 (&sums)[Rows][Vectors], const float* a, size_t a_stride,
+                                   const uint8_t* b, size_t b_bytes, int count, size_t ahead) {
 #pragma GCC unroll 2
   for (int k = 0; k < count; ++k, b += b_bytes) {
     if (ahead != 0) prefetch_at(b, ahead);
@@ -41,13 +41,15 @@ LLAMACORE_INLINE void add_products(F32 (&sums)[Rows][Vectors], const float* a, s
 template <int Rows, int Vectors>
 LLAMACORE_INLINE void load_tile(F32 (&sums)[Rows][Vectors], const float* from, size_t stride) {
   LLAMACORE_UNROLL
-  for (int i = 0; i < Rows * Vectors; ++i) sums[i / Vectors][i % Vectors] = load<F32>(from + i / Vectors * stride + i % Vectors * kLanes);
+  for (int i = 0; i < Rows * Vectors; ++i)
+    sums[i / Vectors][i % Vectors] = load<F32>(from + i / Vectors * stride + i % Vectors * kLanes);
 }
 
 template <int Rows, int Vectors>
 LLAMACORE_INLINE void store_tile(float* to, size_t stride, const F32 (&sums)[Rows][Vectors]) {
   LLAMACORE_UNROLL
-  for (int i = 0; i < Rows * Vectors; ++i) store(to + i / Vectors * stride + i % Vectors * kLanes, sums[i / Vectors][i % Vectors]);
+  for (int i = 0; i < Rows * Vectors; ++i)
+    store(to + i / Vectors * stride + i % Vectors * kLanes, sums[i / Vectors][i % Vectors]);
 }
 
 template <class Float>
@@ -80,7 +82,8 @@ struct FloatMatmul {
     for (int first = 0; first < cols; first += kTurn) {
       for (int p = 0; p < panels.count; ++p) {
         tile<Tokens>(out + p * Tokens * kPanelRows, panels.start[p] + first * kColumnBytes,
-                     x + first / kSlab * Tokens * kSlab + first % kSlab, lesser(kTurn, cols - first), Tokens <= 2 ? kPrefetchBytes : 2 * kPrefetchBytes);
+                     x + first / kSlab * Tokens * kSlab + first % kSlab, lesser(kTurn, cols - first),
+                     Tokens <= 2 ? kPrefetchBytes : 2 * kPrefetchBytes);
       }
     }
   }
@@ -88,13 +91,15 @@ struct FloatMatmul {
   static void multiply(float* out, const Panels& panels, const uint8_t* input, int tokens, int cols) {
     const auto* x = reinterpret_cast<const float*>(input);
     __builtin_memset(out, 0, sizeof(float) * kPanelRows * panels.count * tokens);
-    if (tokens <= kTokens) return with_count<kTokens>(tokens, [&](auto n) { direct<n.kValue>(out, panels, x, cols); });
+    if (tokens <= kTokens)
+      return with_count<kTokens>(tokens, [&](auto n) { direct<n.kValue>(out, panels, x, cols); });
 
     for (int first = 0; first < cols; first += kSlab, x += tokens * kSlab) {
       const int count = lesser(cols - first, kSlab);
       for (int p = 0; p < panels.count; ++p) {
         const uint8_t* w = panels.start[p] + first * kColumnBytes;
-        Prefetcher next_slab(w + count * kColumnBytes, count * kColumnBytes, (tokens + kTokens - 1) / kTokens);
+        Prefetcher next_slab(w + count * kColumnBytes, count * kColumnBytes,
+                             (tokens + kTokens - 1) / kTokens);
         for (int t = 0; t < tokens; t += kTokens) {
           next_slab.advance();
           with_count<kTokens>(tokens - t, [&](auto n) {

@@ -30,8 +30,12 @@ struct Lanes {
   const uint8_t* block;
   int vector;
 
-  LLAMACORE_INLINE U32 word(int offset) const { return load<U32>(block + kPlaces.of[offset] + 4 * kLanes * vector); }
-  LLAMACORE_INLINE F32 half(int offset) const { return load_halves(block + kPlaces.of[offset] + 2 * kLanes * vector); }
+  LLAMACORE_INLINE U32 word(int offset) const {
+    return load<U32>(block + kPlaces.of[offset] + 4 * kLanes * vector);
+  }
+  LLAMACORE_INLINE F32 half(int offset) const {
+    return load_halves(block + kPlaces.of[offset] + 2 * kLanes * vector);
+  }
 
   // In each byte of a word, `count` bits from bit `from`, moved to bit `to`.
   LLAMACORE_INLINE U32 bits(int offset, int from, int count, int to = 0) const {
@@ -59,7 +63,9 @@ struct Flat {
   LLAMACORE_INLINE static F32 min(auto w) { return w.half(2); }
   LLAMACORE_INLINE static U32 run_scale(auto /*w*/, int /*run*/) { return splat(0x00010001U); }
 
-  LLAMACORE_INLINE static U32 nibbles(auto w, int offset, int g) { return w.bits(offset + g % 4 * 4, g / 4 * 4, 4); }
+  LLAMACORE_INLINE static U32 nibbles(auto w, int offset, int g) {
+    return w.bits(offset + g % 4 * 4, g / 4 * 4, 4);
+  }
 };
 
 struct Q4_0 : Flat {
@@ -110,7 +116,8 @@ struct Nested {
   LLAMACORE_INLINE static U32 field(auto w, int offset, int g, int to = 0) {
     constexpr int kPerByte = 8 / Bits;
     const int column = 4 * g;
-    return w.bits(offset + column / (Span * kPerByte) * Span + column % Span, column / Span % kPerByte * Bits, Bits, to);
+    return w.bits(offset + column / (Span * kPerByte) * Span + column % Span, column / Span % kPerByte * Bits,
+                  Bits, to);
   }
 };
 
@@ -121,7 +128,9 @@ struct Q2_K : Nested {
   LLAMACORE_INLINE static U32 codes(auto w, int g) { return field<2, 32>(w, 16, g); }
   LLAMACORE_INLINE static F32 scale(auto w) { return w.half(80); }
   LLAMACORE_INLINE static F32 min(auto w) { return w.half(82); }
-  LLAMACORE_INLINE static U32 run_scale(auto w, int run) { return both_halves(w.bits(run / 4 * 4, 0, 4), run % 4); }
+  LLAMACORE_INLINE static U32 run_scale(auto w, int run) {
+    return both_halves(w.bits(run / 4 * 4, 0, 4), run % 4);
+  }
   LLAMACORE_INLINE static U32 sub_mins(auto w, int pair) {
     return byte_pair(w.bits(pair / 2 * 4, 4, 4), pair % 2 * 2, pair % 2 * 2 + 1);
   }
@@ -130,7 +139,9 @@ struct Q2_K : Nested {
 struct Q3_K : Nested {
   static constexpr Type kType = Type::kQ3_K;
   static constexpr int kBytes = 110, kZero = 4;
-  LLAMACORE_INLINE static U32 codes(auto w, int g) { return field<2, 32>(w, 32, g) | field<1, 32>(w, 0, g, 2); }
+  LLAMACORE_INLINE static U32 codes(auto w, int g) {
+    return field<2, 32>(w, 32, g) | field<1, 32>(w, 0, g, 2);
+  }
   LLAMACORE_INLINE static F32 scale(auto w) { return w.half(108); }
   LLAMACORE_INLINE static U32 run_scale(auto w, int run) {
     return both_halves(field<4, 8>(w, 96, run / 4) | field<2, 4>(w, 104, run / 4, 4), run % 4, 32);
@@ -144,7 +155,9 @@ struct Q4_K : Nested {
   LLAMACORE_INLINE static U32 codes(auto w, int g) { return field<4, 32>(w, 16, g); }
   LLAMACORE_INLINE static F32 scale(auto w) { return w.half(0); }
   LLAMACORE_INLINE static F32 min(auto w) { return w.half(2); }
-  LLAMACORE_INLINE static U32 run_scale(auto w, int run) { return both_halves(six_bits(w, 0, run / 4), run % 4); }
+  LLAMACORE_INLINE static U32 run_scale(auto w, int run) {
+    return both_halves(six_bits(w, 0, run / 4), run % 4);
+  }
   LLAMACORE_INLINE static U32 sub_mins(auto w, int pair) {
     return byte_pair(six_bits(w, 1, pair / 2), pair % 2 * 2, pair % 2 * 2 + 1);
   }
@@ -158,14 +171,18 @@ struct Q4_K : Nested {
 struct Q5_K : Q4_K {
   static constexpr Type kType = Type::kQ5_K;
   static constexpr int kBytes = 176, kRun = 16;
-  LLAMACORE_INLINE static U32 codes(auto w, int g) { return field<4, 32>(w, 48, g) | field<1, 32>(w, 16, g, 4); }
+  LLAMACORE_INLINE static U32 codes(auto w, int g) {
+    return field<4, 32>(w, 48, g) | field<1, 32>(w, 16, g, 4);
+  }
   LLAMACORE_INLINE static U32 run_scale(auto w, int run) { return Q4_K::run_scale(w, run / 2); }
 };
 
 struct Q6_K : Nested {
   static constexpr Type kType = Type::kQ6_K;
   static constexpr int kBytes = 210, kZero = 32;
-  LLAMACORE_INLINE static U32 codes(auto w, int g) { return field<4, 64>(w, 0, g) | field<2, 32>(w, 128, g, 4); }
+  LLAMACORE_INLINE static U32 codes(auto w, int g) {
+    return field<4, 64>(w, 0, g) | field<2, 32>(w, 128, g, 4);
+  }
   LLAMACORE_INLINE static F32 scale(auto w) { return w.half(208); }
   LLAMACORE_INLINE static U32 run_scale(auto w, int run) {
     return both_halves(w.word(192 + run / 4 * 4) ^ 0x80808080U, run % 4, 128);

@@ -1,7 +1,8 @@
 // A panel of quantized weights times quantized tokens.
 //
-// A token or two read the packed blocks directly. More go through the panel in slabs: each is unpacked once into
-// the first-level cache and used for every token. Both take the same steps in the same order for an output.
+// A token or two read the packed blocks directly. More go through the panel in slabs: each is unpacked once
+// into the first-level cache and used for every token. Both take the same steps in the same order for an
+// output.
 #pragma once
 
 #include "cpu/kernels/input.h"
@@ -19,8 +20,12 @@ struct PackedBlock {
   uint8_t bytes[kBytes];
 
   LLAMACORE_INLINE U32 codes(int g, int v) const { return L::codes(Lanes<L::kType>{bytes, v}, g); }
-  LLAMACORE_INLINE U32 run_scale(int run, int v) const { return L::run_scale(Lanes<L::kType>{bytes, v}, run); }
-  LLAMACORE_INLINE U32 sub_mins(int pair, int v) const { return L::sub_mins(Lanes<L::kType>{bytes, v}, pair); }
+  LLAMACORE_INLINE U32 run_scale(int run, int v) const {
+    return L::run_scale(Lanes<L::kType>{bytes, v}, run);
+  }
+  LLAMACORE_INLINE U32 sub_mins(int pair, int v) const {
+    return L::sub_mins(Lanes<L::kType>{bytes, v}, pair);
+  }
   LLAMACORE_INLINE F32 scale(int v) const { return L::scale(Lanes<L::kType>{bytes, v}); }
   LLAMACORE_INLINE F32 min(int v) const { return L::min(Lanes<L::kType>{bytes, v}); }
 
@@ -28,7 +33,8 @@ struct PackedBlock {
   LLAMACORE_INLINE void prefetch(int run) const {
     constexpr int kLines = (kBytes + 63) / 64, kRuns = Shape<L>::kRuns;
     LLAMACORE_UNROLL
-    for (int line = kLines * run / kRuns; line < kLines * (run + 1) / kRuns; ++line) prefetch_at(bytes, kPrefetchBytes + 64 * line);
+    for (int line = kLines * run / kRuns; line < kLines * (run + 1) / kRuns; ++line)
+      prefetch_at(bytes, kPrefetchBytes + 64 * line);
   }
 };
 
@@ -41,7 +47,9 @@ struct UnpackedBlock {
   F32 scales[kPanelVectors], mins[kPanelVectors];
 
   LLAMACORE_INLINE U32 codes(int g, int v) const { return all_codes[g][v]; }
-  LLAMACORE_INLINE U32 run_scale(int run, int v) const { return S::kNested ? run_scales[run][v] : splat(0x00010001U); }
+  LLAMACORE_INLINE U32 run_scale(int run, int v) const {
+    return S::kNested ? run_scales[run][v] : splat(0x00010001U);
+  }
   LLAMACORE_INLINE U32 sub_mins(int pair, int v) const { return all_sub_mins[pair][v]; }
   LLAMACORE_INLINE F32 scale(int v) const { return scales[v]; }
   LLAMACORE_INLINE F32 min(int v) const { return mins[v]; }
@@ -74,7 +82,9 @@ struct QuantMatmul {
     InputBlock<L> blocks[kSlabBlocks];
   };
 
-  static size_t input_bytes(int cols) { return (cols / L::kColumns + kSlabBlocks - 1) / kSlabBlocks * sizeof(InputSlab); }
+  static size_t input_bytes(int cols) {
+    return (cols / L::kColumns + kSlabBlocks - 1) / kSlabBlocks * sizeof(InputSlab);
+  }
 
   static void prepare(uint8_t* input, int token, int tokens, const float* row, int cols) {
     InputSlab* slabs = reinterpret_cast<InputSlab*>(input) + token;
@@ -85,12 +95,14 @@ struct QuantMatmul {
 
   // dots += run_scale * (codes - kZero) . x, over one run of block b.
   template <int Tokens, class Block>
-  LLAMACORE_INLINE static void add_run(U32 (&dots)[Tokens][kPanelVectors], const Block& w, const InputSlab* x, int b, int run) {
+  LLAMACORE_INLINE static void add_run(U32 (&dots)[Tokens][kPanelVectors], const Block& w, const InputSlab* x,
+                                       int b, int run) {
     U32 sums[Tokens][kPanelVectors];
     LLAMACORE_UNROLL
     for (int t = 0; t < Tokens; ++t) {
       LLAMACORE_UNROLL
-      for (int v = 0; v < kPanelVectors; ++v) sums[t][v] = L::kZero != 0 ? splat(x[t].blocks[b].seeds[run]) : U32{};
+      for (int v = 0; v < kPanelVectors; ++v)
+        sums[t][v] = L::kZero != 0 ? splat(x[t].blocks[b].seeds[run]) : U32{};
     }
     LLAMACORE_UNROLL
     for (int i = 0; i < S::kRunGroups; ++i) {
@@ -111,7 +123,8 @@ struct QuantMatmul {
     for (int v = 0; v < kPanelVectors; ++v) {
       const U32 run_scale = w.run_scale(run, v);
       LLAMACORE_UNROLL
-      for (int t = 0; t < Tokens; ++t) dots[t][v] = L::kWide ? sums[t][v] : dot2(dots[t][v], sums[t][v], run_scale);
+      for (int t = 0; t < Tokens; ++t)
+        dots[t][v] = L::kWide ? sums[t][v] : dot2(dots[t][v], sums[t][v], run_scale);
     }
   }
 
@@ -121,7 +134,8 @@ struct QuantMatmul {
     if constexpr (L::kMinimum == Minimum::kSub) {
       U32 mins{};
       LLAMACORE_UNROLL
-      for (int pair = 0; pair < S::kMinPairs; ++pair) mins = dot2(mins, w.sub_mins(pair, v), splat(x.sums[pair]));
+      for (int pair = 0; pair < S::kMinPairs; ++pair)
+        mins = dot2(mins, w.sub_mins(pair, v), splat(x.sums[pair]));
       return fma(fma(to_floats(dot), w.scale(v), -(to_floats(mins) * w.min(v))), splat(x.scale), total);
     }
     if constexpr (L::kMinimum == Minimum::kBlock) total = fma(w.min(v), splat(as<float>(x.sums[0])), total);
@@ -131,23 +145,26 @@ struct QuantMatmul {
   using Totals = F32[kPanelVectors];
 
   template <int Tokens, class Block>
-  LLAMACORE_INLINE static void add_blocks(Totals* out, const U32 (&dots)[Tokens][kPanelVectors], const Block& w, const InputSlab* x, int b) {
+  LLAMACORE_INLINE static void add_blocks(Totals* out, const U32 (&dots)[Tokens][kPanelVectors],
+                                          const Block& w, const InputSlab* x, int b) {
     LLAMACORE_UNROLL
     for (int t = 0; t < Tokens; ++t) {
       LLAMACORE_UNROLL
-      for (int v = 0; v < kPanelVectors; ++v) out[t][v] = add_block(out[t][v], dots[t][v], w, v, x[t].blocks[b]);
+      for (int v = 0; v < kPanelVectors; ++v)
+        out[t][v] = add_block(out[t][v], dots[t][v], w, v, x[t].blocks[b]);
     }
   }
 
   // Memory sets the pace here, so the panels take short turns.
   template <int Tokens>
-  __attribute__((noinline)) static void direct(Totals* __restrict out, const Panels& panels, const InputSlab* input, int blocks) {
+  __attribute__((noinline)) static void direct(Totals* __restrict out, const Panels& panels,
+                                               const InputSlab* input, int blocks) {
     for (int i = 0; i < blocks; ++i) {
       const InputSlab* x = input + i / kSlabBlocks * Tokens;
       const int b = i % kSlabBlocks;
       U32 dots[kStreams][Tokens][kPanelVectors];
       LLAMACORE_UNROLL  // so that every shift is a constant
-      for (int run = 0; run < S::kRuns; ++run) {
+          for (int run = 0; run < S::kRuns; ++run) {
         LLAMACORE_ROLLED
         for (int p = 0; p < panels.count; ++p) {
           const PackedBlock<L>& w = reinterpret_cast<const PackedBlock<L>*>(panels.start[p])[i];
@@ -161,7 +178,8 @@ struct QuantMatmul {
   }
 
   template <int Tokens>
-  __attribute__((noinline)) static void tile(Totals* __restrict out, const UnpackedBlock<L>* w, const InputSlab* x, int blocks) {
+  __attribute__((noinline)) static void tile(Totals* __restrict out, const UnpackedBlock<L>* w,
+                                             const InputSlab* x, int blocks) {
     for (int b = 0; b < blocks; ++b) {
       U32 dots[Tokens][kPanelVectors] = {};
       LLAMACORE_ROLLED
@@ -175,7 +193,8 @@ struct QuantMatmul {
     const auto* x = reinterpret_cast<const InputSlab*>(input);
     const int all = cols / L::kColumns;
     __builtin_memset(result, 0, sizeof(Totals) * panels.count * tokens);
-    if (tokens <= kDirectTokens) return with_count<kDirectTokens>(tokens, [&](auto n) { direct<n.kValue>(out, panels, x, all); });
+    if (tokens <= kDirectTokens)
+      return with_count<kDirectTokens>(tokens, [&](auto n) { direct<n.kValue>(out, panels, x, all); });
 
     for (int first = 0; first < all; first += kSlabBlocks, x += tokens) {
       const int blocks = lesser(all - first, kSlabBlocks);
@@ -186,7 +205,8 @@ struct QuantMatmul {
         Prefetcher next_slab(w + blocks, blocks * sizeof(*w), (tokens + kTileTokens - 1) / kTileTokens);
         for (int t = 0; t < tokens; t += kTileTokens) {
           next_slab.advance();
-          with_count<kTileTokens>(tokens - t, [&](auto n) { tile<n.kValue>(out + p * tokens + t, slab, x + t, blocks); });
+          with_count<kTileTokens>(tokens - t,
+                                  [&](auto n) { tile<n.kValue>(out + p * tokens + t, slab, x + t, blocks); });
         }
       }
     }

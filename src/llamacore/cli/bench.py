@@ -33,14 +33,25 @@ def bench(args: Namespace) -> None:
 
 
 def _rows(args: Namespace, works: list[measure.Workload]) -> Iterator[Row]:
-    for source, threads, batch in itertools.product(args.model, args.threads or [0], args.batch_size or [None]):
+    for source, threads, batch in itertools.product(
+        args.model, args.threads or [0], args.batch_size or [None]
+    ):
         with flags.open_model(args, model=source, threads=threads, batch_size=batch) as model:
             for work in works:
                 yield measure.bench(model, work, args.repetitions, profile=args.profile)
 
 
 def _write_markdown(rows: Iterable[Row]) -> None:
-    widths = {"model": 24, "size": 10, "threads": 7, "batch": 5, "test": 15, "t/s": 17, "GB/s": 6, "GMAC/s": 6}
+    widths = {
+        "model": 24,
+        "size": 10,
+        "threads": 7,
+        "batch": 5,
+        "test": 15,
+        "t/s": 17,
+        "GB/s": 6,
+        "GMAC/s": 6,
+    }
 
     def line(cells: Iterable[object]) -> None:
         padded = (f"{cell:>{width}}" for cell, width in zip(cells, widths.values(), strict=True))
@@ -87,7 +98,14 @@ def counts(text: str) -> list[int]:
 
 
 def _flags(parser: ArgumentParser) -> None:
-    parser.add_argument("-m", "--model", required=True, action="extend", type=lambda text: text.split(","), help=flags.SOURCE_HELP)
+    parser.add_argument(
+        "-m",
+        "--model",
+        required=True,
+        action="extend",
+        type=lambda text: text.split(","),
+        help=flags.SOURCE_HELP,
+    )
     for names, note in (
         (("-p", "--n-prompt"), "tokens in a prompt (512)"),
         (("-n", "--n-gen"), "tokens generated one by one (128)"),

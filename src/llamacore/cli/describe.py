@@ -32,7 +32,11 @@ def inspect(args: Namespace) -> None:
     file = _core.Gguf(os.fsencode(path))
     tensors = [{"name": t.name, "type": t.format, "shape": t.shape, "bytes": t.nbytes} for t in file.tensors]
     if args.json:
-        print(json.dumps({"path": str(path), "version": file.version, "metadata": file.metadata, "tensors": tensors}))
+        print(
+            json.dumps(
+                {"path": str(path), "version": file.version, "metadata": file.metadata, "tensors": tensors}
+            )
+        )
         return
     parameters = sum(math.prod(tensor.shape) for tensor in file.tensors)
     size = sum(tensor.nbytes for tensor in file.tensors)
@@ -87,7 +91,9 @@ def _tokenize_flags(parser: ArgumentParser) -> None:
     flags.add_prompt(parser, required=True)
     parser.add_argument("--ids", action="store_true", help="print only a list of ids")
     parser.add_argument("--no-bos", action="store_true", help="add no special tokens")
-    parser.add_argument("--no-parse-special", action="store_true", help="treat control tokens' spellings as text")
+    parser.add_argument(
+        "--no-parse-special", action="store_true", help="treat control tokens' spellings as text"
+    )
 
 
 def _inspect_flags(parser: ArgumentParser) -> None:

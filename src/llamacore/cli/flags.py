@@ -20,20 +20,39 @@ def add_loading(parser: ArgumentParser) -> None:
     group.add_argument("--quantize", metavar="MIX", help="what a checkpoint is converted to (Q8_0)")
     group.add_argument("--revision", help="a branch, tag or commit on the Hub")
     group.add_argument("-dev", "--device", default="auto", help="auto or cpu")
-    group.add_argument("-ngl", "--n-gpu-layers", "--gpu-layers", type=gpu_layers, metavar="N", help="layers on a GPU")
-    group.add_argument("--mlock", action="store_true", help="lock the weights in memory")
-    group.add_argument("--weights", choices=["auto", "packed", "mapped"], default="auto", help="a private copy, or the file's pages")
-    group.add_argument("--no-mmap", dest="weights", action="store_const", const="packed", help="the same as --weights packed")
-    group.add_argument("-ctk", "--cache-type-k", default="f16", metavar="TYPE", help="the type of cached keys (f16)")
-    group.add_argument("-ctv", "--cache-type-v", default="f16", metavar="TYPE", help="the type of cached values (f16)")
     group.add_argument(
-        "-fa", "--flash-attn", nargs="?", choices=["on", "off", "auto", "0", "1"], help="accepted; attention is always fused"
+        "-ngl", "--n-gpu-layers", "--gpu-layers", type=gpu_layers, metavar="N", help="layers on a GPU"
+    )
+    group.add_argument("--mlock", action="store_true", help="lock the weights in memory")
+    group.add_argument(
+        "--weights",
+        choices=["auto", "packed", "mapped"],
+        default="auto",
+        help="a private copy, or the file's pages",
+    )
+    group.add_argument(
+        "--no-mmap", dest="weights", action="store_const", const="packed", help="the same as --weights packed"
+    )
+    group.add_argument(
+        "-ctk", "--cache-type-k", default="f16", metavar="TYPE", help="the type of cached keys (f16)"
+    )
+    group.add_argument(
+        "-ctv", "--cache-type-v", default="f16", metavar="TYPE", help="the type of cached values (f16)"
+    )
+    group.add_argument(
+        "-fa",
+        "--flash-attn",
+        nargs="?",
+        choices=["on", "off", "auto", "0", "1"],
+        help="accepted; attention is always fused",
     )
 
 
 def add_model(parser: ArgumentParser) -> None:
     parser.add_argument("-m", "--model", required=True, help=SOURCE_HELP)
-    parser.add_argument("-t", "--threads", type=int, default=-1, metavar="N", help="default: the physical cores")
+    parser.add_argument(
+        "-t", "--threads", type=int, default=-1, metavar="N", help="default: the physical cores"
+    )
     parser.add_argument("-b", "--batch-size", type=int, metavar="N", help="the most tokens in one step")
     add_loading(parser)
 
@@ -77,7 +96,9 @@ def read_prompt(args: Namespace) -> str | None:
 
 def read_text(name: str) -> str:
     try:
-        with open(sys.stdin.fileno() if name == "-" else Path(name), encoding="utf-8-sig", closefd=name != "-") as file:
+        with open(
+            sys.stdin.fileno() if name == "-" else Path(name), encoding="utf-8-sig", closefd=name != "-"
+        ) as file:
             return file.read()
     except UnicodeDecodeError as error:
         raise ValueError(f"{name} is not UTF-8 text ({error.reason}); save it as UTF-8") from None

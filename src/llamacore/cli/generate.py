@@ -94,7 +94,9 @@ def _options(args: Namespace) -> dict[str, Any]:
     for name in fields.keys() & {"temperature", "top_k"}:  # llama.cpp takes negative values for off
         fields[name] = max(fields[name], 0)
     return {
-        "sampler": Sampler(**fields, logit_bias=dict(args.logit_bias), seed=None if args.seed == -1 else args.seed),
+        "sampler": Sampler(
+            **fields, logit_bias=dict(args.logit_bias), seed=None if args.seed == -1 else args.seed
+        ),
         "max_tokens": _ENDLESS if args.n_predict == -1 else args.n_predict,
         "stop": args.stop,
         "ignore_eos": args.ignore_eos,
@@ -104,36 +106,67 @@ def _options(args: Namespace) -> dict[str, Any]:
 def _bias(text: str) -> tuple[int, float]:
     match = re.fullmatch(r"(\d+)([+-](?:inf|\d+\.?\d*))", text)
     if not match:
-        raise argparse.ArgumentTypeError(f"expected a token id and a signed bias, such as 15043-inf, not {text!r}")
+        raise argparse.ArgumentTypeError(
+            f"expected a token id and a signed bias, such as 15043-inf, not {text!r}"
+        )
     return int(match[1]), float(match[2])
 
 
 def _add_generation(parser: ArgumentParser) -> None:
     flags.add_model(parser)
-    parser.add_argument("-c", "--ctx-size", dest="context_size", type=int, metavar="N", help="default: the trained length")
     parser.add_argument(
-        "-n", "--n-predict", "--predict", type=int, metavar="N", help="the most tokens; -1 is no limit, -2 fills the context"
+        "-c", "--ctx-size", dest="context_size", type=int, metavar="N", help="default: the trained length"
     )
-    parser.add_argument("-r", "--stop", "--reverse-prompt", action="append", default=[], metavar="TEXT", help="end at this text")
+    parser.add_argument(
+        "-n",
+        "--n-predict",
+        "--predict",
+        type=int,
+        metavar="N",
+        help="the most tokens; -1 is no limit, -2 fills the context",
+    )
+    parser.add_argument(
+        "-r",
+        "--stop",
+        "--reverse-prompt",
+        action="append",
+        default=[],
+        metavar="TEXT",
+        help="end at this text",
+    )
     parser.add_argument("--ignore-eos", action="store_true", help="never draw a token that ends the text")
     group = parser.add_argument_group("sampling", "The defaults are the model's recommendations, else these.")
     for name, (names, kind, note) in _SAMPLER_FLAGS.items():
-        group.add_argument(*names, dest=name, type=kind, metavar="N", help=f"{getattr(Sampler, name):g}; {note}")
-    group.add_argument("-l", "--logit-bias", type=_bias, action="append", default=[], metavar="ID+BIAS", help="as in 198+1.5 or 198-inf")
+        group.add_argument(
+            *names, dest=name, type=kind, metavar="N", help=f"{getattr(Sampler, name):g}; {note}"
+        )
+    group.add_argument(
+        "-l",
+        "--logit-bias",
+        type=_bias,
+        action="append",
+        default=[],
+        metavar="ID+BIAS",
+        help="as in 198+1.5 or 198-inf",
+    )
     group.add_argument("-s", "--seed", type=int, default=-1, metavar="N", help="-1 is random")
 
 
 def _run_flags(parser: ArgumentParser) -> None:
     _add_generation(parser)
     flags.add_prompt(parser, required=False)
-    parser.add_argument("--keep", type=int, metavar="N", help="the prompt's tokens that a full context keeps; -1 is all")
+    parser.add_argument(
+        "--keep", type=int, metavar="N", help="the prompt's tokens that a full context keeps; -1 is all"
+    )
 
 
 def _chat_flags(parser: ArgumentParser) -> None:
     _add_generation(parser)
     flags.add_prompt(parser, required=False)
     parser.add_argument("-sys", "--system-prompt", "--system", metavar="TEXT", help="the system message")
-    parser.add_argument("--chat-template", metavar="JINJA", help="a template in place of the file's, or chatml")
+    parser.add_argument(
+        "--chat-template", metavar="JINJA", help="a template in place of the file's, or chatml"
+    )
 
 
 COMMANDS = ((run, _run_flags), (chat, _chat_flags))

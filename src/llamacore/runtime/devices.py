@@ -17,6 +17,8 @@ def choose_device(device: str, gpu_layers: int | None = None) -> str:
     if gpu_layers is not None and integer("gpu_layers", gpu_layers, 0) > 0:
         if device == "cpu":
             raise ValueError(f"gpu_layers={gpu_layers} cannot take effect on device='cpu'")
-        message = f"gpu_layers={gpu_layers}, but this build of llamacore has no GPU back end: running on the CPU"
+        message = (
+            f"gpu_layers={gpu_layers}, but this build of llamacore has no GPU back end: running on the CPU"
+        )
         warnings.warn(message, DeviceWarning, stacklevel=3)
     return "cpu"

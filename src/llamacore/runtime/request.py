@@ -28,7 +28,9 @@ _OPTIONS = ("max_tokens", "sampler", "stop", "ignore_eos", "parse_special")
 class Request:
     def __init__(self, model: Model, prompt: Prompt, options: Mapping[str, Any]) -> None:
         if unknown := [name for name in options if name not in _OPTIONS and name not in FIELDS]:
-            raise TypeError(f"unknown option {unknown[0]!r}; the options are {', '.join((*_OPTIONS, *FIELDS))}")
+            raise TypeError(
+                f"unknown option {unknown[0]!r}; the options are {', '.join((*_OPTIONS, *FIELDS))}"
+            )
         tokenizer = model.tokenizer
         is_chat = isinstance(prompt, Sequence) and len(prompt) > 0 and isinstance(prompt[0], Mapping)
         self.prompt = _encode(model, prompt, is_chat, options.get("parse_special"))
@@ -77,4 +79,6 @@ def _sampler(options: Mapping[str, Any]) -> Sampler:
     sampler = options.get("sampler")
     if not isinstance(sampler, Sampler | None):
         raise TypeError(f"sampler must be a Sampler, not {sampler!r}")
-    return dataclasses.replace(sampler or Sampler(), **{name: options[name] for name in FIELDS if name in options})
+    return dataclasses.replace(
+        sampler or Sampler(), **{name: options[name] for name in FIELDS if name in options}
+    )

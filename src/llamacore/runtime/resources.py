@@ -30,7 +30,9 @@ def default_threads() -> int:
     """The physical performance cores that affinity and the cgroup quota allow."""
     allowed = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set(range(os.cpu_count() or 1))
     allowed = (allowed & _cpu_list(_read("sys/devices/cpu_core/cpus"))) or allowed  # Intel's hybrid chips
-    cores = {_read(f"sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list") or cpu for cpu in allowed}
+    cores = {
+        _read(f"sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list") or cpu for cpu in allowed
+    }
     return max(1, min([len(cores), *_cpu_quotas()]))
 
 
@@ -40,13 +42,19 @@ def available_memory() -> int:
     if free is not None:
         total = free * 1024
     else:
-        total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if hasattr(os, "sysconf") else sys.maxsize
+        total = (
+            os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+            if hasattr(os, "sysconf")
+            else sys.maxsize
+        )
     return max(0, min([total, *_memory_left_in_cgroups()]))
 
 
 def _cpu_quotas() -> Iterator[int]:
     for group in _cgroups("cpu"):
-        words = _read(f"{group}/cpu.max").split() or [_read(f"{group}/cpu.cfs_{x}_us") for x in ("quota", "period")]
+        words = _read(f"{group}/cpu.max").split() or [
+            _read(f"{group}/cpu.cfs_{x}_us") for x in ("quota", "period")
+        ]
         if all(word.isdigit() for word in words):
             yield math.ceil(int(words[0]) / int(words[1]))
 

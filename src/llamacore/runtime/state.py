@@ -41,14 +41,17 @@ class State:
     def check_fits(self, length: int) -> None:
         if length > self.size and not self.shifts:
             raise ContextOverflowError(
-                f"{length} tokens do not fit in a context of {self.size}. Use a larger one, or overflow='shift'"
+                f"{length} tokens do not fit in a context of {self.size}. "
+                "Use a larger one, or overflow='shift'"
             )
 
     def rewind(self, length: int) -> int:
         """Keep at most the first `length` tokens in the cache. Returns how many it has."""
         return self._sequence.truncate(min(length, len(self.tokens)))
 
-    def compute(self, tokens: list[int], outputs: int, check: Callable[[], object] = lambda: None) -> NDArray[np.float32]:
+    def compute(
+        self, tokens: list[int], outputs: int, check: Callable[[], object] = lambda: None
+    ) -> NDArray[np.float32]:
         """Bring the cache up to `tokens`, of which it holds a prefix. Returns the last `outputs` logits."""
         logits = np.empty((outputs, self.engine.core.vocab_size), np.float32)
         first_output = len(tokens) - outputs

@@ -1,0 +1,59 @@
+"""What a whole process costs: time to the first token, peak memory and import time, beside llama.cpp's."""
+
+import argparse
+import statistics
+import subprocess
+import sys
+import time
+
+from files import model_file
+
+import llamacore
+
+PEAK = "print(open('/proc/self/status').read().split('VmHWM:')[1].split()[0], flush=True)"
+FIRST_TOKEN = {
+    "llamacore": "import llamacore; llamacore.Model(path, threads=2).generate('Hello', max_tokens=1)",
+    "llama-cpp-python": "import llama_cpp; m = llama_cpp.Llama(path, n_threads=2, verbose=False); m('Hello', max_tokens=1)",
+}
+TOKENS = 512 + 32
+WORK = "import llamacore; llamacore.Model(path).generate('Hello' + ' you' * 511, max_tokens=32, ignore_eos=True)"
+
+
+def run(code: str, path: str = "") -> tuple[float, float]:
+    """The seconds until `code` is done in a new process, and the process's peak resident megabytes."""
+    start = time.perf_counter()
+    with subprocess.Popen(
+        [sys.executable, "-c", f"path = {path!r}; {code}; {PEAK}"], stdout=subprocess.PIPE
+    ) as child:
+        peak = int(child.stdout.readline()) * 1024 / 1e6
+        return time.perf_counter() - start, peak
+
+
+def medians(codes: dict[str, str], path: str, rounds: int) -> dict[str, float]:
+    samples = [{name: run(code, path)[0] for name, code in codes.items()} for _ in range(rounds + 1)][1:]
+    return {name: statistics.median(sample[name] for sample in samples) for name in codes}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("models", nargs="*", default=["1.7B-Q4_K_M", "1.7B-Q4_0", "135M-Q8_0"])
+    parser.add_argument("-r", "--rounds", type=int, default=5)
+    args = parser.parse_args()
+
+    imports = medians({name: f"import {name}" for name in ("numpy", "llamacore")}, "", 4 * args.rounds)
+    print(
+        f"import llamacore takes {1000 * (imports['llamacore'] - imports['numpy']):.0f} ms more than numpy\n"
+    )
+    print("| model | first token, s | llama-cpp-python, s | peak, MB | of which not file or cache |")
+    print("| --- | --: | --: | --: | --: |")
+    for name in args.models:
+        path = model_file(name)
+        ours, peer = medians(FIRST_TOKEN, str(path), args.rounds).values()
+        cache = TOKENS * llamacore.Model(path, weights="mapped")._engine.core.cache_bytes_per_token
+        peak = run(WORK, str(path))[1]
+        extra = peak - (path.stat().st_size + cache) / 1e6
+        print(f"| {name} | {ours:.2f} | {peer:.2f} | {peak:.0f} | {extra:.0f} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()

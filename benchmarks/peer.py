@@ -1,0 +1,56 @@
+"""llama.cpp, through llama-cpp-python's C bindings, doing the work that `llamacore bench` does."""
+
+import ctypes
+import random
+import time
+from pathlib import Path
+
+import llama_cpp as lc
+
+from llamacore.measure.bench import Workload
+
+BATCH = 2048
+
+
+class PeerModel:
+    def __init__(self, path: Path) -> None:
+        lc.set_verbose(False)
+        lc.llama_backend_init()
+        self.handle = lc.llama_model_load_from_file(bytes(path), lc.llama_model_default_params())
+        if not self.handle:
+            raise RuntimeError(f"llama.cpp cannot load {path}")
+        self.vocab_size = lc.llama_vocab_n_tokens(lc.llama_model_get_vocab(self.handle))
+
+    def close(self) -> None:
+        lc.llama_model_free(self.handle)
+
+
+class PeerTrial:
+    """Like llamacore's Trial, on one of llama.cpp's two attention paths."""
+
+    def __init__(self, model: PeerModel, work: Workload, threads: int, flash: bool) -> None:
+        self._model, self._work = model, work
+        params = lc.llama_context_default_params()
+        params.n_ctx, params.n_batch = work.depth + work.prompt + work.steps + 8, BATCH
+        params.n_threads = params.n_threads_batch = threads
+        params.flash_attn_type = int(flash)
+        self._context = lc.llama_init_from_model(model.handle, params)
+        self._decode(work.depth + 8)
+
+    def seconds(self) -> float:
+        lc.llama_memory_seq_rm(lc.llama_get_memory(self._context), 0, self._work.depth, -1)
+        start = time.perf_counter()
+        for count in [self._work.prompt] + [1] * self._work.steps:
+            self._decode(count)
+        return time.perf_counter() - start
+
+    def close(self) -> None:
+        lc.llama_free(self._context)
+
+    def _decode(self, count: int) -> None:
+        for done in range(0, count, BATCH):
+            size = min(BATCH, count - done)
+            tokens = (ctypes.c_int32 * size)(*random.choices(range(self._model.vocab_size), k=size))
+            if lc.llama_decode(self._context, lc.llama_batch_get_one(tokens, size)):
+                raise RuntimeError("llama_decode failed")
+        lc.llama_synchronize(self._context)

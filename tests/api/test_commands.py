@@ -1,0 +1,157 @@
+import csv
+import io
+import json
+import statistics
+import subprocess
+import sys
+
+import pytest
+from tiny_model import reciter
+
+import llamacore
+from llamacore.cli import main
+
+
+@pytest.fixture
+def command(capsys):
+    def run(*arguments, status=0):
+        try:
+            code = main(list(map(str, arguments)))
+        except SystemExit as stop:
+            code = stop.code
+        out, err = capsys.readouterr()
+        assert code == status, err
+        return out, err
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("flags", "options"),
+    [
+        ("--temp 0", {"temperature": 0}),
+        ("--temp 2 --top-k 9", {"temperature": 2, "top_k": 9}),
+        ("--top-p 0.5", {"top_p": 0.5}),
+        ("--min-p 0.6", {"min_p": 0.6}),
+        ("--typical 0.3", {"typical_p": 0.3}),
+        ("--repeat-penalty 3", {"repeat_penalty": 3}),
+        ("--repeat-penalty 3 --repeat-last-n 2", {"repeat_penalty": 3, "repeat_last_n": 2}),
+        ("--presence-penalty 3", {"presence_penalty": 3}),
+        ("--frequency-penalty -1", {"frequency_penalty": -1}),
+        ("-l 65+4.5 -l 66-inf", {"logit_bias": {65: 4.5, 66: -float("inf")}}),
+    ],
+)
+def test_each_sampling_flag_acts_as_in_the_library(command, tiny, tiny_file, flags, options):
+    common = {"seed": 1, "max_tokens": 90, "ignore_eos": True}
+    out, err = command(
+        "run", "-m", tiny_file, "-p", "I believe", "-s", 1, "-n", 90, "--ignore-eos", *flags.split()
+    )
+    assert (
+        out[:-1]
+        == tiny.generate("I believe", **common, **options).text
+        != tiny.generate("I believe", **common).text
+    )
+    assert "generated: 90" in err
+
+
+def test_llama_cpps_flags_are_taken(command, tiny, tiny_file):
+    flags = "-s 1 --ignore-eos -c 64 -n 128 -t 3 -ngl 10 -b 8 --keep -1 --no-mmap -ctk f16 -ctv f16 -fa on"
+    out, err = command("run", "-m", tiny_file, "-p", "I believe", *flags.split())
+    expected = llamacore.Context(tiny, size=64, keep=9).generate(
+        "I believe", seed=1, max_tokens=128, ignore_eos=True
+    )
+    assert out == expected.text + "\n"
+    assert err.startswith("llamacore: warning: gpu_layers=10")
+    assert (
+        "generated: 17 "
+        in command("run", "-m", tiny_file, "-p", "abc", "-c", 20, "-n", -2, "--ignore-eos")[1]
+    )
+
+
+def test_chat(command, tmp_path, monkeypatch):
+    path = reciter("Sure.").write(tmp_path / "reciter.gguf")
+    assert command("chat", "-m", path, "-p", "Hi", "-sys", "Be kind", "-r", "re")[0] == "Su\n"
+    monkeypatch.setattr(sys, "stdin", io.StringIO("Hi\n\nMore\n"))
+    assert command("chat", "-m", path)[0] == "Sure.\nSure.\n"
+
+
+def test_tokenize(command, tiny_file, tmp_path):
+    def ids(*flags):
+        return json.loads(command("tokenize", "-m", tiny_file, "--ids", *flags)[0])
+
+    assert ids("-p", r"a\n<|im_end|>") == [97, 10, 258]
+    assert ids("-p", r"\n<|im_end|>", "--no-escape", "--no-parse-special") == list(rb"\n<|im_end|>")
+    (tmp_path / "windows.txt").write_bytes("\ufeffé\r\nb\r\n".encode())
+    assert ids("-f", tmp_path / "windows.txt") == list("é\nb".encode())
+    assert command("tokenize", tiny_file, "-p", "a\n")[0] == "    97 -> 'a'\n    10 -> '\\n'\n"
+
+
+def test_inspect_and_info(command, tiny_file):
+    out, _ = command("inspect", tiny_file, "--tensors")
+    assert "21 tensors, 21 F32" in out
+    assert "llama.block_count = 2" in out
+    assert out.splitlines()[-1].split() == ["blk.1.ffn_down.weight", "F32", "48", "x", "72"]
+    assert (
+        len(json.loads(command("inspect", "-m", tiny_file, "--json")[0])["metadata"]["tokenizer.ggml.tokens"])
+        == 259
+    )
+    assert f"isa: {llamacore.system_info()['isa']}\n" in command("info")[0]
+    assert command("--version")[0] == f"llamacore {llamacore.__version__}\n"
+
+
+def test_bench(command, tiny_file):
+    flags = ["bench", "-m", tiny_file, "-p", "8,16", "-n", 4, "-d", "0,40", "-t", "1,2", "-r", 3]
+    rows = json.loads(command(*flags, "-o", "json", "--profile")[0])
+    tests = ["pp8", "pp16", "tg4", "pp8 @ d40", "pp16 @ d40", "tg4 @ d40"]
+    assert [(row["n_threads"], row["test"]) for row in rows] == [(t, test) for t in (1, 2) for test in tests]
+    for row in rows:
+        assert len(row["samples_ts"]) == 3
+        assert (row["avg_ts"], row["stddev_ts"]) == (
+            statistics.mean(row["samples_ts"]),
+            statistics.stdev(row["samples_ts"]),
+        )
+        assert sum(row["profile_ns"].values()) == pytest.approx(row["avg_ns"], abs=20)
+        assert row["profile_ns"].keys() >= {"attention", "ffn_down", "output"}
+    weights = 2 * (2 * 120 * 48 + 2 * 40 * 48 + 3 * 72 * 48 + 2 * 48) + 259 * 48
+    assert rows[2]["gmac_per_s"] * rows[2]["avg_ns"] == pytest.approx(4 * weights, rel=1e-4)
+    assert [row["test"] for row in csv.DictReader(io.StringIO(command(*flags, "-o", "csv")[0]))] == 2 * tests
+    table = command(*flags)[0].splitlines()
+    assert len(table) == 14
+    assert all(" ± " in line for line in table[2:])
+
+
+@pytest.mark.parametrize(
+    ("arguments", "status", "words"),
+    [
+        ("run -m absent.gguf", 1, "absent.gguf"),
+        ("run -m MODEL --temp nan", 1, "temperature"),
+        ("run -m MODEL -c 2 -p abc", 1, "3 tokens"),
+        ("run -m MODEL -ctk q9", 1, "cache_type"),
+        ("run -m MODEL -f MODEL", 1, "not UTF-8"),
+        ("run -m MODEL -f absent.txt", 1, "absent.txt"),
+        ("run -m MODEL -l the", 2, "15043-inf"),
+        ("run -m MODEL --nonsense", 2, "--nonsense"),
+        ("bench -m MODEL -p 0 -n 0", 1, "nothing to measure"),
+        ("inspect", 1, "name one model"),
+        ("", 2, "COMMAND"),
+    ],
+)
+def test_a_failure_is_one_line(command, tiny_file, arguments, status, words):
+    out, err = command(*(tiny_file if word == "MODEL" else word for word in arguments.split()), status=status)
+    assert (out, err.count("\n")) == ("", 1)
+    assert words in err
+
+
+@pytest.mark.parametrize("ending", ["interrupt", "closed pipe"])
+def test_an_endless_run_ends_quietly(tiny_file, ending):
+    command = [sys.executable, "-m", "llamacore", "run", "-m", tiny_file, "-n", "-1", "--ignore-eos"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+        process.stdout.read(10)
+        if ending == "interrupt":
+            process.send_signal(2)
+            process.stdout.read()
+        process.stdout.close()
+        assert (process.wait(60), process.stderr.read().strip()) == (
+            130 if ending == "interrupt" else 141,
+            b"",
+        )

@@ -1,0 +1,225 @@
+"""Living inside someone else's program: threads, signals, forks, exits and limits."""
+
+import shutil
+import signal
+import subprocess
+import sys
+import textwrap
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import llamacore
+from llamacore import Context, Model
+
+LONG = {"max_tokens": 200, "ignore_eos": True}
+ENDLESS = {"max_tokens": 10**9, "ignore_eos": True}
+SLOW_PROMPT = [100] * 8000  # many seconds of SmolLM2
+
+
+def script(code, *arguments, prefix=()):
+    prelude = "import os, sys, threading, time, llamacore\npath = sys.argv[1]\n"
+    command = [
+        *prefix,
+        sys.executable,
+        "-W",
+        "ignore",
+        "-c",
+        prelude + textwrap.dedent(code),
+        *map(str, arguments),
+    ]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=120)
+    assert (done.returncode, done.stderr) == (0, "")
+    return done.stdout
+
+
+def test_threads_share_a_model(tiny):
+    def generate(seed):
+        return tiny.generate(f"prompt {seed}", seed=seed, **LONG)
+
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(generate, range(12))) == [generate(seed) for seed in range(12)]
+
+
+def test_threads_on_one_context_get_right_results_or_an_error(tiny):
+    context = Context(tiny)
+
+    def append(token):
+        try:
+            return context.eval([token] * 20) is not None
+        except RuntimeError as error:
+            return "in use" not in str(error)
+
+    with ThreadPoolExecutor(4) as pool:
+        appended = sum(pool.map(append, range(60)))
+    assert len(context) == 20 * appended > 0
+    assert np.array_equal(context.eval([1]), Context(tiny).eval(context.tokens))
+
+
+def test_closing_the_model_in_the_middle_of_a_call(smol):
+    model = Model(smol.path, batch_size=8000)
+    threading.Timer(0.2, model.close).start()
+    with pytest.raises(ValueError, match="closed"):
+        Context(model).eval(SLOW_PROMPT[:2000])
+
+
+def test_another_thread_closes_a_stream_in_mid_prompt(smol):
+    context = Context(smol)
+    stream = context.stream(SLOW_PROMPT)
+    threading.Timer(0.2, stream.close).start()
+    assert (list(stream), stream.result.finish_reason) == ([], "cancelled")
+    assert context._state.rewind(8000) < 4000
+
+
+@pytest.fixture
+def alarm():
+    def set_alarm(handler):
+        signal.signal(signal.SIGALRM, lambda *_: handler())
+        signal.setitimer(signal.ITIMER_REAL, 0.2)
+
+    yield set_alarm
+    signal.setitimer(signal.ITIMER_REAL, 0)
+    signal.signal(signal.SIGALRM, signal.SIG_DFL)
+
+
+def test_ctrl_c_abandons_a_step_and_leaves_the_context_usable(smol, alarm):
+    model = Model(smol.path, batch_size=8000)
+    context, computed = Context(model), []
+
+    def interrupt():
+        computed.append(len(context._state._sequence))
+        raise KeyboardInterrupt
+
+    context.eval([1, 2])
+    alarm(interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        context.eval(SLOW_PROMPT[:2000])
+    assert computed == [2]  # the handler ran inside the one step, not after it
+    assert np.array_equal(context.eval([3]), Context(smol).eval([1, 2, 3]))
+
+
+def test_a_signal_handler_may_close_a_stream_but_not_start_a_step(smol, alarm):
+    stream = smol.stream(SLOW_PROMPT)
+    alarm(stream.close)
+    assert stream.result.finish_reason == "cancelled"
+    alarm(lambda: Context(smol).eval([1]))
+    with pytest.raises(RuntimeError, match="signal handler"):
+        smol.generate(SLOW_PROMPT)
+
+
+def test_an_idle_model_sleeps(tiny):
+    tiny.generate("a", **LONG)
+    time.sleep(0.2)
+    before = time.process_time()
+    time.sleep(0.3)
+    assert time.process_time() - before < 0.01
+
+
+def test_the_callers_float_mode_is_left_alone(tiny):
+    tiny.generate("a", **LONG)
+    assert np.float32(1e-38) * np.float32(0.01) > 0
+
+
+def test_both_sides_of_a_fork_generate_the_same(tiny_file):
+    out = script(
+        f"""
+        model = llamacore.Model(path, threads=3)
+        expected = model.generate("a", seed=1, **{LONG})
+        threading.Thread(target=lambda: model.generate("b", **{ENDLESS}), daemon=True).start()
+        for use in (True, False, True):
+            time.sleep(0.03)
+            if os.fork() == 0:
+                sys.exit(int(use and model.generate("a", seed=1, **{LONG}) != expected))
+            print(os.wait()[1], model.generate("a", seed=1, **{LONG}) == expected)
+        """,
+        tiny_file,
+    )
+    assert out == "0 True\n" * 3
+
+
+def test_exit_with_open_streams_and_busy_threads(tiny_file):
+    code = f"""
+        model = llamacore.Model(path)
+        stream = model.stream("a", **{ENDLESS})
+        next(stream)
+        for _ in range(2):
+            threading.Thread(target=lambda: model.generate("b", **{ENDLESS}), daemon=True).start()
+        class Slow:
+            def __del__(self, sleep=time.sleep):
+                sleep(0.1)  # so that the threads come back while the interpreter is going down
+        slow = Slow()
+        time.sleep(0.1)
+        print("done")
+        """
+    assert script(code, tiny_file) == "done\n"
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.parametrize("weights", ["packed", "mapped"])
+def test_mlock_locks_or_names_the_limit(tiny_file, weights):
+    code = """
+        import resource
+        model = llamacore.Model(path, mlock=True, weights=sys.argv[2])
+        print(int(open("/proc/self/status").read().split("VmLck:")[1].split()[0]) * 1024)
+        data = os.memfd_create("model")
+        os.write(data, open(path, "rb").read())
+        resource.setrlimit(resource.RLIMIT_MEMLOCK, (4096, 4096))
+        if os.geteuid() == 0:
+            os.seteuid(65534)  # root may pass the limit
+        try:
+            file = llamacore._core.Gguf(f"/proc/self/fd/{data}".encode())
+            packed = sys.argv[2] == "packed"
+            llamacore._core.Engine(
+                file, isa="scalar", threads=1, packed=packed, lock=True, cache_bytes=1, progress=id
+            )
+        except llamacore.OutOfMemoryError as error:
+            print(error)
+        """
+    locked, message = script(code, tiny_file, weights).splitlines()
+    assert int(locked) > 0.9 * tiny_file.stat().st_size
+    assert "RLIMIT_MEMLOCK is 4096 bytes" in message
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_memory_that_the_system_refuses_is_an_error(smol):
+    code = """
+        import resource
+        context = llamacore.Context(llamacore.Model(path, batch_size=8000))
+        expected = context.eval([1])
+        size = int(open("/proc/self/status").read().split("VmSize:")[1].split()[0]) * 1024
+        resource.setrlimit(resource.RLIMIT_AS, (size + (50 << 20), -1))
+        try:
+            context.eval([1] * 8000)
+        except llamacore.OutOfMemoryError as error:
+            context.truncate(0)
+            print(error, (context.eval([1]) == expected).all())
+        """
+    assert script(code, smol.path).endswith("bytes of memory True\n")
+
+
+def test_weights_that_do_not_fit_are_mapped_or_refused(tiny_file, monkeypatch):
+    monkeypatch.setattr(llamacore.model, "available_memory", lambda: 200_000)
+    assert "mapped" in repr(Model(tiny_file))
+    with pytest.raises(llamacore.OutOfMemoryError, match="200000 are free"):
+        Model(tiny_file, weights="packed")
+
+
+def test_importing_is_light_and_silent(tiny_file):
+    code = 'print(*{"gguf", "huggingface_hub", "jinja2", "tokenizers", "torch", "tqdm"} & set(sys.modules))'
+    assert script(code, tiny_file) == "\n"
+
+
+@pytest.mark.skipif(not shutil.which("qemu-x86_64"), reason="needs qemu-user")
+@pytest.mark.skipif("avx2" not in llamacore.system_info()["instruction_sets"], reason="needs an x86-64 build")
+def test_a_processor_without_avx2(tiny_file, monkeypatch):
+    code = """
+        logits = llamacore.Context(llamacore.Model(path)).eval(range(9))
+        print(llamacore.system_info()["isa"], logits.tobytes().hex())
+        """
+    emulated = script(code, tiny_file, prefix=["qemu-x86_64", "-cpu", "Nehalem"])
+    monkeypatch.setenv("LLAMACORE_ISA", "scalar")
+    assert emulated == script(code, tiny_file)
+    assert emulated.startswith("scalar ")

@@ -1,0 +1,50 @@
+import os
+
+import pytest
+from hypothesis import HealthCheck, settings
+from tiny_model import TinyModel
+
+import llamacore
+from llamacore import _core
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", params=_core.instruction_sets())
+def cpu(request):
+    """The back end on each instruction set that this processor has."""
+    return _core.Cpu(request.param, 3)
+
+
+@pytest.fixture(params=_core.instruction_sets())
+def isa(request, monkeypatch):
+    monkeypatch.setenv("LLAMACORE_ISA", request.param)
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def tiny_file(tmp_path_factory):
+    return TinyModel().write(tmp_path_factory.mktemp("tiny") / "tiny.gguf")
+
+
+@pytest.fixture(scope="session")
+def tiny(tiny_file):
+    return llamacore.Model(tiny_file)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    os.environ["LLAMACORE_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="session")
+def smol_id():
+    return "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+@pytest.fixture(scope="session")
+def smol(smol_id, private_cache):
+    return llamacore.Model(smol_id)

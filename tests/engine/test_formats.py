@@ -1,0 +1,154 @@
+"""Decoding and matrix products in every format, against `gguf.quants` and float64."""
+
+import gguf
+import numpy as np
+import pytest
+from blocks import FLOATS, FORMATS, QUANTIZED, SCALES, block_values, decode, kind, random_blocks
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import llamacore
+from llamacore import _core, kernels
+
+EPS = np.finfo(np.float32).eps
+TINY = np.finfo(np.float32).tiny
+rngs = st.integers(0, 2**32).map(np.random.default_rng)
+odd_rows = st.integers(1, 150)
+odd_tokens = st.integers(1, 15)
+
+
+def magnitudes(raw, name):
+    """Per weight, the sizes of the terms that the kernels sum apart: its scaled code and its minimum."""
+    if name in FLOATS or len(SCALES[name][0]) == 1:
+        return abs(np.float64(decode(raw, name)))
+    parts = []
+    for offset in SCALES[name][0]:
+        blocks = raw.reshape(-1, gguf.GGML_QUANT_SIZES[kind(name)][1]).copy()
+        blocks[:, offset : offset + 2] = 0
+        parts.append(abs(np.float64(decode(blocks.reshape(raw.shape), name))))
+    return sum(parts)
+
+
+def rounding_bound(x, raw, name):
+    # A block's term rounds at most 4 times on its own, counting the reference's decoding, and then once for
+    # each of up to two additions a block, by eps / 2 each time. A product below TINY may become 0.
+    blocks = x.shape[1] // block_values(name)
+    return (blocks + 3) * EPS * (abs(np.float64(x)) @ magnitudes(raw, name).T) + 256 * blocks * TINY
+
+
+@pytest.mark.parametrize("name", FORMATS)
+@given(rng=rngs, rows=st.integers(1, 5), blocks=st.integers(1, 5))
+def test_any_bytes_decode_as_in_gguf(name, rng, rows, blocks):
+    raw = rng.integers(0, 256, (rows, blocks * gguf.GGML_QUANT_SIZES[kind(name)][1]), np.uint8)
+    np.testing.assert_array_equal(kernels.dequantize(raw, name), decode(raw, name), strict=True)
+
+
+@pytest.mark.parametrize("name", ["F16", "BF16"])
+def test_every_16_bit_float_is_read_exactly(cpu, name):
+    raw = np.arange(1 << 16, dtype=np.uint16).view(np.uint8).reshape(-1, 2)
+    expected = decode(raw, name)
+    np.testing.assert_array_equal(kernels.dequantize(raw, name), expected)
+    expected[abs(expected) < TINY] = 0
+    np.testing.assert_array_equal(cpu.matmul(np.ones((1, 1), np.float32), raw, name), expected.T)
+
+
+@pytest.mark.parametrize("name", QUANTIZED)
+@settings(max_examples=30)
+@given(rng=rngs, rows=odd_rows, tokens=odd_tokens, blocks=st.integers(1, 19), extreme=st.booleans())
+def test_integer_dots_are_exact(cpu, name, rng, rows, tokens, blocks, extreme):
+    """Inputs that quantizing leaves as they are. The extreme ones would overflow a sum that is too narrow."""
+    size = block_values(name)
+    raw = random_blocks(
+        rng, name, rows, blocks * size, byte_values=[0, 0x7F, 0x80, 0xFF] if extreme else None
+    )
+    shape = (tokens, blocks, size)
+    codes = (
+        np.repeat(rng.choice([-127, 127], (*shape[:2], 1)), size, 2)
+        if extreme
+        else rng.integers(-127, 128, shape)
+    )
+    codes[..., 0] = np.where(codes[..., 0] < 0, -127, 127)
+    x = np.float32(codes * 2.0 ** rng.integers(-8, 8, (*shape[:2], 1))).reshape(tokens, -1)
+    error = cpu.matmul(x, raw, name) - np.float64(x) @ np.float64(decode(raw, name)).T
+    assert np.all(abs(error) <= rounding_bound(x, raw, name))
+
+
+@pytest.mark.parametrize("name", FORMATS)
+@settings(max_examples=30)
+@given(
+    rng=rngs,
+    rows=odd_rows,
+    tokens=odd_tokens,
+    length=st.integers(1, 1300),
+    x_size=st.sampled_from([0, 1e-30, 1e-6, 1, 7e4, 1e25]),
+    w_size=st.sampled_from([1e-5, 0.02, 1, 3000]),
+)
+def test_matmul_is_within_its_quantizing_error(cpu, name, rng, rows, tokens, length, x_size, w_size):
+    size = block_values(name)
+    cols = -(-length // size) * size
+    raw = random_blocks(rng, name, rows, cols, w_size)
+    x = np.float32(rng.standard_t(2, (tokens, cols)) * x_size)  # with outliers
+    w = np.float64(decode(raw, name))
+    # An input moves by half a step at most, plus three roundings on the way to its code.
+    steps = 127 * 256 if name == "Q8_0" else 127
+    peaks = np.repeat(abs(np.float64(x)).reshape(tokens, -1, size).max(-1), size, axis=1)
+    moved = 0 * peaks if name in FLOATS else peaks * (0.5 / steps + 2 * EPS)
+    bound = moved @ abs(w).T + rounding_bound(abs(x) + moved, raw, name)
+    if name in QUANTIZED:  # the product of a block's two scales may also become 0
+        bound += cols * 128 * steps * TINY
+    assert np.all(abs(cpu.matmul(x, raw, name) - np.float64(x) @ w.T) <= bound)
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_a_result_ignores_its_neighbours_and_the_threads(isa, name):
+    rng = np.random.default_rng(1)
+    cols = 600 if name in FLOATS else 768
+    raw, x = random_blocks(rng, name, 171, cols), rng.standard_normal((21, cols), np.float32)
+    whole = _core.Cpu(isa, 1).matmul(x, raw, name)
+    threaded = _core.Cpu(isa, 5)
+    for count in range(1, 10):
+        assert np.array_equal(
+            threaded.matmul(x[count : 2 * count], raw[count:], name), whole[count : 2 * count, count:]
+        )
+
+
+@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize("bad", [np.nan, np.inf])
+def test_a_non_finite_input_spoils_its_own_row_only(cpu, name, bad):
+    rng = np.random.default_rng(2)
+    x = rng.standard_normal((5, 256), np.float32)
+    x[2, 77] = bad
+    finite = np.isfinite(cpu.matmul(x, random_blocks(rng, name, 20, 256), name))
+    assert not finite[2].any()
+    assert np.delete(finite, 2, axis=0).all()
+
+
+def test_the_public_kernels_take_what_gguf_makes():
+    rng = np.random.default_rng(3)
+    w, x = rng.standard_normal((7, 64), np.float32), rng.standard_normal((64, 3)).T  # float64, not contiguous
+    halves = gguf.quantize(w, kind("F16"))
+    assert np.array_equal(kernels.dequantize(halves, "F16"), halves)
+    np.testing.assert_allclose(kernels.matmul(x, halves, "F16"), x @ np.float64(halves).T, atol=1e-4)
+    assert kernels.matmul(x[:0], halves, "F16").shape == (0, 7)
+    assert kernels.matmul(x, halves[:0], "F16").shape == (3, 0)
+
+
+@pytest.mark.parametrize(
+    ("x", "raw", "name", "error", "words"),
+    [
+        ((1, 32), np.zeros((1, 18), np.uint8), "Q4", ValueError, "one of F32, .*Q6_K, not 'Q4'"),
+        ((1, 32), np.zeros((1, 19), np.uint8), "Q4_0", ValueError, "19 bytes is not whole Q4_0 blocks"),
+        ((1, 64), np.zeros((1, 18), np.uint8), "Q4_0", ValueError, "64 columns, and the weights have 32"),
+        ((32,), np.zeros((1, 18), np.uint8), "Q4_0", ValueError, "tokens, cols"),
+        ((1, 32), np.zeros(18, np.uint8), "Q4_0", ValueError, "rows, bytes"),
+        ((1, 32), np.zeros((1, 18), np.float32), "Q4_0", TypeError, "uint8"),
+    ],
+)
+def test_wrong_arguments_are_named(x, raw, name, error, words):
+    with pytest.raises(error, match=words):
+        kernels.matmul(np.zeros(x), raw, name)
+
+
+def test_a_missing_device_is_an_error():
+    with pytest.raises(llamacore.DeviceError, match="opencl"):
+        kernels.matmul(np.zeros((1, 1)), np.zeros((1, 1), np.float32), "F32", device="opencl")

@@ -1,0 +1,135 @@
+"""Norms, gating, RoPE and attention against float64, on every instruction set."""
+
+import numpy as np
+import reference
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+EPS = float(np.finfo(np.float32).eps)
+TINY = float(np.finfo(np.float32).tiny)
+HALF_EPS = 2.0**-11  # the most that rounding to float16 moves a value, relative to it
+rngs = st.integers(0, 2**32).map(np.random.default_rng)
+
+
+@given(
+    rng=rngs,
+    tokens=st.integers(1, 5),
+    width=st.integers(1, 700),
+    size=st.sampled_from([0, 1e-30, 1e-3, 1, 7e4, 1e18, 1e30]),
+    epsilon=st.sampled_from([2.0**-40, 2.0**-17]),
+)
+def test_rms_norm(cpu, rng, tokens, width, size, epsilon):
+    x, weight = np.float32(rng.standard_t(3, (tokens, width)) * size), np.float32(rng.normal(1, 1, width))
+    expected = reference.rms_norm(x, weight, epsilon)
+    # No partial sum has more than width / 16 + 41 roundings, and the square root halves their effect.
+    bound = (width / 64 + 14) * EPS * abs(expected) + 4 * TINY
+    assert np.all(abs(cpu.rms_norm(x, weight.tolist(), epsilon) - expected) <= bound)
+
+
+@given(
+    rng=rngs,
+    tokens=st.integers(1, 9),
+    rows=st.integers(1, 70),
+    size=st.sampled_from([1e-20, 0.1, 5, 60, 1e4, 1e30]),
+)
+def test_swiglu(cpu, rng, tokens, rows, size):
+    gate, up = np.float32(rng.normal(0, size, (rows, 1))), np.float32(rng.normal(0, 1, (rows, 1)))
+    x = np.float32(2.0 ** rng.integers(-2, 3, (tokens, 1)))  # so that the products are exact
+    expected = reference.silu(np.float64(x @ gate.T)) * (x @ up.T)
+    # The exponential is within 2 ulp and counts at most 1.5 times, four roundings follow, and e^-87 is 0.
+    bound = 5 * EPS * abs(expected) + 90 * np.exp(-87) * abs(x @ up.T) + TINY
+    assert np.all(abs(cpu.glu(x, gate.view(np.uint8), up.view(np.uint8), "F32") - expected) <= bound)
+
+
+def attend(cpu, q, k, v, scale, frequencies, size=1 << 20, keep=0):
+    flat = (np.float32(x).reshape(len(x), -1) for x in (q, k, v))
+    out = cpu.attention(
+        *flat,
+        heads=q.shape[1],
+        kv_heads=k.shape[1],
+        scale=scale,
+        frequencies=list(frequencies),
+        size=size,
+        keep=keep,
+    )
+    return out.reshape(len(q), q.shape[1], -1)
+
+
+def attention_bound(q, k, v, scale, key_error):
+    """If each score is off by at most e, each weight is off by a factor within exp(2e)."""
+    reach = scale * np.linalg.norm(q, axis=-1, keepdims=True) * np.linalg.norm(k, axis=-1).max()
+    score_error = reach * (key_error + (q.shape[-1] + 8) * EPS)
+    return (np.expm1(2 * np.minimum(score_error, 1)) + (len(q) + 8) * EPS) * abs(v).max() + TINY
+
+
+def halves(rng, size, shape):
+    return np.float64(np.float16(rng.normal(0, size, shape)))
+
+
+@settings(max_examples=40)
+@given(
+    rng=rngs,
+    tokens=st.integers(1, 70) | st.sampled_from([257, 300]),
+    kv_heads=st.integers(1, 3),
+    group=st.sampled_from([1, 2, 3, 4, 7]),
+    key_size=st.sampled_from([1, 7, 16, 64, 80, 256]),
+    value_size=st.sampled_from([1, 17, 48, 64]),
+    sharpness=st.sampled_from([0, 1, 30, 300]),
+    value=st.sampled_from([1e-6, 1, 1e4]),
+    size=st.integers(1, 320),
+    kept=st.floats(0, 0.99),
+)
+def test_attention(cpu, rng, tokens, kv_heads, group, key_size, value_size, sharpness, value, size, kept):
+    """Keys and values that float16 holds exactly, and no RoPE, so only float32 rounding is left."""
+    q = np.float64(np.float32(rng.normal(0, sharpness, (tokens, kv_heads * group, key_size))))
+    k, v = halves(rng, 1, (tokens, kv_heads, key_size)), halves(rng, value, (tokens, kv_heads, value_size))
+    arguments = (q, k, v, float(np.float32(key_size**-0.5)), [], size, int(kept * size))
+    assert np.all(
+        abs(attend(cpu, *arguments) - reference.attention(*arguments)) <= attention_bound(*arguments[:4], 0)
+    )
+
+
+@settings(max_examples=40)
+@given(
+    rng=rngs,
+    tokens=st.integers(2, 90),
+    pairs=st.integers(1, 20),
+    unturned=st.integers(0, 5),
+    base=st.sampled_from([2, 1e4, 1e7]),
+    size=st.integers(2, 100),
+    kept=st.floats(0, 0.99),
+)
+def test_rope_in_a_window_that_shifts(cpu, rng, tokens, pairs, unturned, base, size, kept):
+    """With one-hot values the output is the weights, so the log of each can be held to the scores' error."""
+    q, k = (np.float64(np.float32(rng.normal(0, 1, (tokens, 1, 2 * pairs + unturned)))) for _ in "qk")
+    arguments = (
+        q,
+        k,
+        np.eye(tokens)[:, None],
+        0.25,
+        base ** (-np.arange(pairs) / pairs),
+        size,
+        int(kept * size),
+    )
+    ours, expected = attend(cpu, *arguments), reference.attention(*arguments)
+    assert np.array_equal(ours == 0, expected == 0)
+    assert np.all(abs(ours - expected) <= expected * attention_bound(*arguments[:4], HALF_EPS))
+
+
+def test_rope_holds_far_from_the_start(cpu):
+    """Scores depend on distance alone, so a text that repeats gives the same output 200,000 positions on."""
+    rng = np.random.default_rng(0)
+    q, k, v = (np.tile(halves(rng, 1, (8, 1, 4)), (25_000, 1, 1)) for _ in "qkv")
+    out = attend(cpu, q, k, v, 0.5, [0.987654321, 0.0123], size=8)
+    assert np.all(abs(out[-8:] - out[8:16]) <= 2 * attention_bound(q[:8], k, v, 0.5, HALF_EPS))
+
+
+def test_the_cache_rounds_to_nearest_and_saturates(cpu):
+    every = np.arange(0x7C00, dtype=np.uint16).view(np.float16).astype(np.float32)
+    ties = (every[1:] + every[:-1]) / 2
+    values = np.concatenate(
+        [every, ties, np.nextafter(ties, 0), np.nextafter(ties, 1e9), np.float32([7e4, 1e30])]
+    )
+    values = np.concatenate([values, -values])
+    out = attend(cpu, np.ones((1, 1, 1)), np.ones((1, 1, 1)), values[None, None], 1, [])
+    assert np.array_equal(out[0, 0], np.float16(values.clip(-65504, 65504)))
