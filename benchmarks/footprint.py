@@ -11,12 +11,14 @@ from files import model_file
 import llamacore
 
 PEAK = "print(open('/proc/self/status').read().split('VmHWM:')[1].split()[0], flush=True)"
+OURS = "import llamacore; model = llamacore.Model(path, threads=2)"
+PEERS = "import llama_cpp; model = llama_cpp.Llama(path, n_threads=2, verbose=False)"
 FIRST_TOKEN = {
-    "llamacore": "import llamacore; llamacore.Model(path, threads=2).generate('Hello', max_tokens=1)",
-    "llama-cpp-python": "import llama_cpp; m = llama_cpp.Llama(path, n_threads=2, verbose=False); m('Hello', max_tokens=1)",
+    "llamacore": f"{OURS}; model.generate('Hello', max_tokens=1)",
+    "llama-cpp-python": f"{PEERS}; model('Hello', max_tokens=1)",
 }
+WORK = f"{OURS}; model.generate('Hello' + ' you' * 511, max_tokens=32, ignore_eos=True)"
 TOKENS = 512 + 32
-WORK = "import llamacore; llamacore.Model(path).generate('Hello' + ' you' * 511, max_tokens=32, ignore_eos=True)"
 
 
 def run(code: str, path: str = "") -> tuple[float, float]:

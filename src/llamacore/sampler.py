@@ -6,7 +6,7 @@ import dataclasses
 import logging
 import math
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from numpy.typing import ArrayLike, NDArray
 
 _LARGE = 1e30
-_CHECKS = {
+_CHECKS: dict[str, Callable[[str, Any], float]] = {
     "temperature": partial(number, low=0),
     "top_k": partial(integer, low=0),
     "top_p": partial(number, low=0, high=1),

@@ -83,7 +83,9 @@ def _write_csv(rows: Iterable[Row]) -> None:
     writer = csv.writer(sys.stdout, lineterminator="\n")
     for index, row in enumerate(rows):
         flat = {key: value for key, value in row.items() if not isinstance(value, list)}
-        writer.writerows([flat.keys(), flat.values()][index > 0 :])
+        if index == 0:
+            writer.writerow(flat)
+        writer.writerow(flat.values())
         sys.stdout.flush()
 
 

@@ -33,7 +33,7 @@ class Trial:
     def __init__(self, model: Model, work: Workload) -> None:
         self._work = work
         self._context = Context(model, size=work.depth + work.prompt + work.steps + 8)
-        self._draw = lambda count: random.Random(count).choices(range(model.vocab_size), k=count)
+        self._ids = range(model.vocab_size)
         self._context.eval(self._draw(work.depth + 8))
 
     def seconds(self) -> float:
@@ -44,6 +44,9 @@ class Trial:
         for tokens in calls:
             self._context.eval(tokens)
         return time.perf_counter() - start
+
+    def _draw(self, count: int) -> list[int]:
+        return random.Random(count).choices(self._ids, k=count)
 
 
 def demands(model: Model, work: Workload) -> tuple[int, int]:
