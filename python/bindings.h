@@ -29,34 +29,40 @@ void bind_kernels(py::module_& module);
 class WithoutGil {
  public:
   WithoutGil() : state_(PyEval_SaveThread()) {}
-  ~WithoutGil() { acquire(); }
+  ~WithoutGil() {
+    park_if_unwound([this] { PyEval_RestoreThread(state_); });
+  }
   WithoutGil(const WithoutGil&) = delete;
   WithoutGil& operator=(const WithoutGil&) = delete;
 
   // Runs Python's signal handlers and then `callback`, with the GIL. Either may throw.
-  void call(const std::function<void()>& callback) {
-    acquire();
-    const std::unique_ptr<WithoutGil, void (*)(WithoutGil*)> release(
-        this, [](WithoutGil* self) { self->state_ = PyEval_SaveThread(); });
-    if (PyErr_CheckSignals() != 0) throw py::error_already_set();
-    callback();
-  }
-
-  // The same, but only every 50 ms, since taking the GIL from a busy thread costs 5.
+  // Does so only every 50 ms, since taking the GIL from a busy thread costs 5.
   void poll(const std::function<void()>& callback) {
     if (std::chrono::steady_clock::now() - last_call_ < std::chrono::milliseconds(50)) return;
-    call(callback);
+    std::exception_ptr error;
+    park_if_unwound([&] {
+      PyEval_RestoreThread(state_);
+      try {
+        if (PyErr_CheckSignals() != 0) throw py::error_already_set();
+        callback();
+      } catch (const std::exception&) {  // which a forced unwind is not
+        error = std::current_exception();
+      }
+    });
+    state_ = PyEval_SaveThread();
     last_call_ = std::chrono::steady_clock::now();
+    if (error) std::rethrow_exception(error);
   }
 
  private:
-  void acquire() {
-    const auto park = [](PyThreadState* /*state*/) {
+  template <class Work>
+  void park_if_unwound(const Work& work) {
+    const auto park = [](WithoutGil* /*self*/) {
       while (true) std::this_thread::sleep_for(std::chrono::hours(1));
     };
-    std::unique_ptr<PyThreadState, decltype(park)> if_unwound(state_, park);
-    PyEval_RestoreThread(state_);
-    state_ = if_unwound.release();
+    std::unique_ptr<WithoutGil, decltype(park)> guard(this, park);
+    work();
+    std::ignore = guard.release();
   }
 
   PyThreadState* state_;

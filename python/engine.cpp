@@ -16,14 +16,14 @@ std::unique_ptr<Engine> load(const Gguf& file, const std::string& isa, int threa
 }
 
 // Returns the logits of all outputs, and each span's sampled tokens.
-py::tuple step(Engine& engine, std::vector<Span> spans, double seconds, const py::function& poll) {
+py::tuple step(Engine& engine, std::vector<Span> spans, double seconds, const py::function& poll, Observations* seen) {
   py::ssize_t outputs = 0;
   for (const Span& span : spans) outputs += std::max(span.outputs, 0);
   Floats logits({outputs, py::ssize_t{engine.spec().vocab_size}});
   float* out = logits.mutable_data();
   {
     WithoutGil released;
-    engine.step(out, spans, std::chrono::duration<double>(seconds), [&] { released.poll([&] { poll(); }); });
+    engine.step(out, spans, std::chrono::duration<double>(seconds), [&] { released.poll([&] { poll(); }); }, seen);
   }
   py::list sampled;
   for (const Span& span : spans) sampled.append(span.sampled);
@@ -43,6 +43,18 @@ void bind_engine(py::module_& module) {
       .def("__len__", &Sequence::length)
       .def("truncate", &Sequence::truncate, py::arg("length"));
 
+  py::class_<Observations>(module, "Observations")
+      .def(py::init([](bool inputs) { return Observations{inputs, {}, {}}; }), py::kw_only(), py::arg("inputs") = true)
+      .def_readonly("seconds", &Observations::seconds)
+      .def_property_readonly("sums", [](const Observations& seen) {
+        py::dict out;
+        for (const auto& [tensor, inputs] : seen.inputs) {
+          out[py::str(tensor)] = py::make_tuple(py::array_t<double>(std::ssize(inputs.squares), inputs.squares.data()), inputs.count);
+        }
+        return out;
+      });
+  module.attr("Importance") = module.attr("Observations");
+
   py::class_<Span>(module, "Span")
       .def(py::init([](Sequence& sequence, std::vector<int32_t> tokens, int outputs, Sampler* sampler,
                        int max_samples) {
@@ -60,11 +72,10 @@ void bind_engine(py::module_& module) {
                              [](const Engine& e) { return e.cache().pages * e.cache().page_bytes; })
       .def_property_readonly("cache_bytes_per_token",
                              [](const Engine& e) { return e.cache().page_bytes / kPageTokens; })
-      .def_readwrite("profile", &Engine::profile)
       .def(
           "new_sequence", [](const Engine& e, int size, int keep) { return e.new_sequence({size, keep}); },
           py::arg("size"), py::arg("keep"))
-      .def("step", &step, py::arg("spans"), py::arg("seconds"), py::arg("poll"));
+      .def("step", &step, py::arg("spans"), py::arg("seconds"), py::arg("poll"), py::arg("seen"));
 }
 
 }  // namespace llamacore

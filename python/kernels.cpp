@@ -30,15 +30,8 @@ Matrix matrix_of(const Bytes& raw, const std::string& name) {
     fail<std::invalid_argument>("a row of ", extent(raw, 1), " bytes is not whole ", name, " blocks of ",
                                 format.block_bytes);
   }
-  return {&format, extent(raw, 0), extent(raw, 1) / format.block_bytes * format.block_values, raw.data(),
+  return {{}, &format, extent(raw, 0), extent(raw, 1) / format.block_bytes * format.block_values, raw.data(),
           nullptr};
-}
-
-Floats dequantize_rows(const Bytes& raw, const std::string& format) {
-  const Matrix matrix = matrix_of(raw, format);
-  Floats out({matrix.rows, matrix.cols});
-  dequantize(*matrix.format, out.mutable_data(), matrix.source, out.size());
-  return out;
 }
 
 // Runs body(out) on a new array, as the engine would run it.
@@ -50,6 +43,29 @@ Floats compute(int count, int width, const Body& body) {
     const WithoutGil released;
     const FloatMode mode;
     body(rows);
+  }
+  return out;
+}
+
+Floats decode_rows(CpuBackend& cpu, const Bytes& raw, const std::string& format) {
+  const Matrix matrix = matrix_of(raw, format);
+  return compute(matrix.rows, matrix.cols, [&](Rows out) { cpu.dequantize(out, matrix); });
+}
+
+Bytes encode_rows(CpuBackend& cpu, const Floats& x, const std::string& name, const std::optional<Floats>& importance) {
+  const Format& format = format_named(name);
+  const Rows in = rows_of(x);
+  if (in.width % format.block_values != 0) {
+    fail<std::invalid_argument>("a row of ", in.width, " values is not whole ", name, " blocks of ", format.block_values);
+  }
+  require(!importance || (importance->ndim() == 1 && importance->size() == in.width), "importance must have one value for each column");
+  const auto weights = importance ? std::span(importance->data(), in.width) : std::span<const float>();
+  Bytes out({static_cast<size_t>(in.count), format.bytes(in.width)});
+  uint8_t* bytes = out.mutable_data();
+  {
+    const WithoutGil released;
+    const FloatMode mode;
+    cpu.quantize(bytes, format, in, weights);
   }
   return out;
 }
@@ -100,12 +116,13 @@ Floats attention(CpuBackend& cpu, const Floats& q, const Floats& k, const Floats
 }  // namespace
 
 void bind_kernels(py::module_& module) {
-  module.def("dequantize", &dequantize_rows, py::arg("raw"), py::arg("format"));
   py::class_<CpuBackend>(module, "Cpu")
       .def(py::init([](const std::string& isa, int threads) {
              return std::make_unique<CpuBackend>(kernel_set_named(isa), threads);
            }),
            py::arg("isa"), py::arg("threads"))
+      .def("dequantize", &decode_rows, py::arg("raw"), py::arg("format"))
+      .def("quantize", &encode_rows, py::arg("x"), py::arg("format"), py::arg("importance") = py::none())
       .def("matmul", &matmul, py::arg("x"), py::arg("raw"), py::arg("format"))
       .def("glu", &glu, py::arg("x"), py::arg("gate"), py::arg("up"), py::arg("format"))
       .def("rms_norm", &rms_norm, py::arg("x"), py::arg("weight"), py::arg("epsilon"))

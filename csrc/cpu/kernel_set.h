@@ -6,6 +6,7 @@
 #include <cstdint>
 
 #include "model/page.h"
+#include "quant/block.h"
 #include "quant/type.h"
 
 namespace llamacore {
@@ -63,6 +64,9 @@ struct KernelSet {
   void (*swiglu)(float* gate, const float* up, int count);
   // Rounds to float16, saturating. `count` is a multiple of kValueStep.
   void (*to_halves)(uint8_t* out, const float* in, int count);
+  void (*from_halves)(float* out, const uint8_t* in, int count);
+  // Quantizes one block of each of kPanelRows rows. `importance` has a value for each of its columns.
+  void (*fit)(Block* out, const Grid& grid, const float* const* rows, const float* importance);
 };
 
 extern const KernelSet kScalarKernels;

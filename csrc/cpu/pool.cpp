@@ -143,7 +143,7 @@ class Pool::Crew {
         }
       }
     }
-    if (done != 0 && (unfinished_ -= done) == 0) finished_.notify();
+    if (done != 0 && unfinished_.fetch_sub(done) == done) finished_.notify();
   }
 
   std::vector<Share> shares_;

@@ -140,17 +140,17 @@ class Parser {
     Entry entry;
     entry.key = string(kMaxNameBytes);
     if (entry.key.empty()) damaged("a metadata key is empty");
-    auto type = read<uint32_t>();
+    entry.type = read<uint32_t>();
     uint64_t items = 1;
-    entry.is_array = type == kArray;
+    entry.is_array = entry.type == kArray;
     if (entry.is_array) {
-      type = read<uint32_t>();
+      entry.type = read<uint32_t>();
       items = count("array items", kMaxItems);
       items_ += items;
       if (items_ > kMaxItems) damaged("its arrays hold more than the limit of ", kMaxItems, " items");
     }
     entry.items.reserve(std::min<uint64_t>(items, file_.size()));
-    for (uint64_t i = 0; i < items; ++i) entry.items.push_back(scalar(type, entry.key));
+    for (uint64_t i = 0; i < items; ++i) entry.items.push_back(scalar(entry.type, entry.key));
     return entry;
   }
 

@@ -18,6 +18,7 @@ using Scalar = std::variant<uint64_t, int64_t, double, bool, std::string_view>;
 
 struct Entry {
   std::string_view key;
+  uint32_t type = 0;  // GGUF's number for the value, or for an array's items
   bool is_array = false;
   std::vector<Scalar> items;  // exactly one unless it is an array
 };

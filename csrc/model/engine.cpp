@@ -1,6 +1,7 @@
 #include "model/engine.h"
 
 #include <algorithm>
+#include <optional>
 
 #include "base/error.h"
 #include "base/float_mode.h"
@@ -64,7 +65,7 @@ void Engine::check(std::span<const Span> spans) const {
   }
 }
 
-void Engine::run(float* logits, std::span<Span> spans, const std::function<void()>& poll) {
+void Engine::run(float* logits, std::span<Span> spans, const std::function<void()>& poll, Observations* seen) {
   const FloatMode mode;
   size_t tokens = 0;
   for (const Span& span : spans) tokens += span.tokens.size();
@@ -74,8 +75,8 @@ void Engine::run(float* logits, std::span<Span> spans, const std::function<void(
     batch.add(*span.sequence, span.tokens, span.outputs);
   }
   const Rows rows{logits, static_cast<int>(batch.output_rows.size()), spec_->vocab_size};
-  std::optional<TimedOps> timed;
-  Ops& ops = profile ? static_cast<Ops&>(timed.emplace(*backend_, *profile)) : *backend_;
+  std::optional<ObservedOps> observed;
+  Ops& ops = seen != nullptr ? static_cast<Ops&>(observed.emplace(*backend_, *seen)) : *backend_;
   forward(rows, *spec_, batch, ops, buffers_, poll);
   for (const Span& span : spans) span.sequence->commit(static_cast<int>(span.tokens.size()));
 
@@ -93,7 +94,7 @@ void Engine::run(float* logits, std::span<Span> spans, const std::function<void(
 }
 
 void Engine::step(float* logits, std::span<Span> spans, std::chrono::duration<double> duration,
-                  const std::function<void()>& poll) {
+                  const std::function<void()>& poll, Observations* seen) {
   check(spans);
   if (spans.empty()) return;
   for (const auto& file : mapped_) file->check_unchanged();
@@ -102,10 +103,14 @@ void Engine::step(float* logits, std::span<Span> spans, std::chrono::duration<do
     return span.sampler != nullptr && std::ssize(span.sampled) < span.max_samples &&
            !span.sampler->ends(span.sampled.back());
   };
-  run(logits, spans, poll);
+  run(logits, spans, poll, seen);
   while (std::ranges::all_of(spans, goes_on) && std::chrono::steady_clock::now() - start < duration) {
     for (Span& span : spans) span.tokens = {span.sampled.back()};
-    run(logits, spans, poll);
+    try {
+      run(logits, spans, poll, seen);
+    } catch (const OutOfMemoryError&) {
+      return;  // the caller may not want more tokens, and will meet this again if it does
+    }
   }
 }
 

@@ -4,13 +4,12 @@
 #include <chrono>
 #include <functional>
 #include <memory>
-#include <optional>
 #include <span>
 #include <vector>
 
 #include "gguf/gguf.h"
 #include "model/forward.h"
-#include "model/timed_ops.h"
+#include "model/observers.h"
 #include "sample/sampler.h"
 
 namespace llamacore {
@@ -47,15 +46,13 @@ class Engine {
   // Appends each span's tokens to its sequence in one batch. `logits` takes a row for each output, in order.
   // While every span samples and none has ended, the step goes on generating until `duration` has passed.
   // If `poll` throws, each sequence holds just the tokens of the passes that were finished.
+  // `seen` may be null.
   void step(float* logits, std::span<Span> spans, std::chrono::duration<double> duration,
-            const std::function<void()>& poll);
-
-  // While this holds a profile, each operation adds its time to it.
-  std::optional<Profile> profile;
+            const std::function<void()>& poll, Observations* seen);
 
  private:
   void check(std::span<const Span> spans) const;
-  void run(float* logits, std::span<Span> spans, const std::function<void()>& poll);
+  void run(float* logits, std::span<Span> spans, const std::function<void()>& poll, Observations* seen);
 
   std::unique_ptr<Spec> spec_;
   std::unique_ptr<Backend> backend_;

@@ -88,7 +88,7 @@ std::vector<float> Loader::vector(const std::string& tensor, int size) {
 const Matrix* Loader::slice(const Tensor& tensor, int first_row, int rows) {
   const size_t cols = tensor.shape[1];
   const uint8_t* source = tensor.file->data() + tensor.offset + first_row * tensor.format->bytes(cols);
-  spec_.matrices.push_back({tensor.format, rows, static_cast<int>(cols), source, tensor.file});
+  spec_.matrices.push_back({tensor.name, tensor.format, rows, static_cast<int>(cols), source, tensor.file});
   return &spec_.matrices.back();
 }
 
@@ -107,7 +107,7 @@ std::vector<Linear> Loader::linears(const std::string& name, std::initializer_li
   std::vector<Linear> out;
   int first = 0;
   for (const int count : rows) {
-    out.push_back({slice(tensor, first, count), {}, name.substr(name.rfind('.') + 1)});
+    out.push_back({slice(tensor, first, count), {}});
     if (!bias.empty()) out.back().bias.assign(bias.begin() + first, bias.begin() + first + count);
     first += count;
   }

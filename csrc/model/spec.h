@@ -13,6 +13,7 @@
 namespace llamacore {
 
 struct Matrix {
+  std::string name;
   const Format* format = nullptr;
   int rows = 0;
   int cols = 0;
@@ -26,8 +27,7 @@ struct Matrix {
 
 struct Linear {
   const Matrix* weight = nullptr;
-  std::vector<float> bias{};  // empty for none
-  std::string role{};         // the tensor's name within its layer
+  std::vector<float> bias;  // empty for none
 };
 
 struct Norm {

@@ -11,6 +11,13 @@ INT_MAX = 2**31 - 1
 _T = TypeVar("_T")
 
 
+# Defaults that can be told from the same values given on purpose.
+class DefaultFloat(float): ...
+
+
+class DefaultInt(int): ...
+
+
 def integer(name: str, value: Any, low: int, high: int = INT_MAX) -> int:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
         raise TypeError(f"{name} must be an integer, not {value!r}")

@@ -41,7 +41,8 @@ class Chat:
 
     def send(self, message: str | Sequence[Message], **options: Any) -> Completion:
         """Add a user's text, or some messages, and return the reply. Takes `Model.generate`'s options."""
-        return self.stream(message, **options).result
+        with self.stream(message, **options) as stream:
+            return stream.result
 
     def stream(self, message: str | Sequence[Message], **options: Any) -> Stream:
         """Like `send`, but yields the reply in pieces. The turn joins `messages` when the stream ends."""
@@ -50,7 +51,8 @@ class Chat:
         self._check_fits(len(request.prompt))
 
         def record(reply: Completion) -> None:
-            self.messages += [*new, {"role": "assistant", "content": reply.text}]
+            if reply.finish_reason != "cancelled":
+                self.messages += [*new, {"role": "assistant", "content": reply.text}]
 
         return Stream(self.context._state, request, record)
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
-from llamacore.arguments import integer, one_of, token_ids
+from llamacore.arguments import DefaultInt, integer, one_of, token_ids
 from llamacore.completion import Completion
 from llamacore.errors import ContextOverflowError
 from llamacore.runtime.request import Prompt, Request, Tokens
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
     from llamacore.model import Model
 
-KEEP = 4
+KEEP = DefaultInt(4)
 
 
 class Context:
@@ -43,7 +43,7 @@ class Context:
         if cache_type is not None:
             check_cache_type(cache_type)
         shifts = one_of("overflow", overflow, ("shift", "error")) == "shift"
-        keep = min(KEEP, size - 1) if keep == KEEP else integer("keep", keep, 0, size - 1)
+        keep = min(KEEP, size - 1) if keep is KEEP else integer("keep", keep, 0, size - 1)
         self._model = model
         self._state = State(model._engine, size, keep, shifts=shifts)
 
@@ -76,32 +76,23 @@ class Context:
         ids = token_ids("tokens", tokens, self._model.vocab_size)
         if not ids:
             raise ValueError("eval needs at least one token")
-        state = self._state
-        with state:
-            state.check_fits(len(self) + len(ids))
-            state.rewind(len(self))
-            history = state.tokens + ids
-            try:
-                logits = state.compute(history, len(ids) if all_logits else 1)
-            except BaseException:
-                state.rewind(len(self))  # gives the pages back
-                raise
-            state.tokens = history
+        logits = self._state.alone(lambda: self._state.append(ids, len(ids) if all_logits else 1))
         return logits if all_logits else logits[0]
 
     def truncate(self, n: int) -> None:
         """Keep the first `n` tokens."""
-        with self._state:
-            n = integer("n", n, 0, len(self))
-            self._state.rewind(n)
-            del self._state.tokens[n:]
+        self._state.alone(lambda: self._state.truncate(integer("n", n, 0, len(self))))
 
     def generate(self, prompt: Prompt, **options: Any) -> Completion:
         """Like `Model.generate`, but computes only where the whole prompt differs from `tokens`."""
-        return self.stream(prompt, **options).result
+        with self.stream(prompt, **options) as stream:
+            return stream.result
 
     def stream(self, prompt: Prompt, **options: Any) -> Stream:
         """Like `Model.stream`, but computes only where the whole prompt differs from `tokens`."""
+        return Stream(self._state, self._request(prompt, options))
+
+    def _request(self, prompt: Prompt, options: dict[str, Any]) -> Request:
         request = Request(self._model, prompt, options)
         length, known = len(request.prompt), self._state.tokens
         extends = self._state.shifts and known and request.prompt[: len(known)] == known
@@ -110,7 +101,7 @@ class Context:
                 f"the prompt has {length} tokens, and the context holds {self.size}. "
                 "Shorten the prompt, or use a larger context"
             )
-        return Stream(self._state, request)
+        return request
 
 
 def check_cache_type(cache_type: str | tuple[str, str]) -> None:

@@ -26,7 +26,7 @@ from llamacore.progress import Progress, report
 from llamacore.runtime.devices import choose_device
 from llamacore.runtime.engine import Engine
 from llamacore.runtime.request import Prompt
-from llamacore.runtime.resources import available_memory, default_threads, instruction_set
+from llamacore.runtime.resources import available_memory, instruction_set, thread_count
 from llamacore.sampler import recommended_settings
 from llamacore.stream import Stream
 from llamacore.text.messages import Message
@@ -34,7 +34,6 @@ from llamacore.tokenizer import Tokenizer
 
 _BATCH_SIZE = 256
 _MEMORY_SHARE = 0.8  # of what is free, for the weights and then for the cache
-_MAX_THREADS = 1024
 
 
 class Model:
@@ -70,7 +69,7 @@ class Model:
             name: value for name, value in locals().items() if name not in ("self", "source", "progress")
         }
         self._device = choose_device(device, gpu_layers)
-        self._threads = default_threads() if threads is None else integer("threads", threads, 1, _MAX_THREADS)
+        self._threads = thread_count(threads)
         self._isa = instruction_set()
         one_of("weights", weights, ("auto", "packed", "mapped"))
         check_cache_type(cache_type)
@@ -196,11 +195,14 @@ class Model:
 
         Options: `max_tokens`, `stop`, `ignore_eos`, `parse_special`, `sampler`, and a Sampler's fields.
         """
-        return self.stream(prompt, **options).result
+        with self.stream(prompt, **options) as stream:
+            return stream.result
 
     def stream(self, prompt: Prompt, **options: Any) -> Stream:
         """Like `generate`, but yields the text in pieces."""
-        return Context(self).stream(prompt, **options)
+        context = Context(self)
+        # A traceback or an unread stream may keep the context alive, but not its pages.
+        return Stream(context._state, context._request(prompt, options), lambda _: context._state.truncate(0))
 
     def chat(self, system: str | None = None, *, messages: Sequence[Message] = ()) -> Chat:
         """Start a conversation, or go on from earlier `messages`."""

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from llamacore import _core
-from llamacore.arguments import integer, number, token_ids
+from llamacore.arguments import DefaultFloat, DefaultInt, integer, number, token_ids
 
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike, NDArray
@@ -44,13 +44,6 @@ _RECOMMENDED_KEYS = {
 }
 
 
-# Defaults that can be told from the same values given on purpose.
-class _Float(float): ...
-
-
-class _Int(int): ...
-
-
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class Sampler:
     """Sampling settings. A field that is not given takes the model's recommendation, if its file has one.
@@ -59,15 +52,15 @@ class Sampler:
     `temperature=0` is greedy, `top_k=0` keeps every token, and `repeat_last_n=-1` looks at the whole history.
     """
 
-    temperature: float = _Float(0.8)
-    top_k: int = _Int(40)
-    top_p: float = _Float(0.95)
-    min_p: float = _Float(0.05)
-    typical_p: float = _Float(1.0)
-    repeat_penalty: float = _Float(1.0)
-    repeat_last_n: int = _Int(64)
-    presence_penalty: float = _Float(0.0)
-    frequency_penalty: float = _Float(0.0)
+    temperature: float = DefaultFloat(0.8)
+    top_k: int = DefaultInt(40)
+    top_p: float = DefaultFloat(0.95)
+    min_p: float = DefaultFloat(0.05)
+    typical_p: float = DefaultFloat(1.0)
+    repeat_penalty: float = DefaultFloat(1.0)
+    repeat_last_n: int = DefaultInt(64)
+    presence_penalty: float = DefaultFloat(0.0)
+    frequency_penalty: float = DefaultFloat(0.0)
     logit_bias: Mapping[int, float] | None = None
     seed: int | None = None
 
@@ -84,7 +77,7 @@ class Sampler:
         return SamplerState(self._settings({}), token_ids("history", history))
 
     def _given(self) -> dict[str, Any]:
-        unset = {name for name in FIELDS if isinstance(getattr(self, name), _Float | _Int)}
+        unset = {name for name in FIELDS if isinstance(getattr(self, name), DefaultFloat | DefaultInt)}
         unset |= {name for name in FIELDS if name not in _CHECKS and getattr(self, name) is None}
         return {name: getattr(self, name) for name in FIELDS if name not in unset}
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import threading
 from collections import deque
 from collections.abc import Callable
@@ -19,46 +20,50 @@ class Stream:
     """
 
     def __init__(
-        self, state: State, request: Request, on_finish: Callable[[Completion], None] | None = None
+        self, state: State, request: Request, on_end: Callable[[Completion], None] | None = None
     ) -> None:
-        self._generation: Generation | None = None
         self._lock = threading.RLock()
-        self._advancing = False
+        self._reading_in: int | None = None  # the process in which a call is advancing it
         self._unread: deque[str] = deque()
-        self._on_finish = on_finish
+        self._on_end = on_end
         self._result: Completion | None = None
-        state.__enter__()
-        self._state: State | None = state
         self._generation = Generation(state, request)
+        try:
+            self._generation.start()
+        except BaseException:
+            self._generation.release()
+            raise
 
     def __iter__(self) -> Stream:
         return self
 
     def __next__(self) -> str:
-        with self._lock:
-            while not self._unread and self._generation:
-                self._advance(self._generation)
-            if not self._unread:
-                raise StopIteration
+        self._advance(until=lambda: bool(self._unread))
+        try:
             return self._unread.popleft()
+        except IndexError:
+            raise StopIteration from None
 
     @property
     def result(self) -> Completion:
         """The completion. If the stream is still open, this first generates the rest of it."""
-        with self._lock:
-            while self._generation:
-                self._advance(self._generation)
-            assert self._result is not None
-            return self._result
+        self._advance(until=lambda: False)
+        assert self._result is not None
+        return self._result
 
     def close(self) -> None:
-        """Stop generating. If the text was not finished, the result's reason is "cancelled"."""
-        if generation := self._generation:
-            generation.cancelled = True
-        with self._lock:
-            self._unread.clear()
-            if not self._advancing:  # else this is a signal handler, and the interrupted call will end it
-                self._end()
+        """Stop generating. If the text was not finished, the result's reason is "cancelled".
+
+        This never waits: a call that is reading the stream ends it when it next looks.
+        """
+        self._generation.cancelled = True
+        self._unread.clear()
+        if self._lock.acquire(blocking=False):
+            try:
+                if self._reading_in is None:
+                    self._end()
+            finally:
+                self._lock.release()
 
     def __enter__(self) -> Stream:
         return self
@@ -67,34 +72,35 @@ class Stream:
         self.close()
 
     def __del__(self) -> None:
-        if getattr(self, "_state", None):
+        if hasattr(self, "_generation"):
             self.close()
 
-    def _advance(self, generation: Generation) -> None:
-        if self._advancing:
-            raise RuntimeError("a stream cannot be read by a signal handler that interrupted it")
-        failed = True
-        try:
-            self._advancing = True
-            if piece := generation.advance():
-                self._unread.append(piece)
-            failed = False
-        except Cancelled:
-            pass
-        finally:
-            self._advancing = False
-            if failed or generation.finish_reason:
-                self._end()
+    def _advance(self, until: Callable[[], bool]) -> None:
+        process, generation = os.getpid(), self._generation
+        if self._reading_in not in (None, process):
+            raise RuntimeError("another thread was reading this stream when the process forked")
+        with self._lock:
+            if self._reading_in is not None:
+                raise RuntimeError("a stream cannot be read by a signal handler that interrupted it")
+            try:
+                self._reading_in = process
+                while self._result is None and not generation.finish_reason and not until():
+                    if piece := generation.advance():
+                        self._unread.append(piece)
+            except BaseException as error:
+                generation.cancelled = True
+                if not isinstance(error, Cancelled):
+                    raise
+            finally:
+                self._reading_in = None
+                if generation.cancelled or generation.finish_reason:
+                    self._end()
+        if generation.cancelled:  # perhaps while this call still held the lock
+            self.close()
 
     def _end(self) -> None:
-        generation, self._generation = self._generation, None
-        state, self._state = self._state, None
-        try:
-            if generation:
-                self._result = generation.completion()
-                if generation.finish_reason and self._on_finish:
-                    self._on_finish(self._result)
-        finally:
-            self._on_finish = None
-            if state:
-                state.__exit__()
+        if self._result is None:
+            self._result = self._generation.completion()
+            if self._on_end:
+                self._on_end(self._result)
+        self._generation.release()

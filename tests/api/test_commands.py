@@ -71,6 +71,8 @@ def test_llama_cpps_flags_are_taken(command, tiny, tiny_file):
 def test_chat(command, tmp_path, monkeypatch):
     path = reciter("Sure.").write(tmp_path / "reciter.gguf")
     assert command("chat", "-m", path, "-p", "Hi", "-sys", "Be kind", "-r", "re")[0] == "Su\n"
+    tabbed = reciter("a\tb").write(tmp_path / "tabbed.gguf")
+    assert command("chat", "-m", tabbed, "-p", "Hi", "-r", r"\t")[0] == "a\n"
     monkeypatch.setattr(sys, "stdin", io.StringIO("Hi\n\nMore\n"))
     assert command("chat", "-m", path)[0] == "Sure.\nSure.\n"
 
@@ -123,14 +125,15 @@ def test_bench(command, tiny_file):
 @pytest.mark.parametrize(
     ("arguments", "status", "words"),
     [
-        ("run -m absent.gguf", 1, "absent.gguf"),
-        ("run -m MODEL --temp nan", 1, "temperature"),
+        ("run -m absent.gguf -p a", 1, "absent.gguf"),
+        ("run -m MODEL -p a --temp nan", 1, "temperature"),
         ("run -m MODEL -c 2 -p abc", 1, "3 tokens"),
-        ("run -m MODEL -ctk q9", 1, "cache_type"),
+        ("run -m MODEL -p a -ctk q9", 1, "cache_type"),
         ("run -m MODEL -f MODEL", 1, "not UTF-8"),
         ("run -m MODEL -f absent.txt", 1, "absent.txt"),
-        ("run -m MODEL -l the", 2, "15043-inf"),
-        ("run -m MODEL --nonsense", 2, "--nonsense"),
+        ("run -m MODEL -p a -l the", 2, "15043-inf"),
+        ("run -m MODEL -p a --nonsense", 2, "--nonsense"),
+        ("run -m MODEL", 2, "-p/--prompt"),
         ("bench -m MODEL -p 0 -n 0", 1, "nothing to measure"),
         ("inspect", 1, "name one model"),
         ("", 2, "COMMAND"),
@@ -144,7 +147,19 @@ def test_a_failure_is_one_line(command, tiny_file, arguments, status, words):
 
 @pytest.mark.parametrize("ending", ["interrupt", "closed pipe"])
 def test_an_endless_run_ends_quietly(tiny_file, ending):
-    command = [sys.executable, "-m", "llamacore", "run", "-m", tiny_file, "-n", "-1", "--ignore-eos"]
+    command = [
+        sys.executable,
+        "-m",
+        "llamacore",
+        "run",
+        "-m",
+        tiny_file,
+        "-p",
+        "",
+        "-n",
+        "-1",
+        "--ignore-eos",
+    ]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
         process.stdout.read(10)
         if ending == "interrupt":

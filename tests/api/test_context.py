@@ -43,6 +43,7 @@ def test_wrong_calls_leave_the_context_alone(tiny):
         (lambda: context.eval([1] * 6), ContextOverflowError, "9 tokens .* 8"),
         (lambda: context.truncate(4), ValueError, "at most 3"),
         (lambda: Context(tiny, size=8, keep=8), ValueError, "keep"),
+        (lambda: Context(tiny, size=2, keep=4), ValueError, "keep"),
         (lambda: Context(tiny, overflow="wrap"), ValueError, "overflow"),
         (lambda: Context("model.gguf"), TypeError, "Model"),
     ]:

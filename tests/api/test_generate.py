@@ -220,3 +220,18 @@ def test_wrong_model_arguments(tiny_file, options, error, words):
 def test_gpu_layers_without_a_gpu_warn(tiny_file):
     with pytest.warns(llamacore.DeviceWarning, match="running on the CPU"):
         assert Model(tiny_file, gpu_layers=10).device == "cpu"
+
+
+def test_a_stop_string_may_spell_a_control_token(tiny):
+    result = tiny.generate("a", logit_bias={START: 100}, stop="<|im_start|>")
+    assert (result.tokens, result.finish_reason) == ([], "stop")
+
+
+def test_a_full_cache_fails_only_a_request_that_needs_more(tmp_path):
+    path = reciter("".join(map(chr, range(65, 125)))).write(tmp_path / "m.gguf")
+    model = Model(path, cache_bytes=32 * Model(path)._engine.core.cache_bytes_per_token)
+    assert model.generate("123456789\n", stop="E").text == "ABCD"
+    with pytest.raises(llamacore.OutOfMemoryError) as caught:
+        model.generate("\n")
+    assert caught.traceback  # is still alive, and holds no pages
+    assert model.generate("\n", max_tokens=2).text == "AB"

@@ -1,5 +1,6 @@
 """Living inside someone else's program: threads, signals, forks, exits and limits."""
 
+import contextlib
 import shutil
 import signal
 import subprocess
@@ -223,3 +224,55 @@ def test_a_processor_without_avx2(tiny_file, monkeypatch):
     monkeypatch.setenv("LLAMACORE_ISA", "scalar")
     assert emulated == script(code, tiny_file)
     assert emulated.startswith("scalar ")
+
+
+@pytest.mark.parametrize("action", ["stream.close()", "model.generate([1])", "os.fork() or os._exit(0)"])
+@pytest.mark.parametrize("main_waits", [False, True])
+def test_signal_handlers_never_deadlock(smol, action, main_waits):
+    code = f"""
+        import signal
+        model = llamacore.Model(path, threads=1, weights="mapped")
+        stream = model.stream([5] * 200, max_tokens=1)
+        def handler(*_):
+            try:
+                {action}
+            except RuntimeError as error:
+                assert "signal handler" in str(error)
+            print("handled")
+            os._exit(0)
+        signal.signal(signal.SIGALRM, handler)
+        threading.Timer(0.05 * (not {main_waits}), lambda: stream.result).start()
+        time.sleep(0.05 * {main_waits})
+        signal.setitimer(signal.ITIMER_REAL, 0.1)
+        model.generate([7] * 2000)
+        """
+    assert script(code, smol.path, prefix=["env", "PYTHONUNBUFFERED=1"]) == "handled\n"
+
+
+def test_a_forked_child_cannot_hang_on_another_threads_stream(tiny_file):
+    code = f"""
+        with llamacore.Model(path).stream("a", **{ENDLESS}) as stream:
+            threading.Thread(target=lambda: stream.result).start()
+            time.sleep(0.1)
+            if os.fork() == 0:
+                try:
+                    stream.result
+                except RuntimeError as error:
+                    print(error)
+            else:
+                os.wait()
+        """
+    assert "forked" in script(code, tiny_file)
+
+
+def test_an_interrupt_at_any_moment_leaves_the_context_usable(tiny):
+    context, expected = Context(tiny), Context(tiny).generate("ab", seed=1, max_tokens=3)
+    previous = signal.signal(signal.SIGALRM, signal.default_int_handler)
+    for delay in np.linspace(1e-6, 1e-3, 400):
+        with contextlib.suppress(KeyboardInterrupt):
+            signal.setitimer(signal.ITIMER_REAL, delay)
+            context.eval([1])
+            context.generate("abc", max_tokens=2)
+            signal.setitimer(signal.ITIMER_REAL, 0)
+        assert context.generate("ab", seed=1, max_tokens=3).tokens == expected.tokens
+    signal.signal(signal.SIGALRM, previous)

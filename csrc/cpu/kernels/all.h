@@ -3,6 +3,7 @@
 
 #include "cpu/kernels/attention.h"
 #include "cpu/kernels/elementwise.h"
+#include "cpu/kernels/fit.h"
 #include "cpu/kernels/float_matmul.h"
 #include "cpu/kernels/quant_matmul.h"
 
@@ -44,8 +45,8 @@ const MatmulKernel* matmul(Type type) {
   return nullptr;
 }
 
-constexpr KernelSet kernel_set(const char* name) {
-  return {name, matmul, attend, rms_norm, swiglu, to_halves};
+constexpr KernelSet kernel_set(const char* name) noexcept {
+  return {name, matmul, attend, rms_norm, swiglu, to_halves, from_halves, fit};
 }
 
 }  // namespace

@@ -62,5 +62,9 @@ void to_halves(uint8_t* out, const float* in, int count) {
   }
 }
 
+void from_halves(float* out, const uint8_t* in, int count) {
+  for (int i = 0; i < count; i += kLanes) store(out + i, load_halves(in + 2 * i));
+}
+
 }  // namespace
 }  // namespace llamacore

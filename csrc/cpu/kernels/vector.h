@@ -67,6 +67,7 @@ constexpr int kPrefetchBytes = 512;
 
 // The address may lie past the end of anything.
 LLAMACORE_INLINE void prefetch_at(const void* start, size_t offset) {
+  // NOLINTNEXTLINE(performance-no-int-to-ptr)
   __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(start) + offset));
 }
 

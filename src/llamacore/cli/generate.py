@@ -4,6 +4,7 @@ import argparse
 import re
 import sys
 from argparse import ArgumentParser, Namespace
+from contextlib import suppress
 from typing import Any
 
 from llamacore import Chat, Completion, Context, ContextOverflowError, Sampler, Stream
@@ -44,9 +45,13 @@ def chat(args: Namespace) -> None:
     if args.n_predict == -2:
         raise ValueError("-n -2 applies only to `run`, since a chat's context shifts")
     prompt, options = flags.read_prompt(args), _options(args)
-    conversation = flags.open_model(args).chat(args.system_prompt)
+    conversation = flags.open_model(args).chat(
+        args.system_prompt and flags.unescaped(args, args.system_prompt)
+    )
     if prompt is not None:
         _report(_show(conversation.stream(prompt, **options)))
+    elif sys.stdin is None:
+        raise ValueError("standard input is closed; give a text with -p or -f")
     elif sys.stdin.isatty():
         _converse(conversation, options)
     else:
@@ -55,19 +60,20 @@ def chat(args: Namespace) -> None:
 
 
 def _converse(conversation: Chat, options: dict[str, Any]) -> None:
+    with suppress(ImportError):  # gives input() its line editor, and lines of any length
+        import readline  # noqa: F401
     print("Ctrl-C drops a reply, and Ctrl-D leaves.", file=sys.stderr)
     while True:
-        print("\n> ", end="", file=sys.stderr, flush=True)
-        line = sys.stdin.readline()
-        if not line:
+        print(file=sys.stderr)
+        try:
+            if (line := input("> ")).strip():
+                _show(conversation.stream(line, **options))
+        except EOFError:
             print(file=sys.stderr)
             return
-        try:
-            if line.strip():
-                _show(conversation.stream(line.rstrip("\n"), **options))
         except KeyboardInterrupt:
             print(file=sys.stderr)
-        except ContextOverflowError as error:
+        except (ContextOverflowError, ValueError) as error:
             print(f"llamacore: error: {error}", file=sys.stderr)
 
 
@@ -98,7 +104,7 @@ def _options(args: Namespace) -> dict[str, Any]:
             **fields, logit_bias=dict(args.logit_bias), seed=None if args.seed == -1 else args.seed
         ),
         "max_tokens": _ENDLESS if args.n_predict == -1 else args.n_predict,
-        "stop": args.stop,
+        "stop": [flags.unescaped(args, text) for text in args.stop],
         "ignore_eos": args.ignore_eos,
     }
 
@@ -154,7 +160,7 @@ def _add_generation(parser: ArgumentParser) -> None:
 
 def _run_flags(parser: ArgumentParser) -> None:
     _add_generation(parser)
-    flags.add_prompt(parser, required=False)
+    flags.add_prompt(parser, required=True)
     parser.add_argument(
         "--keep", type=int, metavar="N", help="the prompt's tokens that a full context keeps; -1 is all"
     )

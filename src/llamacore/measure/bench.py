@@ -36,6 +36,11 @@ class Trial:
         self._ids = range(model.vocab_size)
         self._context.eval(self._draw(work.depth + 8))
 
+    def observe(self) -> _core.Observations:
+        """Start adding up the time of each operation."""
+        self._context._state.observer = _core.Observations(inputs=False)
+        return self._context._state.observer
+
     def seconds(self) -> float:
         self._context.truncate(self._work.depth)
         calls = [self._draw(self._work.prompt)] if self._work.prompt else []
@@ -67,13 +72,9 @@ def demands(model: Model, work: Workload) -> tuple[int, int]:
 
 def bench(model: Model, work: Workload, repetitions: int, *, profile: bool = False) -> dict[str, Any]:
     """One row of results, under llama-bench's field names and a few more."""
-    trial, engine = Trial(model, work), model._engine.core
-    engine.profile = {} if profile else None
-    try:
-        seconds = [trial.seconds() for _ in range(repetitions)]
-        by_operation = engine.profile
-    finally:
-        engine.profile = None
+    trial = Trial(model, work)
+    observer = trial.observe() if profile else None
+    seconds = [trial.seconds() for _ in range(repetitions)]
     rates = [(work.prompt + work.steps) / each for each in seconds]
     deviation = statistics.stdev if repetitions > 1 else lambda _: 0.0
     read, multiply_adds = demands(model, work)
@@ -102,7 +103,8 @@ def bench(model: Model, work: Workload, repetitions: int, *, profile: bool = Fal
         "samples_ns": [round(each * 1e9) for each in seconds],
         "samples_ts": rates,
     }
-    if by_operation is not None:
+    if observer:
+        by_operation = observer.seconds
         by_operation["between operations"] = sum(seconds) - sum(by_operation.values())
         ranked = sorted(by_operation.items(), key=lambda item: -item[1])
         row["profile_ns"] = {name: round(total / repetitions * 1e9) for name, total in ranked}

@@ -4,6 +4,7 @@ import os
 import threading
 import weakref
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,6 +14,8 @@ from llamacore import _core
 # Taking the GIL back can cost 5 ms, so a step that samples goes on for this long.
 _BURST_SECONDS = 0.02
 
+_thread = threading.local()
+
 
 class Engine:
     def __init__(self, core: _core.Engine, batch_size: int) -> None:
@@ -20,7 +23,6 @@ class Engine:
         self._core: _core.Engine | None = core
         self._lock = threading.RLock()
         self._queue = threading.Lock()  # held while waiting, so that a busy caller cannot go twice in a row
-        self._running: int | None = None  # the thread that has the turn
         with _forking:
             _engines.add(self)
 
@@ -36,24 +38,26 @@ class Engine:
         self._core = None
 
     def step(
-        self, spans: Sequence[_core.Span], check: Callable[[], object] = lambda: None
+        self,
+        spans: Sequence[_core.Span],
+        check: Callable[[], object] = lambda: None,
+        importance: _core.Observations | None = None,
     ) -> tuple[NDArray[np.float32], list[list[int]]]:
         """Run the spans as one batch. Returns the logits of their outputs, and each one's sampled tokens.
 
         `check` is called every 50 ms or so, as are signal handlers. An exception abandons the step.
         """
-        thread = threading.get_ident()
-        if self._running == thread:
-            raise RuntimeError("a model cannot be used by a signal handler that interrupted it")
-        with self._queue, self._lock:
-            pass
-        with self._lock:
-            try:
-                self._running = thread
+        if getattr(_thread, "stepping", False):
+            raise RuntimeError("a signal handler cannot use a model while it interrupts a call to one")
+        try:
+            _thread.stepping = True
+            with self._queue, self._lock:
+                pass
+            with self._lock:
                 check()
-                return self.core.step(spans, _BURST_SECONDS, lambda: (self.core, check()))
-            finally:
-                self._running = None
+                return self.core.step(spans, _BURST_SECONDS, lambda: (self.core, check()), importance)
+        finally:
+            _thread.stepping = False
 
 
 # A fork waits for running steps to end, so that the child inherits no half-done work and no held lock.
@@ -65,7 +69,8 @@ _paused: list[Engine] = []
 def _pause() -> None:
     _forking.acquire()
     for engine in list(_engines):
-        with engine._queue:
+        # A signal handler that forks may be the very one that the queue is waiting for.
+        with nullcontext() if getattr(_thread, "stepping", False) else engine._queue:
             engine._lock.acquire()
         _paused.append(engine)
 

@@ -28,9 +28,18 @@ class Generation:
         self._pieces: list[str] = []
         self._draws = 0
         self._prompt_seconds = self._generation_seconds = 0.0
-        # The last token of the prompt is always computed, for its logits.
-        self._cached = state.rewind(min(common_prefix(state.tokens, request.prompt), len(request.prompt) - 1))
-        state.tokens = list(request.prompt)
+        self._cached = 0
+
+    def start(self) -> None:
+        """Claim the state, and keep what it shares with the prompt. The last token is computed anyway."""
+        state, prompt = self._state, self._request.prompt
+        state.claim(self)
+        self._cached = state.rewind(min(common_prefix(state.tokens, prompt), len(prompt) - 1))
+        state.tokens = list(prompt)
+
+    def release(self) -> None:
+        """Let others use the state."""
+        self._state.release(self)
 
     def advance(self) -> str:
         """Accept one more token, or finish. Returns the text that this releases, which may be none."""

@@ -48,9 +48,13 @@ class Request:
 
         # An embedding table is often padded beyond the vocabulary, with rows that spell nothing.
         banned = {*tokenizer.suppressed_tokens, *range(len(tokenizer), model.vocab_size)}
-        self.end_tokens = tokenizer.end_tokens
         if options.get("ignore_eos"):
-            banned |= self.end_tokens
+            banned |= tokenizer.end_tokens
+        # A control token adds no text, so a stop string that spells one has to match by id.
+        spelled = (tokenizer.encode(stop, add_special=False) for stop in stops)
+        self.end_tokens = tokenizer.end_tokens | {
+            ids[0] for ids in spelled if len(ids) == 1 and not tokenizer.piece(ids[0])
+        }
         settings = _sampler(options)._settings(model._recommended)
         token_ids("logit_bias", [token for token, _ in settings.logit_bias], model.vocab_size)
         settings.logit_bias += [(token, -math.inf) for token in banned if token < model.vocab_size]
@@ -69,7 +73,10 @@ def _encode(model: Model, prompt: Any, is_chat: bool, parse_special: bool | None
         raise ValueError("parse_special applies only to a text prompt: in messages, control tokens stay text")
     else:
         ids = tokenizer.encode_chat(prompt) if is_chat else prompt
-    ids = token_ids("the prompt", ids, model.vocab_size)
+    try:
+        ids = token_ids("the prompt", ids, model.vocab_size)
+    except TypeError as error:
+        raise TypeError(f"a prompt is one str, a list of messages, or token ids; {error}") from None
     if not ids:
         raise ValueError("the prompt is empty, so there is nothing to continue")
     return ids

@@ -7,8 +7,10 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from llamacore import _core
+from llamacore.arguments import integer
 
 _ROOT = Path("/")
+_MAX_THREADS = 1024
 # Each family from plain to best. A cap may name a set that this build or this processor lacks.
 _INSTRUCTION_SETS = (("scalar", "avx2", "avx512"), ("scalar", "neon"))
 
@@ -34,6 +36,11 @@ def default_threads() -> int:
         _read(f"sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list") or cpu for cpu in allowed
     }
     return max(1, min([len(cores), *_cpu_quotas()]))
+
+
+def thread_count(threads: int | None) -> int:
+    """The number for a `threads` argument."""
+    return default_threads() if threads is None else integer("threads", threads, 1, _MAX_THREADS)
 
 
 def available_memory() -> int:

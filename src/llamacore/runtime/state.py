@@ -1,7 +1,9 @@
 """One sequence's tokens, and the part of them whose keys and values are in the cache."""
 
 import threading
+import weakref
 from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,6 +11,8 @@ from numpy.typing import NDArray
 from llamacore import _core
 from llamacore.errors import ContextOverflowError
 from llamacore.runtime.engine import Engine
+
+_T = TypeVar("_T")
 
 
 def common_prefix(a: Sequence[int], b: Sequence[int]) -> int:
@@ -24,19 +28,35 @@ class State:
     def __init__(self, engine: Engine, size: int, keep: int, *, shifts: bool) -> None:
         self.engine, self.size, self.keep, self.shifts = engine, size, keep, shifts
         self.tokens: list[int] = []
+        self.observer: _core.Observations | None = None
         self._sequence = engine.core.new_sequence(size, keep)
-        self._claimed = threading.Lock()
+        self._claiming = threading.RLock()
+        self._owner: Callable[[], object] = lambda: None
 
-    def __enter__(self) -> None:
-        """Claim the state for one call or stream."""
-        if not self._claimed.acquire(blocking=False):
-            raise RuntimeError(
-                "the context is in use by another call or an open stream. "
-                "Close the stream, or give each thread a context of its own"
-            )
+    def claim(self, owner: object) -> None:
+        """Reserve the state for one call or stream.
 
-    def __exit__(self, *_: object) -> None:
-        self._claimed.release()
+        The claim also ends when the owner is gone, since a KeyboardInterrupt can cut any release short.
+        """
+        with self._claiming:
+            if self._owner() is not None:
+                raise RuntimeError(
+                    "the context is in use by another call or an open stream. "
+                    "Close the stream, or give each thread a context of its own"
+                )
+            self._owner = weakref.ref(owner)
+
+    def release(self, owner: object) -> None:
+        if self._owner() is owner:
+            self._owner = lambda: None
+
+    def alone(self, work: Callable[[], _T]) -> _T:
+        """Do `work` with the state claimed."""
+        try:
+            self.claim(work)
+            return work()
+        finally:
+            self.release(work)
 
     def check_fits(self, length: int) -> None:
         if length > self.size and not self.shifts:
@@ -50,7 +70,11 @@ class State:
         return self._sequence.truncate(min(length, len(self.tokens)))
 
     def compute(
-        self, tokens: list[int], outputs: int, check: Callable[[], object] = lambda: None
+        self,
+        tokens: list[int],
+        outputs: int,
+        check: Callable[[], object] = lambda: None,
+        importance: _core.Observations | None = None,
     ) -> NDArray[np.float32]:
         """Bring the cache up to `tokens`, of which it holds a prefix. Returns the last `outputs` logits."""
         logits = np.empty((outputs, self.engine.core.vocab_size), np.float32)
@@ -59,11 +83,30 @@ class State:
             chunk = tokens[start : start + self.engine.batch_size]
             end = start + len(chunk)
             wanted = max(0, end - max(start, first_output))
-            rows, _ = self.engine.step([_core.Span(self._sequence, chunk, wanted)], check)
+            rows, _ = self.engine.step(
+                [_core.Span(self._sequence, chunk, wanted)], check, importance or self.observer
+            )
             if wanted == outputs > 0:
                 return rows
             logits[end - first_output - wanted :][:wanted] = rows
         return logits
+
+    def append(self, tokens: list[int], outputs: int) -> NDArray[np.float32]:
+        """Add all of the tokens or none. Returns the last `outputs` logits."""
+        self.check_fits(len(self.tokens) + len(tokens))
+        self.rewind(len(self.tokens))
+        history = self.tokens + tokens
+        try:
+            logits = self.compute(history, outputs)
+        except BaseException:
+            self.rewind(len(self.tokens))  # gives the pages back
+            raise
+        self.tokens = history
+        return logits
+
+    def truncate(self, length: int) -> None:
+        self.rewind(length)
+        del self.tokens[length:]
 
     def sample(self, sampler: _core.Sampler, limit: int, check: Callable[[], object]) -> list[int]:
         """Draw from 1 to `limit` tokens to follow `self.tokens`, of which the cache holds less than all."""

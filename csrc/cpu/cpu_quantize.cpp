@@ -1,0 +1,83 @@
+// Whole matrices to and from their formats, on the CPU back end's threads.
+#include <algorithm>
+#include <array>
+#include <bit>
+#include <cmath>
+#include <vector>
+
+#include "base/bits.h"
+#include "base/error.h"
+#include "cpu/cpu_backend.h"
+#include "quant/encode.h"
+
+namespace llamacore {
+namespace {
+
+void check_range(const Format& format, const float* values, size_t count) {
+  int32_t largest = 0;  // as bits, so that a NaN is the largest
+  for (size_t i = 0; i < count; ++i) largest = std::max(largest, std::bit_cast<int32_t>(values[i]) & INT32_MAX);
+  if (largest >= 0x7F800000) fail<std::invalid_argument>("the values hold a NaN or an infinity");
+  const float limit = format.type() == Type::kF32 ? 0x1.FFFFFEp127F : format.type() == Type::kBF16 ? 0x1.FEp127F : 65504;
+  if (std::bit_cast<float>(largest) > limit) {
+    fail<std::invalid_argument>("a value of size ", std::bit_cast<float>(largest), " is too large for ", format.name);
+  }
+}
+
+void round_floats(const KernelSet& kernels, Type type, uint8_t* out, const float* values, size_t count) {
+  if (type == Type::kF32) {
+    std::memcpy(out, values, sizeof(float) * count);
+  } else if (type == Type::kBF16) {
+    for (size_t i = 0; i < count; ++i) {
+      const auto bits = std::bit_cast<uint32_t>(values[i]);
+      write_as(out + 2 * i, static_cast<uint16_t>((bits + 0x7FFF + (bits >> 16 & 1)) >> 16));
+    }
+  } else {
+    const size_t whole = count / kValueStep * kValueStep;
+    kernels.to_halves(out, values, static_cast<int>(whole));
+    std::array<float, kValueStep> rest{};
+    std::array<uint8_t, sizeof(uint16_t) * kValueStep> halves{};
+    std::copy(values + whole, values + count, rest.begin());
+    kernels.to_halves(halves.data(), rest.data(), kValueStep);
+    std::copy_n(halves.begin(), 2 * (count - whole), out + 2 * whole);
+  }
+}
+
+}  // namespace
+
+void CpuBackend::quantize(uint8_t* out, const Format& format, Rows in, std::span<const float> importance) {
+  const Encoder* encoder = find_encoder(format.type());
+  const size_t row_bytes = format.bytes(in.width);
+  for (const float weight : importance) {
+    if (!std::isfinite(weight) || weight < 0) fail<std::invalid_argument>("importance must be finite and not negative");
+  }
+  const std::vector<float> uniform(importance.empty() ? in.width : 0, 1);
+  if (importance.empty()) importance = uniform;
+
+  pool_.run(ceil_div(in.count, kPanelRows), [&](int panel, int thread) {
+    const int first = panel * kPanelRows, count = std::min(kPanelRows, in.count - first);
+    uint8_t* to = out + first * row_bytes;
+    const size_t values = static_cast<size_t>(count) * in.width;
+    check_range(format, in[first], values);
+    if (encoder == nullptr) return round_floats(kernels_, format.type(), to, in[first], values);
+
+    std::fill_n(to, count * row_bytes, 0);
+    auto* blocks = scratch_[thread].floats.get<Block>(kPanelRows);
+    for (int column = 0; column < in.width; column += format.block_values, to += format.block_bytes) {
+      std::array<const float*, kPanelRows> rows{};
+      for (int r = 0; r < kPanelRows; ++r) rows[r] = in[first + std::min(r, count - 1)] + column;
+      kernels_.fit(blocks, encoder->grid, rows.data(), &importance[column]);
+      for (int r = 0; r < count; ++r) encoder->encode(to + r * row_bytes, blocks[r]);
+    }
+  });
+}
+
+void CpuBackend::dequantize(Rows out, const Matrix& matrix) {
+  pool_.run(out.count, [&](int row, int /*thread*/) {
+    const uint8_t* from = matrix.source + row * matrix.row_bytes();
+    const int whole = matrix.format->type() == Type::kF16 ? out.width / kValueStep * kValueStep : 0;
+    kernels_.from_halves(out[row], from, whole);  // the source of most quantizing, so worth a kernel
+    llamacore::dequantize(*matrix.format, out[row] + whole, from + matrix.format->bytes(whole), out.width - whole);
+  });
+}
+
+}  // namespace llamacore

@@ -1,0 +1,41 @@
+// Operations that pass each call on to a back end, and record something about it.
+#pragma once
+
+#include <map>
+#include <string>
+#include <vector>
+
+#include "model/backend.h"
+
+namespace llamacore {
+
+struct Observations {
+  // What a matrix has been multiplied with: the squares of each input column, summed over `count` tokens.
+  struct Inputs {
+    std::vector<double> squares;
+    int64_t count = 0;
+  };
+
+  bool wants_inputs = false;
+  std::map<std::string, Inputs> inputs;   // by tensor
+  std::map<std::string, double> seconds;  // by operation; a product goes under the roles of its matrices
+};
+
+class ObservedOps final : public Ops {
+ public:
+  ObservedOps(Ops& inner, Observations& seen) : inner_(inner), seen_(seen) {}
+
+  void gather(Rows out, const Matrix& table, std::span<const int32_t> rows) override;
+  void keep_rows(Rows& rows, std::span<const int32_t> kept) override;
+  void norm(Rows out, const Norm& norm, Rows in) override;
+  void linear(std::initializer_list<Product> products, Rows in) override;
+  void glu(Rows out, const Linear& gate, const Linear& up, Rows in) override;
+  void store(const Attention& attention, std::span<const Slot> slots, Rows keys, Rows values) override;
+  void attend(Rows out, const Attention& attention, std::span<const Slot> slots, Rows queries) override;
+
+ private:
+  Ops& inner_;
+  Observations& seen_;
+};
+
+}  // namespace llamacore

@@ -1,0 +1,27 @@
+// A quantized block apart from its bit layout. Plain declarations only: the kernels include this file.
+#pragma once
+
+#include <cstdint>
+
+namespace llamacore {
+
+constexpr int kMaxBlockValues = 256;
+constexpr int kMaxSubBlocks = 16;
+
+// The values that a format can express.
+//   flat:   d * code + min
+//   nested: d * scale * code - min * sub_min, with a scale and a sub_min for every `sub` values
+struct Grid {
+  int values = 0;
+  int sub = 0;  // equals `values` in a flat format
+  int low_code = 0, high_code = 0;  // only a format whose codes start at 0 has a minimum
+  int low_scale = 0, high_scale = 0;
+};
+
+struct Block {
+  uint16_t d, min;  // float16
+  int scales[kMaxSubBlocks], sub_mins[kMaxSubBlocks];
+  int codes[kMaxBlockValues];
+};
+
+}  // namespace llamacore

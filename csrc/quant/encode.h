@@ -1,0 +1,17 @@
+#pragma once
+
+#include "quant/block.h"
+#include "quant/type.h"
+
+namespace llamacore {
+
+// How a quantized format is written: what to search, and the inverse of its `decode`.
+struct Encoder {
+  Grid grid;
+  void (*encode)(uint8_t* zeroed, const Block& block);
+};
+
+// Null for a float format.
+const Encoder* find_encoder(Type type);
+
+}  // namespace llamacore
