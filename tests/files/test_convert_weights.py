@@ -9,6 +9,7 @@ import pytest
 from safetensors.numpy import load_file
 from tiny_checkpoint import CONFIG, converted, edit, edit_weights, make_checkpoint, read_keys, read_tensors
 
+from llamacore import kernels
 from llamacore.errors import ModelFileError, UnsupportedModelError
 from llamacore.files.convert import convert
 
@@ -49,7 +50,10 @@ def test_every_tensor_arrives_in_the_type_of_the_mix(tmp_path, dtype, shards, mi
         weight = expected[tensor.name]
         kind = "F32" if weight.ndim == 1 else "F16" if mix == "Q8_0" and weight.shape[1] % 32 else mix
         assert tensor.tensor_type.name == kind
-        np.testing.assert_array_equal(tensor.data, gguf.quantize(weight, tensor.tensor_type))
+        stored = (
+            kernels.quantize(weight, kind) if kind == "Q8_0" else gguf.quantize(weight, tensor.tensor_type)
+        )
+        np.testing.assert_array_equal(tensor.data, stored)
 
 
 def test_large_tensors_are_converted_in_pieces(tmp_path):

@@ -6,16 +6,18 @@ import subprocess
 import sys
 
 import pytest
-from tiny_checkpoint import make_checkpoint, read_tensors
+from tiny_checkpoint import converted, make_checkpoint, read_tensors
 
-from llamacore.files.convert import convert
+import llamacore
 
 OLDER = {"tiny.gguf": b"the older model"}
 
 
-@pytest.fixture
-def folder(tmp_path):
-    return make_checkpoint(tmp_path / "tiny")
+@pytest.fixture(params=["convert", "quantize"])
+def job(request, tmp_path):
+    """A function's name, its source, and its arguments after the output."""
+    folder = make_checkpoint(tmp_path / "tiny")
+    return ("convert", folder) if request.param == "convert" else ("quantize", converted(folder), "Q8_0")
 
 
 @pytest.fixture
@@ -36,64 +38,70 @@ def contents(out):
     return {path.name: path.read_bytes() for path in out.parent.iterdir()}
 
 
-def convert_in_child(folder, out, *, setup="", progress="None"):
+def write(job, out, **options):
+    name, source, *rest = job
+    getattr(llamacore, name)(source, out, *rest, **options)
+
+
+def write_in_child(job, out, *, setup="", progress="None"):
+    name, source, *rest = job
     script = (
-        f"import os, resource, signal, sys\nfrom llamacore.files.convert import convert\n{setup}\n"
-        f"convert(*sys.argv[1:], progress={progress})"
+        f"import os, resource, signal, sys\nimport llamacore\n{setup}\n"
+        f"llamacore.{name}(*sys.argv[1:], progress={progress})"
     )
-    return subprocess.run([sys.executable, "-B", "-c", script, folder, out], capture_output=True, text=True)
+    return subprocess.run(
+        [sys.executable, "-B", "-c", script, source, out, *rest], capture_output=True, text=True
+    )
 
 
 @pytest.mark.usefixtures("either_kind_of_draft")
-def test_success_replaces_the_file_behind_a_link_with_the_usual_permissions(folder, out, tmp_path):
+def test_success_replaces_the_file_behind_a_link_with_the_usual_permissions(job, out, tmp_path):
     mode = out.stat().st_mode
     (tmp_path / "link.gguf").symlink_to(out)
-    convert(folder, tmp_path / "link.gguf")
+    write(job, tmp_path / "link.gguf")
     assert list(contents(out)) == [out.name]
     assert out.stat().st_mode == mode
     assert "output.weight" in read_tensors(out)
 
 
 @pytest.mark.usefixtures("either_kind_of_draft")
-def test_ctrl_c(folder, out):
+def test_ctrl_c(job, out):
     def interrupt(done, total):
         if done > total // 2:
             raise KeyboardInterrupt
 
     with pytest.raises(KeyboardInterrupt):
-        convert(folder, out, progress=interrupt)
+        write(job, out, progress=interrupt)
     assert contents(out) == OLDER
 
 
-def test_too_little_space_is_seen_before_any_work(folder, out, monkeypatch):
+def test_too_little_space_is_seen_before_any_work(job, out, monkeypatch):
     usage = shutil.disk_usage(out)._replace(free=1000)
     monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
     with pytest.raises(OSError, match="1,000 free") as caught:
-        convert(folder, out, progress=lambda *_: pytest.fail("the work began"))
+        write(job, out, progress=lambda *_: pytest.fail("the work began"))
     assert caught.value.errno == errno.ENOSPC
     assert contents(out) == OLDER
 
 
 @pytest.mark.parametrize("limit", [1000, 100_000])
-def test_space_runs_out_on_the_way(folder, out, limit):
-    child = convert_in_child(folder, out, setup=f"resource.setrlimit(resource.RLIMIT_FSIZE, ({limit},) * 2)")
+def test_space_runs_out_on_the_way(job, out, limit):
+    child = write_in_child(job, out, setup=f"resource.setrlimit(resource.RLIMIT_FSIZE, ({limit},) * 2)")
     assert child.returncode == 1
     assert "make room" in child.stderr.splitlines()[-1]
     assert contents(out) == OLDER
 
 
-def test_a_kill(folder, out):
-    child = convert_in_child(
-        folder, out, progress="lambda done, _: done and signal.raise_signal(signal.SIGKILL)"
-    )
+def test_a_kill(job, out):
+    child = write_in_child(job, out, progress="lambda done, _: done and signal.raise_signal(signal.SIGKILL)")
     assert child.returncode == -signal.SIGKILL
     assert {name: data for name, data in contents(out).items() if not name.endswith(".partial")} == OLDER
 
 
-def test_abandoned_drafts_are_removed_and_live_ones_kept(folder, out):
+def test_abandoned_drafts_are_removed_and_live_ones_kept(job, out):
     old, live = out.with_name(".tiny.gguf.old.partial"), out.with_name(".tiny.gguf.live.partial")
     old.touch()
     live.touch()
     os.utime(old, (0, 0))
-    convert(folder, out)
+    write(job, out)
     assert set(contents(out)) == {out.name, live.name}

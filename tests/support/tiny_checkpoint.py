@@ -1,12 +1,14 @@
 """Small random Llama checkpoints, and a reader for what they convert to."""
 
 import json
+import os
 
 import gguf
 import ml_dtypes
 import numpy as np
 from safetensors.numpy import load_file, save_file
 
+from llamacore import _core
 from llamacore.files.convert import convert
 
 CONFIG = {
@@ -108,6 +110,10 @@ def converted(folder, **options):
 
 def read_keys(path):
     return {name: field.contents() for name, field in gguf.GGUFReader(path).fields.items()}
+
+
+def read_formats(path):
+    return {tensor.name: tensor.format for tensor in _core.Gguf(os.fsencode(path)).tensors}
 
 
 def read_tensors(path):

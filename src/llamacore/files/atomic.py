@@ -13,12 +13,16 @@ from pathlib import Path
 _ABANDONED_AFTER_SECONDS = 3600
 
 
-def check_target(target: Path) -> None:
+def check_target(target: Path, *inputs: Path | None) -> None:
     """Raise if `target` cannot become a file, so that callers can fail before they do long work."""
     if not target.parent.is_dir():
         raise FileNotFoundError(f"Cannot write {target}: the folder {target.parent} does not exist")
     if target.exists() and not target.is_file():
         raise ValueError(f"Cannot write {target}: it is a folder or a device; give the path of a file")
+    if target.exists() and any(path and path.exists() and target.samefile(path) for path in inputs):
+        raise ValueError(
+            f"Cannot write {target}: it is also an input, and would be lost; choose another path"
+        )
 
 
 @contextmanager

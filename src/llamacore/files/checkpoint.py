@@ -7,6 +7,7 @@ from typing import Protocol
 import gguf
 
 from llamacore.errors import UnsupportedModelError
+from llamacore.files.container import Tensor
 from llamacore.files.folder import (
     CONFIG,
     GENERATION,
@@ -18,11 +19,11 @@ from llamacore.files.folder import (
     require_checkpoint,
 )
 from llamacore.files.llama import Llama
-from llamacore.files.mixes import Mix
+from llamacore.files.recipe import Recipe
 from llamacore.files.tokenizer_keys import add_tokenizer
 from llamacore.files.vocabulary import read_vocabulary
 from llamacore.files.weights import Weights
-from llamacore.files.writer import Tensor, write_model
+from llamacore.files.writer import write_model
 from llamacore.progress import Progress
 
 
@@ -44,7 +45,7 @@ def check_convertible(folder: Path) -> None:
     read_vocabulary(folder)
 
 
-def convert_folder(folder: Path, name: str, out: Path, mix: Mix, progress: Progress) -> None:
+def convert_folder(folder: Path, name: str, out: Path, recipe: Recipe, progress: Progress) -> None:
     """Write the checkpoint in `folder` to `out`, as the model `name`."""
     require_checkpoint([path.name for path in folder.iterdir() if path.exists()], folder)
     family = _family(folder)
@@ -61,7 +62,7 @@ def convert_folder(folder: Path, name: str, out: Path, mix: Mix, progress: Progr
     with parsing(folder / GENERATION):
         _add_sampling(family.header, generation)
     add_tokenizer(family.header, folder, family.vocab_size, read_json(folder / CONFIG), generation)
-    write_model(out, family.header, tensors, mix, progress)
+    write_model(out, family.header.kv_data[0], tensors, recipe, progress)
 
 
 def _family(folder: Path) -> Family:

@@ -1,6 +1,7 @@
 """Converting a checkpoint, local or on the Hub, to a GGUF file."""
 
 import os
+from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -18,20 +19,24 @@ def convert(
     *,
     quantize: str = "F16",
     revision: str | None = None,
+    imatrix: str | os.PathLike[str] | None = None,
+    overrides: Mapping[str, str] | None = None,
+    threads: int | None = None,
     progress: Progress = None,
 ) -> Path:
     """Convert a safetensors checkpoint, a folder or a Hub id, to the GGUF file `out`, and return its path.
 
-    `quantize` is "F32", "F16", "BF16" or "Q8_0". The file appears whole or not at all.
+    `quantize` is a mix, such as "Q4_K_M" or "BF16". `imatrix` and `overrides` are as in `llamacore.quantize`.
+    The file appears whole or not at all.
     """
     # Imported here so that `import llamacore` does not pay for gguf and safetensors.
     from llamacore.files.atomic import check_target
     from llamacore.files.checkpoint import convert_folder
-    from llamacore.files.mixes import find_mix
+    from llamacore.files.recipe import Recipe
 
-    mix = find_mix(quantize)
+    recipe = Recipe(quantize, imatrix, overrides, threads)
     target = Path(out).expanduser()
-    check_target(target)
+    check_target(target, recipe.imatrix.path if recipe.imatrix else None)
     place = locate(source, revision)
     if isinstance(place, Path) and place.is_dir():
         folder, name = place, place.resolve().name
@@ -42,7 +47,7 @@ def convert(
 
         folder = download_checkpoint(Repository(place.repo, place.revision), progress)
         name = place.repo.partition("/")[2]
-    convert_folder(folder, name, target, mix, progress)
+    convert_folder(folder, name, target, recipe, progress)
     return target
 
 

@@ -7,10 +7,10 @@ import gguf
 import numpy as np
 
 from llamacore.errors import UnsupportedModelError
+from llamacore.files.container import Rows, Tensor
 from llamacore.files.folder import CONFIG, Json, count, number
 from llamacore.files.rope import add_rope
 from llamacore.files.weights import Weights
-from llamacore.files.writer import Rows, Tensor
 
 # What transformers assumes for the keys that a config leaves out.
 _DEFAULTS: dict[str, Json] = {

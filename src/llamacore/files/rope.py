@@ -6,8 +6,8 @@ import gguf
 import numpy as np
 
 from llamacore.errors import UnsupportedModelError
+from llamacore.files.container import Tensor
 from llamacore.files.folder import CONFIG, Json, count, number
-from llamacore.files.writer import Tensor
 
 
 def add_rope(header: gguf.GGUFWriter, config: Json, head_size: int, context: int) -> list[Tensor]:

@@ -89,7 +89,7 @@ def _from_hub(source: HubSource, quantize: str | None, progress: Progress) -> li
 
 def _convert(folder: Path, name: str, entry: Path, mix: str, progress: Progress) -> None:
     from llamacore.files.checkpoint import convert_folder
-    from llamacore.files.mixes import find_mix
+    from llamacore.files.recipe import Recipe
 
-    found = find_mix(mix)
-    cache.fill(entry, lambda: convert_folder(folder, name, entry, found, progress))
+    recipe = Recipe(mix)
+    cache.fill(entry, lambda: convert_folder(folder, name, entry, recipe, progress))

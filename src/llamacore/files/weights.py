@@ -11,10 +11,8 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from llamacore.errors import ModelFileError, UnsupportedModelError
+from llamacore.files.container import CHUNK_VALUES, Rows, Tensor
 from llamacore.files.folder import CONFIG, shard_names
-from llamacore.files.writer import Rows, Tensor
-
-_CHUNK_VALUES = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -53,7 +51,7 @@ class Weights:
         if stored.shape != shape:
             raise ModelFileError(f"{origin} has the shape {stored.shape}, but {CONFIG} implies {shape}")
         self.unused.discard(name)
-        step = group * max(1, _CHUNK_VALUES // (group * math.prod(shape[1:])))
+        step = group * max(1, CHUNK_VALUES // (group * math.prod(shape[1:])))
 
         def chunks() -> Iterator[Rows]:
             # Mapping the shard anew for each tensor gives the pages of the earlier ones back.

@@ -1,0 +1,60 @@
+"""Quantizing a GGUF model."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+
+from llamacore.errors import ModelFileError
+from llamacore.files.location import locate
+from llamacore.files.source import resolve
+from llamacore.progress import Progress
+
+
+def quantize(
+    source: str | os.PathLike[str],
+    out: str | os.PathLike[str],
+    mix: str,
+    *,
+    imatrix: str | os.PathLike[str] | None = None,
+    overrides: Mapping[str, str] | None = None,
+    requantize: bool = False,
+    threads: int | None = None,
+    progress: Progress = None,
+) -> Path:
+    """Write the GGUF model `source` to `out` in a mix such as "Q4_K_M", and return its path.
+
+    `imatrix` is a file of importance, from `llamacore.imatrix` or llama.cpp. `overrides` maps regular
+    expressions to types, as in `{"attn_v": "Q8_0"}`; a matrix gets the first that is found in its name.
+    A source that is already quantized needs `requantize=True`. The file appears whole or not at all.
+    """
+    # Imported here so that `import llamacore` does not pay for gguf.
+    from llamacore.files.atomic import check_target
+    from llamacore.files.mixes import FLOATS, is_matrix
+    from llamacore.files.reader import read_model
+    from llamacore.files.recipe import Recipe
+    from llamacore.files.writer import write_model
+
+    recipe = Recipe(mix, imatrix, overrides, threads)
+    target = Path(out).expanduser()
+    check_target(target)
+    place = locate(source, None)
+    if place.is_dir() if isinstance(place, Path) else not (place.mix or place.file):
+        raise ValueError(
+            f"quantize takes a GGUF file, and {source} names none; for a checkpoint, use convert"
+        )
+    path = resolve(source, progress=progress)
+    check_target(target, path, recipe.imatrix.path if recipe.imatrix else None)
+
+    keys, tensors = read_model(path)
+    matrices = list(filter(is_matrix, tensors))
+    if not matrices:
+        raise ModelFileError(f"{path} has no weight matrices; it may be a vocabulary, a LoRA or an imatrix")
+    rounded = next((tensor for tensor in matrices if tensor.format not in (*FLOATS, "F64")), None)
+    if rounded and not requantize:
+        raise ValueError(
+            f"{path} is already quantized ({rounded.name} is {rounded.format}), and rounding twice loses "
+            "quality; start from an F16 or BF16 file, or pass requantize=True (--allow-requantize)"
+        )
+    kept = {key: value for key, value in keys.items() if not key.startswith(("split.", "quantize.imatrix."))}
+    write_model(target, kept, tensors, recipe, progress)
+    return target
