@@ -21,6 +21,9 @@ from llamacore.errors import (
     UnsupportedModelError,
 )
 from llamacore.files.convert import convert
+from llamacore.files.quantization import quantize
+from llamacore.measure.importance import imatrix
+from llamacore.measure.quality import Perplexity, perplexity
 from llamacore.model import Model
 from llamacore.sampler import Sampler, SamplerState
 from llamacore.stream import Stream
@@ -38,6 +41,7 @@ __all__ = [
     "Model",
     "ModelFileError",
     "OutOfMemoryError",
+    "Perplexity",
     "Sampler",
     "SamplerState",
     "Stream",
@@ -47,7 +51,10 @@ __all__ = [
     "Usage",
     "__version__",
     "convert",
+    "imatrix",
     "kernels",
+    "perplexity",
+    "quantize",
     "system_info",
 ]
 

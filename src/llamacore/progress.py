@@ -1,8 +1,11 @@
 """Progress of long work, as a bar on standard error or as calls to the user's function."""
 
+import logging
 import sys
+import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from datetime import timedelta
 from typing import TypeAlias
 
 Progress: TypeAlias = bool | Callable[[int, int], object] | None
@@ -17,15 +20,58 @@ def report(progress: Progress, total: int, description: str, unit: str) -> Itera
     """
     if callable(progress):
         yield _counter(progress, total)
-    elif progress is not None and not isinstance(progress, bool):
-        raise TypeError(f"progress must be None, True, False or a function f(done, total), not {progress!r}")
-    elif sys.stderr is not None and (progress or (progress is None and _someone_is_watching())):
+    elif _wants_bar(progress):
         from tqdm import tqdm
 
         with tqdm(total=total, desc=description, unit=unit, unit_scale=unit == "B", file=sys.stderr) as bar:
             yield _counter(lambda done, _: bar.update(done - bar.n), total)
     else:
         yield lambda n: None
+
+
+@contextmanager
+def report_chunks(progress: Progress, total: int, description: str) -> Iterator[Callable[[str], None]]:
+    """Like `report`, for equal steps after a warm-up. Yields `finished(note)`, to be called after each.
+
+    The note and the time left go to the bar and to the log.
+    """
+    with ExitStack() as stack:
+        bar = None
+        if not callable(progress) and _wants_bar(progress):
+            from tqdm import tqdm
+
+            layout = "{desc}: {n}/{total} |{bar}| {elapsed}{postfix}"
+            bar = stack.enter_context(tqdm(total=total, desc=description, bar_format=layout, file=sys.stderr))
+        advance = _counter(progress, total) if callable(progress) else lambda n: None
+        pace = Pace(total)
+
+        def finished(note: str) -> None:
+            left = pace.step()
+            status = ", ".join(filter(None, [note, f"{timedelta(seconds=round(left))} left" if left else ""]))
+            logging.getLogger(__name__).info(
+                "%s %d/%d%s", description, pace.done, total, status and f": {status}"
+            )
+            if bar is not None:
+                bar.set_postfix_str(status, refresh=False)
+                bar.update()
+            advance(1)
+
+        yield finished
+
+
+class Pace:
+    """The time that equal steps have left. The first is not timed, since it also faults in the weights."""
+
+    def __init__(self, total: int, clock: Callable[[], float] = time.monotonic) -> None:
+        self.done, self._total, self._clock, self._warm_since = 0, total, clock, 0.0
+
+    def step(self) -> float | None:
+        """Count a finished step. Returns the seconds left, from the second step on."""
+        self.done += 1
+        if self.done == 1:
+            self._warm_since = self._clock()
+            return None
+        return (self._clock() - self._warm_since) / (self.done - 1) * (self._total - self.done)
 
 
 def _counter(callback: Callable[[int, int], object], total: int) -> Callable[[int], None]:
@@ -40,5 +86,9 @@ def _counter(callback: Callable[[int, int], object], total: int) -> Callable[[in
     return advance
 
 
-def _someone_is_watching() -> bool:
-    return sys.stderr.isatty() or "ipykernel" in sys.modules
+def _wants_bar(progress: bool | None) -> bool:
+    if progress is not None and not isinstance(progress, bool):
+        raise TypeError(f"progress must be None, True, False or a function f(done, total), not {progress!r}")
+    if sys.stderr is None:
+        return False
+    return sys.stderr.isatty() or "ipykernel" in sys.modules if progress is None else progress

@@ -10,7 +10,9 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from llamacore import LlamacoreError, __version__
-from llamacore.cli import bench, describe, generate
+from llamacore.cli import bench, describe, generate, prepare, quality
+
+_COMMANDS = (*generate.COMMANDS, *prepare.COMMANDS, *quality.COMMANDS, *bench.COMMANDS, *describe.COMMANDS)
 
 
 class _Parser(argparse.ArgumentParser):
@@ -22,7 +24,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = _Parser(prog="llamacore", description="Run GGUF language models.")
     parser.add_argument("--version", action="version", version=f"llamacore {__version__}")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
-    for function, add_flags in (*generate.COMMANDS, *bench.COMMANDS, *describe.COMMANDS):
+    for function, add_flags in _COMMANDS:
         command = commands.add_parser(
             function.__name__, help=function.__doc__, description=function.__doc__, allow_abbrev=False
         )
@@ -33,6 +35,9 @@ def main(argv: Sequence[str] | None = None) -> int:
 
     logging.basicConfig(format="llamacore: %(message)s")
     logging.getLogger("llamacore").setLevel(logging.INFO if args.verbose else logging.WARNING)
+    # Where no bar shows the running estimate, it comes as a line for each chunk.
+    on_terminal = sys.stderr is not None and sys.stderr.isatty()
+    logging.getLogger("llamacore.progress").setLevel(logging.WARNING if on_terminal else logging.INFO)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:

@@ -1,14 +1,14 @@
 """Flags that several commands share. They mean what they mean in llama.cpp."""
 
 import re
-import sys
 from argparse import ArgumentParser, Namespace
-from pathlib import Path
 from typing import Any
 
 from llamacore import Model
+from llamacore.files.text_file import read_text
 
 SOURCE_HELP = "a GGUF file, a checkpoint folder, or a Hub id"
+FILE_HELP = "a UTF-8 file that holds the text, or - for standard input"
 
 _ESCAPES = {"n": "\n", "r": "\r", "t": "\t", "'": "'", '"': '"', "\\": "\\"}
 _ALL_LAYERS = 999
@@ -48,11 +48,15 @@ def add_loading(parser: ArgumentParser) -> None:
     )
 
 
-def add_model(parser: ArgumentParser) -> None:
-    parser.add_argument("-m", "--model", required=True, help=SOURCE_HELP)
+def add_threads(parser: ArgumentParser) -> None:
     parser.add_argument(
         "-t", "--threads", type=int, default=-1, metavar="N", help="default: the physical cores"
     )
+
+
+def add_model(parser: ArgumentParser) -> None:
+    parser.add_argument("-m", "--model", required=True, help=SOURCE_HELP)
+    add_threads(parser)
     parser.add_argument("-b", "--batch-size", type=int, metavar="N", help="the most tokens in one step")
     add_loading(parser)
 
@@ -61,8 +65,8 @@ def open_model(args: Namespace, **overrides: Any) -> Model:
     given = vars(args) | overrides
     return Model(
         given["model"],
-        quantize=args.quantize,
-        revision=args.revision,
+        quantize=given["quantize"],
+        revision=given["revision"],
         device=args.device,
         gpu_layers=args.n_gpu_layers,
         threads=given["threads"] if given["threads"] > 0 else None,
@@ -82,23 +86,19 @@ def gpu_layers(text: str) -> int | None:
 def add_prompt(parser: ArgumentParser, *, required: bool) -> None:
     group = parser.add_mutually_exclusive_group(required=required)
     group.add_argument("-p", "--prompt", help=r"the text, in which \n, \t and \\ are escapes")
-    group.add_argument("-f", "--file", help="a UTF-8 file that holds the text, or - for standard input")
-    parser.add_argument("--no-escape", action="store_true", help="leave backslashes in -p as they are")
+    group.add_argument("-f", "--file", help=FILE_HELP)
+    parser.add_argument(
+        "--no-escape", action="store_true", help="leave backslashes in flags' texts as they are"
+    )
 
 
 def read_prompt(args: Namespace) -> str | None:
     if args.file is not None:
         return read_text(args.file).removesuffix("\n")
-    if args.prompt is None or args.no_escape:
-        return args.prompt  # type: ignore[no-any-return]
-    return re.sub(r"\\(.)", lambda match: _ESCAPES.get(match[1], match[0]), args.prompt)
+    return None if args.prompt is None else unescaped(args, args.prompt)
 
 
-def read_text(name: str) -> str:
-    try:
-        with open(
-            sys.stdin.fileno() if name == "-" else Path(name), encoding="utf-8-sig", closefd=name != "-"
-        ) as file:
-            return file.read()
-    except UnicodeDecodeError as error:
-        raise ValueError(f"{name} is not UTF-8 text ({error.reason}); save it as UTF-8") from None
+def unescaped(args: Namespace, text: str) -> str:
+    if args.no_escape:
+        return text
+    return re.sub(r"\\(.)", lambda match: _ESCAPES.get(match[1], match[0]), text)

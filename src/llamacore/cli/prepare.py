@@ -1,0 +1,85 @@
+"""`convert` and `quantize`."""
+
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from typing import Any
+
+import llamacore
+from llamacore.cli import flags
+
+_MIX_HELP = "Q4_K_M, Q8_0, F16 and so on"
+
+
+def convert(args: Namespace) -> None:
+    """Convert a safetensors checkpoint to a GGUF file."""
+    print(
+        llamacore.convert(
+            args.source, args.out, quantize=args.quantize, revision=args.revision, **_recipe(args)
+        )
+    )
+
+
+def quantize(args: Namespace) -> None:
+    """Write a GGUF model in a smaller mix."""
+    print(
+        llamacore.quantize(args.source, args.out, args.mix, requantize=args.allow_requantize, **_recipe(args))
+    )
+
+
+def _recipe(args: Namespace) -> dict[str, Any]:
+    tables = (
+        (r"^token_embd\.weight$", args.token_embedding_type),
+        (r"^output\.weight$", args.output_tensor_type),
+    )
+    overrides = {pattern: format for pattern, format in tables if format is not None}
+    for pattern, format in args.tensor_type:
+        if pattern in overrides:
+            raise ValueError(f"the pattern '{pattern}' is given a type twice")
+        overrides[pattern] = format
+    return {
+        "imatrix": args.imatrix,
+        "overrides": overrides,
+        "threads": args.threads if args.threads > 0 else None,
+    }
+
+
+def _override(text: str) -> tuple[str, str]:
+    pattern, _, format = text.rpartition("=")
+    if not pattern:
+        raise ArgumentTypeError(f"expected a pattern and a type, such as attn_v=Q8_0, not {text!r}")
+    return pattern, format
+
+
+def _add_recipe(parser: ArgumentParser) -> None:
+    parser.add_argument("--imatrix", metavar="FILE", help="importance, from `llamacore imatrix` or llama.cpp")
+    parser.add_argument(
+        "--tensor-type",
+        type=_override,
+        action="append",
+        default=[],
+        metavar="PATTERN=TYPE",
+        help="the type of the matrices whose names match; may be repeated",
+    )
+    parser.add_argument("--output-tensor-type", metavar="TYPE", help="the type of the output matrix")
+    parser.add_argument("--token-embedding-type", metavar="TYPE", help="the type of the embeddings")
+    flags.add_threads(parser)
+
+
+def _convert_flags(parser: ArgumentParser) -> None:
+    parser.add_argument("source", metavar="IN", help="a checkpoint folder, or a Hub id")
+    parser.add_argument("out", metavar="OUT", help="the GGUF file to write")
+    parser.add_argument("--quantize", "--outtype", default="F16", metavar="MIX", help=f"{_MIX_HELP} (F16)")
+    parser.add_argument("--revision", help="a branch, tag or commit on the Hub")
+    _add_recipe(parser)
+
+
+def _quantize_flags(parser: ArgumentParser) -> None:
+    parser.add_argument("source", metavar="IN", help="a GGUF file in F32, F16 or BF16")
+    parser.add_argument("out", metavar="OUT", help="the GGUF file to write")
+    parser.add_argument("mix", metavar="MIX", help=_MIX_HELP)
+    parser.add_argument(
+        "--allow-requantize", action="store_true", help="take a file that is already quantized"
+    )
+    _add_recipe(parser)
+
+
+COMMANDS = ((convert, _convert_flags), (quantize, _quantize_flags))

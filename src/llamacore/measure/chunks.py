@@ -1,0 +1,67 @@
+"""Running a model over a text in separate chunks, cut as llama.cpp cuts them."""
+
+from __future__ import annotations
+
+import logging
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from llamacore import _core
+from llamacore.arguments import integer
+from llamacore.files.text_file import read_text
+from llamacore.model import Model
+from llamacore.runtime.state import State
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+_SHORTEST_CONTEXT = 8
+_LOGITS_AT_ONCE = 1 << 24
+
+
+def require_model(name: str, model: Model) -> None:
+    if not isinstance(model, Model):
+        raise TypeError(f"{name} must be a Model, not {type(model).__name__}; open it with llamacore.Model")
+
+
+def cut(model: Model, text: str | os.PathLike[str], context: int, limit: int | None) -> list[list[int]]:
+    """The text's first `limit` chunks of `context` tokens. Each starts with BOS if the model uses one."""
+    require_model("model", model)
+    context = integer("context", context, _SHORTEST_CONTEXT)
+    limit = None if limit is None else integer("chunks", limit, 1)
+    if not isinstance(text, str | os.PathLike):
+        raise TypeError(f"text must be a str, or the Path of a file, not {type(text).__name__}")
+    content = text if isinstance(text, str) else read_text(Path(text).expanduser())
+    tokenizer = model.tokenizer
+    tokens = tokenizer.encode(content.removesuffix("\n"), parse_special=False)
+    if len(tokens) < context:
+        hint = ". A str is the text itself, and a file needs a Path" if isinstance(text, str) else ""
+        raise ValueError(
+            f"the text has {len(tokens)} tokens, and one chunk takes {context}. "
+            f"Use a longer text or a smaller context{hint}"
+        )
+    if context > model.context_length:
+        logging.getLogger("llamacore").warning(
+            "chunks of %d tokens are longer than the %d that the model was trained for",
+            context,
+            model.context_length,
+        )
+    bos = [token for token in tokenizer.encode("")[:1] if token == tokenizer.bos]
+    starts = range(0, len(tokens) - context + 1, context)[:limit]
+    return [bos + tokens[start + len(bos) : start + context] for start in starts]
+
+
+def logits_from(
+    model: Model, tokens: list[int], first: int, observer: _core.Observations | None = None
+) -> Iterator[NDArray[np.float32]]:
+    """The logits of the positions from `first` on, out of an empty cache, in pieces of bounded size."""
+    state = State(model._engine, len(tokens), 0, shifts=False)
+    state.observer = observer
+    step = max(1, _LOGITS_AT_ONCE // model.vocab_size)
+    for start in range(first, len(tokens), step):
+        end = min(start + step, len(tokens))
+        yield state.compute(tokens[:end], end - start)

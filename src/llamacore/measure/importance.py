@@ -1,0 +1,41 @@
+"""Collecting an imatrix: how strongly a text drives each column of each matrix."""
+
+import os
+from pathlib import Path
+
+from llamacore import _core
+from llamacore.measure.chunks import cut, logits_from
+from llamacore.model import Model
+from llamacore.progress import Progress, report_chunks
+
+
+def imatrix(
+    model: Model,
+    text: str | os.PathLike[str],
+    out: str | os.PathLike[str],
+    *,
+    context: int = 512,
+    chunks: int | None = None,
+    progress: Progress = None,
+) -> Path:
+    """Run the model over a text, write the importance of its weights to `out`, and return that path.
+
+    A `str` is the text and a `Path` is a file. At most `chunks` pieces of `context` tokens are used.
+    `quantize` and llama.cpp both read the result.
+    """
+    # Imported here so that `import llamacore` does not pay for gguf.
+    from llamacore.files.atomic import check_target
+    from llamacore.files.importance_file import write_importance
+
+    pieces = cut(model, text, context, chunks)
+    target, file = Path(out).expanduser(), None if isinstance(text, str) else Path(text).expanduser()
+    check_target(target, model.path, file)
+    seen = _core.Observations(inputs=True)
+    with report_chunks(progress, len(pieces), "Importance") as finished:
+        for tokens in pieces:
+            # The last layer and the head see only the tokens whose logits are asked for.
+            for _ in logits_from(model, tokens, 0, seen):
+                pass
+            finished("")
+    write_importance(target, seen.sums, file.name if file else "text", len(pieces), len(pieces[0]))
+    return target
