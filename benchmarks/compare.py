@@ -1,29 +1,29 @@
 """Run llamacore and llama.cpp in turn on the same files, and print the ratios of their speeds.
 
-    python benchmarks/compare.py                    the headline rows
-    python benchmarks/compare.py --all              every row of docs/performance.md
-    python benchmarks/compare.py 1.7B-Q8_0:pp64,tg16@1024
+    python benchmarks/compare.py                           the headline rows
+    python benchmarks/compare.py 1.7B-Q8_0:pp64,tg16@1024  any others
+    python benchmarks/compare.py --all --plot docs/context.svg
 
 Needs the `compare` extra, and idle cores.
 """
 
 import argparse
 import re
-import statistics
 import time
-from collections.abc import Iterator
 from contextlib import ExitStack, closing
+from statistics import median
 from typing import NamedTuple
 
 from files import model_file
+from limits import Limits
 from peer import PeerModel, PeerTrial
 
 import llamacore
-from llamacore.measure.bench import Trial, Workload
+from llamacore.measure.bench import Trial, Workload, demands
 
 HEADLINE = ["1.7B-Q4_K_M:pp512,tg32", "1.7B-Q4_0:pp512,tg32"]
 ALL = [
-    "1.7B-Q4_K_M:pp512,pp8,tg32,tg32@2048",
+    "1.7B-Q4_K_M:pp512,pp8,tg32,tg32@512,tg32@2048",
     *(f"1.7B-{mix}:pp512,tg32" for mix in ("Q4_0", "Q8_0", "Q2_K", "Q3_K_M", "Q5_K_M", "Q6_K", "F16")),
     "135M-Q8_0:tg128",
     "7B-Q4_0:pp128,tg16",
@@ -31,9 +31,14 @@ ALL = [
 
 
 class Result(NamedTuple):
+    """Medians over the rounds."""
+
     ours: float
     peer: float
     ratio: float
+    rounds: int
+    share: float  # of the limit that binds
+    limit: str
 
 
 def workload(text: str) -> Workload:
@@ -43,45 +48,80 @@ def workload(text: str) -> Workload:
     return Workload(**{"prompt" if match[1] == "pp" else "steps": int(match[2])}, depth=int(match[3] or 0))
 
 
-def race(model: llamacore.Model, peer: PeerModel, work: Workload, rounds: int, seconds: float) -> Result:
-    """The medians over the rounds, against the better of llama.cpp's attention paths."""
+def race(
+    model: llamacore.Model, peer: PeerModel, work: Workload, limits: Limits, args: argparse.Namespace
+) -> Result:
+    """Against the better of llama.cpp's two attention paths. The limits are taken anew in each round."""
+    mix = model.path.stem.partition("-")[2]
     with ExitStack() as stack:
-        plain, flash = (
-            stack.enter_context(closing(PeerTrial(peer, work, model.threads, f))) for f in (False, True)
-        )
-        rates: dict[Trial | PeerTrial, list[float]] = {plain: [], (ours := Trial(model, work)): [], flash: []}
-        deadline = time.monotonic() + seconds
-        while len(rates[ours]) < rounds or time.monotonic() < deadline:
-            for trial, samples in rates.items():
+        paths = [
+            stack.enter_context(closing(PeerTrial(peer, work, model.threads, flash)))
+            for flash in (False, True)
+        ]
+        ours = Trial(model, work)
+        seconds: dict[Trial | PeerTrial, list[float]] = {paths[0]: [], ours: [], paths[1]: []}
+        bandwidths, peaks = [], []
+        deadline = time.monotonic() + args.seconds
+        while len(peaks) < args.rounds or time.monotonic() < deadline:
+            for trial, samples in seconds.items():
                 time.sleep(0.05)  # for the other side's threads to stop spinning
-                samples.append((work.prompt + work.steps) / trial.seconds())
-    best = max(rates[plain], rates[flash], key=statistics.median)
-    ratios = [a / b for a, b in zip(rates[ours], best, strict=True)]
-    return Result(*map(statistics.median, (rates[ours], best, ratios)))
+                samples.append(trial.seconds())
+                if trial is ours:
+                    bandwidths.append(limits.bytes_per_second())
+                    peaks.append(limits.multiply_adds_per_second(mix))
+    best = min((seconds[path] for path in paths), key=median)
+    read, multiply_adds = demands(model, work)
+    floor, limit = max(
+        (read / median(bandwidths), f"{median(bandwidths) / 1e9:.0f} GB/s"),
+        (multiply_adds / median(peaks), f"{median(peaks) / 1e9:.0f} GMAC/s"),
+    )
+    tokens, time_taken = work.prompt + work.steps, median(seconds[ours])
+    ratio = median(theirs / mine for theirs, mine in zip(best, seconds[ours], strict=True))
+    return Result(tokens / time_taken, tokens / median(best), ratio, len(best), floor / time_taken, limit)
 
 
-def results(
-    rows: list[str], args: argparse.Namespace
-) -> Iterator[tuple[str, llamacore.Model, Workload, Result]]:
-    for name, _, works in (row.partition(":") for row in rows):
-        path = model_file(name)
-        with llamacore.Model(path, threads=args.threads) as model, closing(PeerModel(path)) as peer:
-            for work in map(workload, works.split(",")):
-                yield name, model, work, race(model, peer, work, args.rounds, args.seconds)
+def plot(name: str, by_depth: dict[int, Result], path: str) -> None:
+    from matplotlib import rcParams
+    from matplotlib.figure import Figure
+
+    rcParams["svg.fonttype"] = "none"
+    figure = Figure(figsize=(6, 3.2), layout="constrained")
+    axes = figure.subplots()
+    for label, field in (("llamacore", "ours"), ("llama.cpp", "peer")):
+        axes.plot(list(by_depth), [getattr(result, field) for result in by_depth.values()], "o-", label=label)
+    axes.set(title=f"Generating with {name}", xlabel="tokens in the context", ylabel="tokens a second")
+    axes.set_ylim(bottom=0)
+    axes.legend()
+    figure.savefig(path, metadata={"Date": None, "Creator": None})
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("rows", nargs="*", metavar="MODEL:WORK,...")
-    parser.add_argument("--all", action="store_true")
+    parser.add_argument("--all", action="store_true", help="every row of docs/performance.md")
+    parser.add_argument("--plot", metavar="FILE", help="draw the first model's generation against its depth")
     parser.add_argument("-t", "--threads", type=int, default=2)
     parser.add_argument("-r", "--rounds", type=int, default=3, help="at least this many")
-    parser.add_argument("-s", "--seconds", type=float, default=30, help="short work repeats for this long")
+    parser.add_argument("-s", "--seconds", type=float, default=25, help="short work repeats for this long")
     args = parser.parse_args()
 
-    print("| model | work | llamacore | llama.cpp | ratio |\n| --- | --- | --: | --: | --: |")
-    for name, _, work, result in results(ALL if args.all else args.rows or HEADLINE, args):
-        print(f"| {name} | {work} | {result.ours:.1f} | {result.peer:.1f} | {result.ratio:.2f} |", flush=True)
+    limits = Limits(args.threads)
+    print("| model | work | llamacore | llama.cpp | ratio | rounds | share of the limit |")
+    print("| --- | --- | --: | --: | --: | --: | --: |")
+    for index, row in enumerate(ALL if args.all else args.rows or HEADLINE):
+        name, _, works = row.partition(":")
+        path, by_depth = model_file(name), {}
+        with llamacore.Model(path, threads=args.threads) as model, closing(PeerModel(path)) as peer:
+            for work in map(workload, works.split(",")):
+                r = race(model, peer, work, limits, args)
+                cells = (
+                    f"{r.ours:.1f} | {r.peer:.1f} | {r.ratio:.2f} | {r.rounds} | {r.share:.0%} of {r.limit}"
+                )
+                print(f"| {name} | {work} | {cells} |", flush=True)
+                if work.steps:
+                    by_depth[work.depth] = r
+        if args.plot and index == 0:
+            plot(name, by_depth, args.plot)
 
 
 if __name__ == "__main__":

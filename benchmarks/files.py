@@ -1,6 +1,7 @@
 """The benchmarks' model files, made on first use and kept in a cache folder outside the checkout."""
 
 import os
+import subprocess
 from pathlib import Path
 
 import gguf
@@ -30,9 +31,16 @@ def model_file(name: str) -> Path:
     return draft.replace(path)
 
 
-def peer_quantize(source: Path, out: Path, mix: str) -> None:
+def peer_quantize(source: Path, out: Path, mix: str, imatrix: Path | None = None) -> None:
+    """On two threads. Only llama.cpp's program reads an imatrix file; its library is the faster build."""
+    if imatrix:
+        subprocess.run(
+            ["llama-quantize", "--imatrix", imatrix, source, out, mix, "2"], check=True, capture_output=True
+        )
+        return
     llama_cpp.set_verbose(False)
     params = llama_cpp.llama_model_quantize_default_params()
+    params.nthread = 2
     params.ftype = gguf.LlamaFileType[f"MOSTLY_{mix}"]
     if llama_cpp.llama_model_quantize(bytes(source), bytes(out), params):
         raise RuntimeError(f"llama.cpp could not quantize {source} to {mix}")

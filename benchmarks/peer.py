@@ -6,6 +6,7 @@ import time
 from pathlib import Path
 
 import llama_cpp as lc
+import numpy as np
 
 from llamacore.measure.bench import Workload
 
@@ -20,6 +21,25 @@ class PeerModel:
         if not self.handle:
             raise RuntimeError(f"llama.cpp cannot load {path}")
         self.vocab_size = lc.llama_vocab_n_tokens(lc.llama_model_get_vocab(self.handle))
+
+    def logits(self, tokens: list[int], first: int, threads: int) -> np.ndarray:
+        """Those of the positions from `first` on."""
+        params = lc.llama_context_default_params()
+        params.n_ctx, params.n_threads_batch = len(tokens), threads
+        context, batch = lc.llama_init_from_model(self.handle, params), lc.llama_batch_init(len(tokens), 0, 1)
+        try:
+            batch.n_tokens = len(tokens)
+            for i, token in enumerate(tokens):
+                batch.token[i], batch.pos[i], batch.logits[i] = token, i, i >= first
+                batch.n_seq_id[i], batch.seq_id[i][0] = 1, 0
+            if lc.llama_decode(context, batch):
+                raise RuntimeError("llama_decode failed")
+            return np.ctypeslib.as_array(
+                lc.llama_get_logits(context), (len(tokens) - first, self.vocab_size)
+            ).copy()
+        finally:
+            lc.llama_batch_free(batch)
+            lc.llama_free(context)
 
     def close(self) -> None:
         lc.llama_model_free(self.handle)

@@ -16,14 +16,16 @@ std::unique_ptr<Engine> load(const Gguf& file, const std::string& isa, int threa
 }
 
 // Returns the logits of all outputs, and each span's sampled tokens.
-py::tuple step(Engine& engine, std::vector<Span> spans, double seconds, const py::function& poll, Observations* seen) {
+py::tuple step(Engine& engine, std::vector<Span> spans, double seconds, const py::function& poll,
+               Observations* seen) {
   py::ssize_t outputs = 0;
   for (const Span& span : spans) outputs += std::max(span.outputs, 0);
   Floats logits({outputs, py::ssize_t{engine.spec().vocab_size}});
   float* out = logits.mutable_data();
   {
     WithoutGil released;
-    engine.step(out, spans, std::chrono::duration<double>(seconds), [&] { released.poll([&] { poll(); }); }, seen);
+    engine.step(
+        out, spans, std::chrono::duration<double>(seconds), [&] { released.poll([&] { poll(); }); }, seen);
   }
   py::list sampled;
   for (const Span& span : spans) sampled.append(span.sampled);
@@ -44,16 +46,17 @@ void bind_engine(py::module_& module) {
       .def("truncate", &Sequence::truncate, py::arg("length"));
 
   py::class_<Observations>(module, "Observations")
-      .def(py::init([](bool inputs) { return Observations{inputs, {}, {}}; }), py::kw_only(), py::arg("inputs") = true)
+      .def(py::init([](bool inputs) { return Observations{inputs, {}, {}}; }), py::kw_only(),
+           py::arg("inputs") = true)
       .def_readonly("seconds", &Observations::seconds)
       .def_property_readonly("sums", [](const Observations& seen) {
         py::dict out;
         for (const auto& [tensor, inputs] : seen.inputs) {
-          out[py::str(tensor)] = py::make_tuple(py::array_t<double>(std::ssize(inputs.squares), inputs.squares.data()), inputs.count);
+          out[py::str(tensor)] = py::make_tuple(
+              py::array_t<double>(std::ssize(inputs.squares), inputs.squares.data()), inputs.count);
         }
         return out;
       });
-  module.attr("Importance") = module.attr("Observations");
 
   py::class_<Span>(module, "Span")
       .def(py::init([](Sequence& sequence, std::vector<int32_t> tokens, int outputs, Sampler* sampler,

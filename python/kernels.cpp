@@ -30,8 +30,8 @@ Matrix matrix_of(const Bytes& raw, const std::string& name) {
     fail<std::invalid_argument>("a row of ", extent(raw, 1), " bytes is not whole ", name, " blocks of ",
                                 format.block_bytes);
   }
-  return {{}, &format, extent(raw, 0), extent(raw, 1) / format.block_bytes * format.block_values, raw.data(),
-          nullptr};
+  return {{},         &format, extent(raw, 0), extent(raw, 1) / format.block_bytes * format.block_values,
+          raw.data(), nullptr};
 }
 
 // Runs body(out) on a new array, as the engine would run it.
@@ -52,13 +52,16 @@ Floats decode_rows(CpuBackend& cpu, const Bytes& raw, const std::string& format)
   return compute(matrix.rows, matrix.cols, [&](Rows out) { cpu.dequantize(out, matrix); });
 }
 
-Bytes encode_rows(CpuBackend& cpu, const Floats& x, const std::string& name, const std::optional<Floats>& importance) {
+Bytes encode_rows(CpuBackend& cpu, const Floats& x, const std::string& name,
+                  const std::optional<Floats>& importance) {
   const Format& format = format_named(name);
   const Rows in = rows_of(x);
   if (in.width % format.block_values != 0) {
-    fail<std::invalid_argument>("a row of ", in.width, " values is not whole ", name, " blocks of ", format.block_values);
+    fail<std::invalid_argument>("a row of ", in.width, " values is not whole ", name, " blocks of ",
+                                format.block_values);
   }
-  require(!importance || (importance->ndim() == 1 && importance->size() == in.width), "importance must have one value for each column");
+  require(!importance || (importance->ndim() == 1 && importance->size() == in.width),
+          "importance must have one value for each column");
   const auto weights = importance ? std::span(importance->data(), in.width) : std::span<const float>();
   Bytes out({static_cast<size_t>(in.count), format.bytes(in.width)});
   uint8_t* bytes = out.mutable_data();

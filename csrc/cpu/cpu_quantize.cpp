@@ -15,11 +15,15 @@ namespace {
 
 void check_range(const Format& format, const float* values, size_t count) {
   int32_t largest = 0;  // as bits, so that a NaN is the largest
-  for (size_t i = 0; i < count; ++i) largest = std::max(largest, std::bit_cast<int32_t>(values[i]) & INT32_MAX);
+  for (size_t i = 0; i < count; ++i)
+    largest = std::max(largest, std::bit_cast<int32_t>(values[i]) & INT32_MAX);
   if (largest >= 0x7F800000) fail<std::invalid_argument>("the values hold a NaN or an infinity");
-  const float limit = format.type() == Type::kF32 ? 0x1.FFFFFEp127F : format.type() == Type::kBF16 ? 0x1.FEp127F : 65504;
+  const float limit = format.type() == Type::kF32    ? 0x1.FFFFFEp127F
+                      : format.type() == Type::kBF16 ? 0x1.FEp127F
+                                                     : 65504;
   if (std::bit_cast<float>(largest) > limit) {
-    fail<std::invalid_argument>("a value of size ", std::bit_cast<float>(largest), " is too large for ", format.name);
+    fail<std::invalid_argument>("a value of size ", std::bit_cast<float>(largest), " is too large for ",
+                                format.name);
   }
 }
 
@@ -48,7 +52,8 @@ void CpuBackend::quantize(uint8_t* out, const Format& format, Rows in, std::span
   const Encoder* encoder = find_encoder(format.type());
   const size_t row_bytes = format.bytes(in.width);
   for (const float weight : importance) {
-    if (!std::isfinite(weight) || weight < 0) fail<std::invalid_argument>("importance must be finite and not negative");
+    if (!std::isfinite(weight) || weight < 0)
+      fail<std::invalid_argument>("importance must be finite and not negative");
   }
   const std::vector<float> uniform(importance.empty() ? in.width : 0, 1);
   if (importance.empty()) importance = uniform;
@@ -76,7 +81,8 @@ void CpuBackend::dequantize(Rows out, const Matrix& matrix) {
     const uint8_t* from = matrix.source + row * matrix.row_bytes();
     const int whole = matrix.format->type() == Type::kF16 ? out.width / kValueStep * kValueStep : 0;
     kernels_.from_halves(out[row], from, whole);  // the source of most quantizing, so worth a kernel
-    llamacore::dequantize(*matrix.format, out[row] + whole, from + matrix.format->bytes(whole), out.width - whole);
+    llamacore::dequantize(*matrix.format, out[row] + whole, from + matrix.format->bytes(whole),
+                          out.width - whole);
   });
 }
 

@@ -67,7 +67,8 @@ void CpuBackend::gather(Rows out, const Matrix& table, std::span<const int32_t> 
   pool_.run(out.count, [&](int token, int thread) {
     const int row = rows[token];
     if (table.packed == nullptr)
-      return llamacore::dequantize(*table.format, out[token], table.source + row * table.row_bytes(), table.cols);
+      return llamacore::dequantize(*table.format, out[token], table.source + row * table.row_bytes(),
+                                   table.cols);
     auto* bytes = scratch_[thread].weights.get<uint8_t>(table.row_bytes());
     unpack_row(bytes, *table.format, table.packed + row / kPanelRows * panel_bytes(table), row % kPanelRows,
                table.row_bytes());

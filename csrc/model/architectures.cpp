@@ -71,8 +71,8 @@ void llama(Loader& file, Spec& spec) {
   }
   spec.rope = read_rope(file, spec.layers[0].attention.key_size, spec.context_length);
   spec.final_norm = norm("output_norm");
-  spec.head = file.has("output.weight") ? file.linear("output", spec.vocab_size, width)
-                                        : Linear{spec.embedding, {}};
+  spec.head =
+      file.has("output.weight") ? file.linear("output", spec.vocab_size, width) : Linear{spec.embedding, {}};
 }
 
 struct Architecture {

@@ -65,7 +65,8 @@ void Engine::check(std::span<const Span> spans) const {
   }
 }
 
-void Engine::run(float* logits, std::span<Span> spans, const std::function<void()>& poll, Observations* seen) {
+void Engine::run(float* logits, std::span<Span> spans, const std::function<void()>& poll,
+                 Observations* seen) {
   const FloatMode mode;
   size_t tokens = 0;
   for (const Span& span : spans) tokens += span.tokens.size();

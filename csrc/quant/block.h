@@ -13,7 +13,7 @@ constexpr int kMaxSubBlocks = 16;
 //   nested: d * scale * code - min * sub_min, with a scale and a sub_min for every `sub` values
 struct Grid {
   int values = 0;
-  int sub = 0;  // equals `values` in a flat format
+  int sub = 0;                      // equals `values` in a flat format
   int low_code = 0, high_code = 0;  // only a format whose codes start at 0 has a minimum
   int low_scale = 0, high_scale = 0;
 };

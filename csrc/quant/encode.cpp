@@ -14,7 +14,8 @@ template <int Bits, int Span>
 void put(uint8_t* bytes, const int* values, int count, int bias = 0, int shift = 0) {
   for (int done = 0; done < count; bytes += Span) {
     for (int bit = 0; bit < 8; bit += Bits, done += Span) {
-      for (int i = 0; i < Span; ++i) bytes[i] |= ((values[done + i] + bias) >> shift & ((1 << Bits) - 1)) << bit;
+      for (int i = 0; i < Span; ++i)
+        bytes[i] |= ((values[done + i] + bias) >> shift & ((1 << Bits) - 1)) << bit;
     }
   }
 }

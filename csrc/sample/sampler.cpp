@@ -77,7 +77,7 @@ void Sampler::adjust(std::span<const float> logits) {
   }
 }
 
-// One pass. Most logits fall below the k-th best so far, and cost one comparison.
+// One pass. Most logits fall below the k-th best so far, and are passed over in runs.
 void Sampler::keep_top_k(size_t k) {
   const auto trim = [&] {
     std::ranges::nth_element(candidates_, candidates_.begin() + static_cast<ptrdiff_t>(k - 1), kBetter);
@@ -85,15 +85,19 @@ void Sampler::keep_top_k(size_t k) {
   };
   candidates_.clear();
   float floor = -kInfinity;
-  for (int32_t id = 0; const float logit : logits_) {
-    if (logit > floor) {
-      candidates_.push_back({id, logit});
+  constexpr size_t kRun = 64;
+  for (size_t first = 0; first < logits_.size(); first += kRun) {
+    const size_t end = std::min(first + kRun, logits_.size());
+    int above = 0;
+    for (size_t id = first; id < end; ++id) above |= logits_[id] > floor ? 1 : 0;
+    for (size_t id = first; above != 0 && id < end; ++id) {
+      if (logits_[id] <= floor) continue;
+      candidates_.push_back({static_cast<int32_t>(id), logits_[id]});
       if (candidates_.size() == 2 * k) {
         trim();
         floor = candidates_.back().logit;
       }
     }
-    ++id;
   }
   if (candidates_.size() > k) trim();
   if (k < logits_.size()) std::ranges::sort(candidates_, kBetter);

@@ -63,8 +63,6 @@ class Observations:
     @property
     def sums(self) -> dict[str, tuple[NDArray[np.float64], int]]: ...
 
-Importance = Observations
-
 class Span:
     def __init__(
         self,

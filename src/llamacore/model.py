@@ -77,7 +77,9 @@ class Model:
         cache_bytes = None if cache_bytes is None else integer("cache_bytes", cache_bytes, 1, sys.maxsize)
         batch_size = _BATCH_SIZE if batch_size is None else integer("batch_size", batch_size, 1)
 
-        self._path = resolve(source, quantize=quantize, revision=revision, progress=progress)
+        self._path = resolve(
+            source, quantize=quantize, revision=revision, threads=self._threads, progress=progress
+        )
         place = locate(source, revision)
         self._reopen = partial(Model, place.absolute() if isinstance(place, Path) else source, **arguments)
         file = _core.Gguf(os.fsencode(self._path))

@@ -71,10 +71,6 @@ class Stream:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def __del__(self) -> None:
-        if hasattr(self, "_generation"):
-            self.close()
-
     def _advance(self, until: Callable[[], bool]) -> None:
         process, generation = os.getpid(), self._generation
         if self._reading_in not in (None, process):

@@ -50,9 +50,29 @@ def test_matrices_are_quantized_and_the_rest_is_copied(model, tmp_path, out):
         expected = old.data
         if old.name not in kept and "norm" not in old.name:
             format = "Q8_0" if old.name == "output.weight" else "Q5_1"
-            expected = kernels.quantize(gguf.dequantize(old.data, old.tensor_type), format)
+            weights = gguf.dequantize(old.data, old.tensor_type)
+            importance = None if old.name in ("output.weight", "token_embd.weight") else guessed(weights)
+            expected = kernels.quantize(weights, format, importance=importance)
         assert new.name == old.name
         np.testing.assert_array_equal(new.data, expected, strict=True)
+
+
+def guessed(weights):
+    squares = np.square(weights).sum(0, np.float64)
+    return np.minimum(np.maximum(squares / np.median(squares), np.median(squares) / squares), 10) ** 3
+
+
+def test_without_an_imatrix_unusual_columns_count_for_more(model, tmp_path, out):
+    weights, name = np.float32(np.random.default_rng(0).normal(size=(3, 400, 64))), "blk.0.ffn_up_exps.weight"
+    weights[0, :, 5] /= 3
+    weights[1, :, 9] *= 2
+    weights[2, :, 10:] = 0
+    model.tensors[name] = (weights, "F32")
+    quantize(model.write(tmp_path / "source.gguf"), out, "Q4_0")
+    errors = ((read_tensors(out)[name] - weights) ** 2).mean(1)
+    for expert, column in [(0, 5), (1, 9)]:
+        assert errors[expert, column] < 0.5 * np.median(errors[expert, :32])
+    assert not errors[2, 10:].any()
 
 
 def test_keys_keep_their_exact_types(source, tmp_path, out):
@@ -145,7 +165,10 @@ def test_a_quantized_source_needs_consent(source, tmp_path, out):
     with pytest.raises(ValueError, match=r"already quantized.*requantize=True"):
         quantize(eight, out, "Q4_0")
     quantize(eight, out, "Q4_0", requantize=True)
-    np.testing.assert_array_equal(raw(out, UP), kernels.quantize(read_tensors(eight)[UP], "Q4_0"))
+    weights = read_tensors(eight)[UP]
+    np.testing.assert_array_equal(
+        raw(out, UP), kernels.quantize(weights, "Q4_0", importance=guessed(weights))
+    )
     np.testing.assert_array_equal(raw(out, "output.weight"), raw(eight, "output.weight"))
 
 

@@ -1,7 +1,7 @@
 // The search for a block's scales and codes, by weighted least squares.
 //
-// Each lane is another row, so this reads as scalar code. It uses no fused multiply-add, and so gives the same
-// bytes on every instruction set.
+// Each lane is another row, so this reads as scalar code. It uses no fused multiply-add, and so gives the
+// same bytes on every instruction set.
 #pragma once
 
 #include <stdlib.h>
@@ -11,11 +11,16 @@
 namespace llamacore {
 namespace {
 
-float knob(const char* n, float d) { const char* v = getenv(n); return v ? atof(v) : d; }
+float knob(const char* n, float d) {
+  const char* v = getenv(n);
+  return v ? atof(v) : d;
+}
 
 LLAMACORE_INLINE F32 magnitude(F32 x) { return as<F32>(as<U32>(x) & 0x7FFFFFFF); }
 LLAMACORE_INLINE F32 ratio(F32 a, F32 b) { return b != 0.0F ? a / b : F32{}; }
-LLAMACORE_INLINE F32 clamp(F32 x, float low, float high) { return lesser(greater(x, splat(low)), splat(high)); }
+LLAMACORE_INLINE F32 clamp(F32 x, float low, float high) {
+  return lesser(greater(x, splat(low)), splat(high));
+}
 LLAMACORE_INLINE F32 nearest(F32 x, int low, int high) {
   return clamp(x, static_cast<float>(low), static_cast<float>(high)) + 0x1.8p23F - 0x1.8p23F;
 }
@@ -49,6 +54,19 @@ struct Levels {
     error = better ? other.error : error;
     return better;
   }
+};
+
+// Weighted sums for the least-squares fit of a residual r by a * u + b * v.
+struct Sums {
+  F32 uu{}, uv{}, vv{}, ru{}, rv{}, rr{};
+
+  // The best b, or the best for a = 0 where u and v cannot be told apart.
+  F32 best_b() const {
+    const F32 determinant = uu * vv - uv * uv;
+    return determinant > 1e-4F * uu * vv ? (uu * rv - uv * ru) / determinant : ratio(rv, vv);
+  }
+  F32 best_a(F32 b) const { return ratio(ru - b * uv, uu); }
+  F32 error(F32 a, F32 b) const { return rr + a * (a * uu + 2.0F * (b * uv - ru)) + b * (b * vv - 2.0F * rv); }
 };
 
 // The values that share a scale.
@@ -90,10 +108,12 @@ class SubBlock {
       // The peak lands near one end of the codes. The low end is the longer, and deserves more tries.
       const F32 peak = high > -low ? high : low;
       const auto bottom = static_cast<float>(grid_.low_code), top = static_cast<float>(grid_.high_code);
-      const float reach = 0.8F + 0.45F * __builtin_sqrtf(-bottom);
+      static const float far = knob("FAR", 0.8F); const float reach = 0.8F + 0.45F * __builtin_sqrtf(-bottom);
       best = refit(peak / bottom, F32{});
-      for (int i = 0; i < 16; ++i) best.keep_better(refit(peak / (bottom - 0.8F + reach / 15 * static_cast<float>(i)), F32{}));
-      for (int i = 0; i < 6 && top != -bottom; ++i) best.keep_better(refit(peak / (top + 0.6F - 0.25F * static_cast<float>(i)), F32{}));
+      for (int i = 0; i < 16; ++i)
+        best.keep_better(refit(peak / (bottom - far + (reach + far - 0.8F) / 15 * static_cast<float>(i)), F32{}));
+      for (int i = 0; i < 6 && top != -bottom; ++i)
+        best.keep_better(refit(peak / (top + 0.6F - 0.25F * static_cast<float>(i)), F32{}));
     }
     best.keep_better(refit(best.step, best.base));
     return best;
@@ -105,23 +125,17 @@ class SubBlock {
   // Rounds to these levels, and then moves the levels to suit those codes.
   Levels refit(F32 step, F32 base) const {
     const F32 inverse = ratio(splat(1.0F), step);
-    F32 w{}, q{}, qq{}, r{}, rq{}, rr{};  // weighted sums of 1, the code and the residual
+    Sums sums;  // u is the code, and v is 1
     for (int i = 0; i < grid_.sub; ++i) {
       const F32 c = code(i, inverse, base), miss = (HasBase ? x_[i] - base : x_[i]) - step * c;
       const F32 wc = weights_[i] * c, wm = weights_[i] * miss;
-      qq += wc * c, rq += wm * c, rr += wm * miss;
-      if constexpr (HasBase) w += weights_[i], q += wc, r += wm;
+      sums.uu += wc * c, sums.ru += wm * c, sums.rr += wm * miss;
+      if constexpr (HasBase) sums.vv += weights_[i], sums.uv += wc, sums.rv += wm;
     }
-    F32 lift{};
-    if constexpr (HasBase) {
-      const F32 determinant = qq * w - q * q;
-      lift = determinant > 1e-4F * qq * w ? (qq * r - q * rq) / determinant : ratio(r, w);
-      if (nested()) lift = lesser(lift, -base);  // a nested format's base cannot be positive
-    }
-    F32 widen = ratio(rq - lift * q, qq);
-    if constexpr (HasBase) widen = greater(widen, -step);
-    const F32 change = widen * (widen * qq + 2.0F * (lift * q - rq)) + lift * (lift * w - 2.0F * r);
-    return {step + widen, base + lift, rr + change};
+    F32 lift = HasBase ? sums.best_b() : F32{};
+    if (HasBase && nested()) lift = lesser(lift, -base);  // a nested format's base cannot be positive
+    const F32 widen = HasBase ? greater(sums.best_a(lift), -step) : sums.best_a(lift);
+    return {step + widen, base + lift, sums.error(widen, lift)};
   }
 
   const Grid& grid_;
@@ -132,16 +146,17 @@ class SubBlock {
 template <bool HasBase>
 class BlockFit {
  public:
-  BlockFit(Block* out, const Grid& grid, const F32* x, const F32* weights) : out_(out), grid_(grid), x_(x), weights_(weights) {}
+  BlockFit(Block* out, const Grid& grid, const F32* x, const F32* weights)
+      : out_(out), grid_(grid), x_(x), weights_(weights) {}
 
-  void flat() const {
+  void flat() {
     const Levels best = sub(0).search();
-    const Half d = Half::scale(best.step), min(best.base);
-    write_scales(d, min);
-    write_codes(0, {d.value, min.value});
+    d_ = Half::scale(best.step).value, min_ = Half(best.base).value;
+    write_codes(0, splat(1.0F), splat(1.0F));
+    write_scales();
   }
 
-  void nested() const {
+  void nested() {
     const int subs = grid_.values / grid_.sub;
     Levels wanted[kMaxSubBlocks];
     F32 widest{}, lowest{};
@@ -151,55 +166,72 @@ class BlockFit {
       lowest = lesser(lowest, wanted[s].base);
     }
     const auto end = static_cast<float>(HasBase ? grid_.high_scale : grid_.low_scale);
-    const Half d = Half::scale(widest / end), min = Half::scale(-lowest / end);
-    write_scales(d, min);
-    for (int s = 0; s < subs; ++s) write_codes(s, choose_integers(s, wanted[s], d.value, min.value));
+    d_ = Half::scale(widest / end).value, min_ = Half::scale(-lowest / end).value;
+    for (int s = 0; s < subs; ++s) choose_integers(s, wanted[s]);
+    write_scales();
   }
 
  private:
   SubBlock<HasBase> sub(int s) const { return {grid_, x_ + s * grid_.sub, weights_ + s * grid_.sub}; }
 
   // Tries the integer scales and minimums around the wanted levels, keeping their middle in place.
-  Levels choose_integers(int s, const Levels& wanted, F32 d, F32 min) const {
-    constexpr float kNudges[] = {0, -1, 1};
+  void choose_integers(int s, const Levels& wanted) {
+    static const int reach = knob("RE", 2);
     const float middle = static_cast<float>(grid_.high_code) / 2;
+    const auto nudge = [](int i) { return static_cast<float>(i % 2 == 0 ? i / 2 : -(i + 1) / 2); };  // 0, -1, 1, ...
     Levels best;
     F32 best_scale{}, best_min{};
-    for (const float wider : kNudges) {
-      const F32 scale = nearest(ratio(wanted.step, d) + wider, grid_.low_scale, grid_.high_scale);
-      const F32 base = wanted.base + (wanted.step - d * scale) * middle;
-      for (const float lower : kNudges) {
-        const F32 sub_min = nearest(ratio(-base, min) + lower, 0, grid_.high_scale);
-        const I32 better = best.keep_better(sub(s).score(d * scale, -(min * sub_min)));
+    for (int i = 0; i <= 2 * reach * (HasBase ? 1 : 2); ++i) {
+      const F32 scale = nearest(ratio(wanted.step, d_) + nudge(i), grid_.low_scale, grid_.high_scale);
+      const F32 base = wanted.base + (wanted.step - d_ * scale) * middle;
+      for (int j = 0; j < (HasBase ? 3 : 1); ++j) {
+        const F32 sub_min = nearest(ratio(-base, min_) + nudge(j), 0, grid_.high_scale);
+        const I32 better = best.keep_better(sub(s).score(d_ * scale, -(min_ * sub_min)));
         best_scale = better ? scale : best_scale;
         best_min = better ? sub_min : best_min;
-        if (!HasBase) break;
       }
     }
     for (int lane = 0; lane < kLanes; ++lane) {
       out_[lane].scales[s] = static_cast<int>(best_scale[lane]);
       out_[lane].sub_mins[s] = static_cast<int>(best_min[lane]);
     }
-    return best;
+    write_codes(s, best_scale, -best_min);
   }
 
-  void write_scales(const Half& d, const Half& min) const {
-    for (int lane = 0; lane < kLanes; ++lane) out_[lane].d = d.bits[lane], out_[lane].min = min.bits[lane];
-  }
-
-  void write_codes(int s, const Levels& levels) const {
-    const F32 inverse = ratio(splat(1.0F), levels.step);
+  // The sub-block's values are d_ * scale * code + min_ * v.
+  void write_codes(int s, F32 scale, F32 v) {
+    const F32 inverse = ratio(splat(1.0F), d_ * scale), base = min_ * v;
     const int size = grid_.sub;
     for (int i = 0; i < size; ++i) {
-      const I32 codes = __builtin_convertvector(sub(s).code(i, inverse, levels.base), I32);
+      const F32 code = sub(s).code(i, inverse, base), u = scale * code, w = weights_[s * size + i];
+      const F32 miss = x_[s * size + i] - base - d_ * u;
+      xx_ += w * x_[s * size + i] * x_[s * size + i];
+      sums_.rr += w * miss * miss;
+      sums_.uu += w * u * u, sums_.ru += w * miss * u;
+      if constexpr (HasBase) sums_.uv += w * u * v, sums_.vv += w * v * v, sums_.rv += w * miss * v;
+      const I32 codes = __builtin_convertvector(code, I32);
       for (int lane = 0; lane < kLanes; ++lane) out_[lane].codes[s * size + i] = codes[lane];
     }
+  }
+
+  // Refits the block's two scales to its integers. Where one column far outweighs the rest, as with the
+  // massive activations of a few layers, this is what makes that column exact.
+  void write_scales() const {
+    static const float ub = knob("UB", 0);
+    const F32 stretch = 1.0F + ub * clamp(ratio(sums_.rr, xx_), 0, 0.2F);
+    const Half min((min_ + sums_.best_b()) * stretch);
+    const Half d((d_ + sums_.best_a(min.value / stretch - min_)) * stretch);
+    const I32 better = (sums_.error(d.value - d_, min.value - min_) < sums_.rr) | (splat(ub) > 0.0F);
+    const Half final_d(better ? d.value : d_), final_min(better ? min.value : min_);
+    for (int lane = 0; lane < kLanes; ++lane) out_[lane].d = final_d.bits[lane], out_[lane].min = final_min.bits[lane];
   }
 
   Block* out_;
   const Grid& grid_;
   const F32* x_;
   const F32* weights_;
+  F32 d_{}, min_{}, xx_{};
+  Sums sums_;
 };
 
 // How much each value's error counts.
@@ -207,12 +239,14 @@ void weigh_errors(F32* weights, const F32* x, const float* importance, int count
   static const float k1 = knob("K1", 0), k2 = knob("K2", 0), ip = knob("IP", 0);
   F32 squares{};
   float top = 0, mean = 0;
-  for (int i = 0; i < count; ++i) squares += x[i] * x[i], top = greater(importance[i], top), mean += importance[i] / count;
+  for (int i = 0; i < count; ++i)
+    squares += x[i] * x[i], top = greater(importance[i], top), mean += importance[i] / count;
   const F32 inverse = ratio(splat(static_cast<float>(count)), squares);
   for (int i = 0; i < count; ++i) {
     const F32 z2 = x[i] * x[i] * inverse;
-    F32 z; for (int l = 0; l < kLanes; ++l) z[l] = __builtin_sqrtf(z2[l]);
-    weights[i] = ((top > 0 ? (importance[i] + ip * mean) / top : 1) + 1e-6F) * (1.0F + k1 * z + k2 * z2);
+    F32 z;
+    for (int l = 0; l < kLanes; ++l) z[l] = __builtin_sqrtf(z2[l]);
+    weights[i] = ((top > 0 ? (importance[i] + ip * mean) / top : 1) + 1e-9F) * (1.0F + k1 * z + k2 * z2);
   }
 }
 
@@ -223,7 +257,7 @@ void fit(Block* out, const Grid& grid, const float* const* rows, const float* im
       for (int i = 0; i < grid.values; ++i) x[i][lane] = rows[first + lane][i];
     }
     weigh_errors(weights, x, importance, grid.values);
-    const auto run = [&](const auto& block) { grid.sub == grid.values ? block.flat() : block.nested(); };
+    const auto run = [&](auto block) { grid.sub == grid.values ? block.flat() : block.nested(); };
     if (grid.low_code == 0) {
       run(BlockFit<true>(out + first, grid, x, weights));
     } else {

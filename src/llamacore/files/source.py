@@ -20,6 +20,7 @@ def resolve(
     *,
     quantize: str | None = None,
     revision: str | None = None,
+    threads: int | None = None,
     progress: Progress = None,
 ) -> Path:
     """The GGUF file for a path, a checkpoint folder or a Hub id, downloaded and converted if need be.
@@ -31,27 +32,27 @@ def resolve(
     quantize = None if quantize is None else quantize.upper()
     place = locate(source, revision)
     if isinstance(place, Path) and place.is_dir():
-        return _from_folder(place, _DEFAULT_MIX if quantize is None else quantize, progress)
+        return _from_folder(place, _DEFAULT_MIX if quantize is None else quantize, threads, progress)
     if quantize is not None and (isinstance(place, Path) or place.mix or place.file):
         raise ValueError(f"quantize applies only to a checkpoint, and {source} already names a GGUF model")
     if isinstance(place, Path):
         return place
     if known := cache.recall(place, quantize):
         return known
-    files = _from_hub(place, quantize, progress)
+    files = _from_hub(place, quantize, threads, progress)
     cache.remember(place, quantize, files)
     return files[0]
 
 
-def _from_folder(folder: Path, mix: str, progress: Progress) -> Path:
+def _from_folder(folder: Path, mix: str, threads: int | None, progress: Progress) -> Path:
     entry = cache.local_entry(folder, mix)
     if not entry.exists():
-        _convert(folder, folder.resolve().name, entry, mix, progress)
+        _convert(folder, folder.resolve().name, entry, mix, threads, progress)
         cache.drop_outdated(entry)
     return entry
 
 
-def _from_hub(source: HubSource, quantize: str | None, progress: Progress) -> list[Path]:
+def _from_hub(source: HubSource, quantize: str | None, threads: int | None, progress: Progress) -> list[Path]:
     """The files of the model, the one to open first."""
     from llamacore.files.choice import choose, models
     from llamacore.files.convert import download_checkpoint
@@ -83,13 +84,13 @@ def _from_hub(source: HubSource, quantize: str | None, progress: Progress) -> li
         find_mix(mix)  # a wrong name should not cost a download
     folder = download_checkpoint(repository, progress)
     entry = cache.hub_entry(source.repo, folder.name, mix)
-    _convert(folder, source.repo.partition("/")[2], entry, mix, progress)
+    _convert(folder, source.repo.partition("/")[2], entry, mix, threads, progress)
     return [entry]
 
 
-def _convert(folder: Path, name: str, entry: Path, mix: str, progress: Progress) -> None:
+def _convert(folder: Path, name: str, entry: Path, mix: str, threads: int | None, progress: Progress) -> None:
     from llamacore.files.checkpoint import convert_folder
     from llamacore.files.recipe import Recipe
 
-    recipe = Recipe(mix)
+    recipe = Recipe(mix, threads=threads)
     cache.fill(entry, lambda: convert_folder(folder, name, entry, recipe, progress))

@@ -11,7 +11,8 @@ from gguf import GGML_QUANT_VERSION, GGUFValue, GGUFValueType
 from llamacore import _core
 from llamacore.errors import ModelFileError, UnsupportedModelError
 from llamacore.files.container import Rows, Tensor, write_gguf
-from llamacore.files.mixes import FLOATS, FORMATS, file_type
+from llamacore.files.importance_guess import guess_importance
+from llamacore.files.mixes import EMBEDDINGS, FLOATS, FORMATS, file_type, head_of
 from llamacore.files.recipe import Recipe
 from llamacore.progress import Progress
 
@@ -32,7 +33,12 @@ def write_model(
                 f"{tensor.origin} is {tensor.format}, which llamacore cannot decode; start from an F16 file"
             )
         weights = None if format in FLOATS else importance.get(tensor.name)
-        encoded.append(replace(tensor, format=format, chunks=partial(_encode, cpu, tensor, format, weights)))
+        # Q8_0 loses too little to be worth a second pass, and a table that is only looked up has no inputs.
+        guess = format not in (*FLOATS, "Q8_0") and (
+            tensor.name != EMBEDDINGS or head_of(tensors) == EMBEDDINGS
+        )
+        chunks = partial(_encode, cpu, tensor, format, weights, guess)
+        encoded.append(replace(tensor, format=format, chunks=chunks))
 
     labels = {
         "general.file_type": GGUFValue(file_type(recipe.mix), GGUFValueType.UINT32),
@@ -44,14 +50,22 @@ def write_model(
     write_gguf(out, {**keys, **labels}, encoded, progress, f"Converting to {recipe.mix}")
 
 
-def _encode(cpu: _core.Cpu, tensor: Tensor, format: str, importance: Rows | None) -> Iterator[Rows]:
+def _encode(
+    cpu: _core.Cpu, tensor: Tensor, format: str, importance: Rows | None, guess: bool
+) -> Iterator[Rows]:
     """The tensor's chunks in `format`. `importance` has a row for each expert."""
     if tensor.format not in FORMATS:
         yield from tensor.chunks()
         return
+
+    def decode(rows: Rows) -> Rows:
+        return rows if tensor.format == "F32" else cpu.dequantize(rows, tensor.format)
+
+    if importance is None and guess and format != tensor.format and tensor.nbytes:
+        importance = guess_importance(map(decode, tensor.chunks()), tensor.shape[-2])
     done = 0
     for rows in tensor.chunks():
-        values = rows if tensor.format == "F32" else cpu.dequantize(rows, tensor.format)
+        values = decode(rows)
         if format == tensor.format:
             _require_finite(values, tensor)
             yield rows

@@ -41,7 +41,7 @@ class Engine:
         self,
         spans: Sequence[_core.Span],
         check: Callable[[], object] = lambda: None,
-        importance: _core.Observations | None = None,
+        observer: _core.Observations | None = None,
     ) -> tuple[NDArray[np.float32], list[list[int]]]:
         """Run the spans as one batch. Returns the logits of their outputs, and each one's sampled tokens.
 
@@ -55,7 +55,7 @@ class Engine:
                 pass
             with self._lock:
                 check()
-                return self.core.step(spans, _BURST_SECONDS, lambda: (self.core, check()), importance)
+                return self.core.step(spans, _BURST_SECONDS, lambda: (self.core, check()), observer)
         finally:
             _thread.stepping = False
 

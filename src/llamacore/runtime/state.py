@@ -74,7 +74,6 @@ class State:
         tokens: list[int],
         outputs: int,
         check: Callable[[], object] = lambda: None,
-        importance: _core.Observations | None = None,
     ) -> NDArray[np.float32]:
         """Bring the cache up to `tokens`, of which it holds a prefix. Returns the last `outputs` logits."""
         logits = np.empty((outputs, self.engine.core.vocab_size), np.float32)
@@ -83,9 +82,7 @@ class State:
             chunk = tokens[start : start + self.engine.batch_size]
             end = start + len(chunk)
             wanted = max(0, end - max(start, first_output))
-            rows, _ = self.engine.step(
-                [_core.Span(self._sequence, chunk, wanted)], check, importance or self.observer
-            )
+            rows, _ = self.engine.step([_core.Span(self._sequence, chunk, wanted)], check, self.observer)
             if wanted == outputs > 0:
                 return rows
             logits[end - first_output - wanted :][:wanted] = rows
