@@ -52,8 +52,10 @@ void bind_engine(py::module_& module) {
       .def_property_readonly("sums", [](const Observations& seen) {
         py::dict out;
         for (const auto& [tensor, inputs] : seen.inputs) {
-          out[py::str(tensor)] = py::make_tuple(
-              py::array_t<double>(std::ssize(inputs.squares), inputs.squares.data()), inputs.count);
+          const auto array = [](const std::vector<double>& v) {
+            return py::array_t<double>(std::ssize(v), v.data());
+          };
+          out[py::str(tensor)] = py::make_tuple(array(inputs.squares), inputs.count, array(inputs.sums));
         }
         return out;
       });

@@ -53,22 +53,26 @@ Floats decode_rows(CpuBackend& cpu, const Bytes& raw, const std::string& format)
 }
 
 Bytes encode_rows(CpuBackend& cpu, const Floats& x, const std::string& name,
-                  const std::optional<Floats>& importance) {
+                  const std::optional<Floats>& importance, const std::optional<Floats>& means) {
   const Format& format = format_named(name);
   const Rows in = rows_of(x);
   if (in.width % format.block_values != 0) {
     fail<std::invalid_argument>("a row of ", in.width, " values is not whole ", name, " blocks of ",
                                 format.block_values);
   }
-  require(!importance || (importance->ndim() == 1 && importance->size() == in.width),
-          "importance must have one value for each column");
-  const auto weights = importance ? std::span(importance->data(), in.width) : std::span<const float>();
+  const auto by_column = [&](const std::optional<Floats>& array) {
+    require(!array || (array->ndim() == 1 && array->size() == in.width),
+            "importance and means must have one value for each column");
+    return array ? std::span(array->data(), in.width) : std::span<const float>();
+  };
+  require(importance || !means, "means need importance as well");
+  const std::span<const float> squares = by_column(importance), centres = by_column(means);
   Bytes out({static_cast<size_t>(in.count), format.bytes(in.width)});
   uint8_t* bytes = out.mutable_data();
   {
     const WithoutGil released;
     const FloatMode mode;
-    cpu.quantize(bytes, format, in, weights);
+    cpu.quantize(bytes, format, in, squares, centres);
   }
   return out;
 }
@@ -125,7 +129,8 @@ void bind_kernels(py::module_& module) {
            }),
            py::arg("isa"), py::arg("threads"))
       .def("dequantize", &decode_rows, py::arg("raw"), py::arg("format"))
-      .def("quantize", &encode_rows, py::arg("x"), py::arg("format"), py::arg("importance") = py::none())
+      .def("quantize", &encode_rows, py::arg("x"), py::arg("format"), py::arg("importance") = py::none(),
+           py::arg("means") = py::none())
       .def("matmul", &matmul, py::arg("x"), py::arg("raw"), py::arg("format"))
       .def("glu", &glu, py::arg("x"), py::arg("gate"), py::arg("up"), py::arg("format"))
       .def("rms_norm", &rms_norm, py::arg("x"), py::arg("weight"), py::arg("epsilon"))

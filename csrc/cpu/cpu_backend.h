@@ -36,8 +36,9 @@ class CpuBackend final : public Backend {
   void store(const Attention& attention, std::span<const Slot> slots, Rows keys, Rows values) override;
   void attend(Rows out, const Attention& attention, std::span<const Slot> slots, Rows queries) override;
 
-  // cpu_quantize.cpp. `importance` weighs each column's error, or is empty.
-  void quantize(uint8_t* out, const Format& format, Rows in, std::span<const float> importance);
+  // cpu_quantize.cpp. The mean square and the mean of each column's input may each be empty.
+  void quantize(uint8_t* out, const Format& format, Rows in, std::span<const float> importance,
+                std::span<const float> means);
   void dequantize(Rows out, const Matrix& matrix);
 
  private:

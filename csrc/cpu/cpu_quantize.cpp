@@ -46,17 +46,33 @@ void round_floats(const KernelSet& kernels, Type type, uint8_t* out, const float
   }
 }
 
+// An error e in a row costs Σ variance e² + (Σ mean e)². Each column's feedback is its least-squares share in
+// cancelling the second term, given the columns that are still to come.
+std::vector<Column> describe_columns(size_t width, std::span<const float> importance,
+                                     std::span<const float> means) {
+  constexpr double kLeastVariance = 0.1;  // as a share of the mean square, since the means are estimates
+  std::vector<Column> columns(width);
+  double rest = 1;
+  for (size_t i = importance.size(); i-- > 0;) {
+    const double square = importance[i], given = means.empty() ? 0 : means[i];
+    if (!std::isfinite(square + given) || square < 0) {
+      fail<std::invalid_argument>("importance must be finite and not negative, and means must be finite");
+    }
+    const double most = std::sqrt((1 - kLeastVariance) * square), mean = std::clamp(given, -most, most);
+    const double variance = square - mean * mean, pull = variance > 0 ? mean / variance : 0;
+    rest += pull * mean;
+    columns[i] = {static_cast<float>(variance), static_cast<float>(mean), static_cast<float>(pull / rest)};
+  }
+  return columns;
+}
+
 }  // namespace
 
-void CpuBackend::quantize(uint8_t* out, const Format& format, Rows in, std::span<const float> importance) {
+void CpuBackend::quantize(uint8_t* out, const Format& format, Rows in, std::span<const float> importance,
+                          std::span<const float> means) {
   const Encoder* encoder = find_encoder(format.type());
   const size_t row_bytes = format.bytes(in.width);
-  for (const float weight : importance) {
-    if (!std::isfinite(weight) || weight < 0)
-      fail<std::invalid_argument>("importance must be finite and not negative");
-  }
-  const std::vector<float> uniform(importance.empty() ? in.width : 0, 1);
-  if (importance.empty()) importance = uniform;
+  const std::vector<Column> columns = describe_columns(in.width, importance, means);
 
   pool_.run(ceil_div(in.count, kPanelRows), [&](int panel, int thread) {
     const int first = panel * kPanelRows, count = std::min(kPanelRows, in.count - first);
@@ -67,10 +83,11 @@ void CpuBackend::quantize(uint8_t* out, const Format& format, Rows in, std::span
 
     std::fill_n(to, count * row_bytes, 0);
     auto* blocks = scratch_[thread].floats.get<Block>(kPanelRows);
+    std::array<float, kPanelRows> drifts{};
     for (int column = 0; column < in.width; column += format.block_values, to += format.block_bytes) {
       std::array<const float*, kPanelRows> rows{};
       for (int r = 0; r < kPanelRows; ++r) rows[r] = in[first + std::min(r, count - 1)] + column;
-      kernels_.fit(blocks, encoder->grid, rows.data(), &importance[column]);
+      kernels_.fit(blocks, encoder->grid, rows.data(), &columns[column], drifts.data());
       for (int r = 0; r < count; ++r) encoder->encode(to + r * row_bytes, blocks[r]);
     }
   });

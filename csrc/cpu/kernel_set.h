@@ -65,8 +65,8 @@ struct KernelSet {
   // Rounds to float16, saturating. `count` is a multiple of kValueStep.
   void (*to_halves)(uint8_t* out, const float* in, int count);
   void (*from_halves)(float* out, const uint8_t* in, int count);
-  // Quantizes one block of each of kPanelRows rows. `importance` has a value for each of its columns.
-  void (*fit)(Block* out, const Grid& grid, const float* const* rows, const float* importance);
+  // Quantizes one block of each of kPanelRows rows. `drifts` starts at 0, and carries over along the rows.
+  void (*fit)(Block* out, const Grid& grid, const float* const* rows, const Column* columns, float* drifts);
 };
 
 extern const KernelSet kScalarKernels;

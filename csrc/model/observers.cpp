@@ -28,10 +28,14 @@ void multiply(Observations& seen, const std::set<std::string>& tensors, Rows in,
     roles += (roles.empty() ? "" : " + ") + role(tensor);
     if (!seen.wants_inputs) continue;
     Observations::Inputs& inputs = seen.inputs[tensor];
+    inputs.sums.resize(in.width);
     inputs.squares.resize(in.width);
     inputs.count += in.count;
     for (int token = 0; token < in.count; ++token) {
-      for (int i = 0; i < in.width; ++i) inputs.squares[i] += double{in[token][i]} * in[token][i];
+      for (int i = 0; i < in.width; ++i) {
+        const double x = in[token][i];
+        inputs.sums[i] += x, inputs.squares[i] += x * x;
+      }
     }
   }
   time(seen, roles, work);

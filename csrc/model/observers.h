@@ -10,9 +10,9 @@
 namespace llamacore {
 
 struct Observations {
-  // What a matrix has been multiplied with: the squares of each input column, summed over `count` tokens.
+  // What a matrix has been multiplied with: each input column and its squares, summed over `count` tokens.
   struct Inputs {
-    std::vector<double> squares;
+    std::vector<double> sums, squares;
     int64_t count = 0;
   };
 

@@ -18,6 +18,13 @@ struct Grid {
   int low_scale = 0, high_scale = 0;
 };
 
+// What is known of the inputs that a column's weights will meet.
+struct Column {
+  float variance = 1;
+  float mean = 0;
+  float feedback = 0;  // how much of the error in the product with the means this column should take up
+};
+
 struct Block {
   uint16_t d, min;  // float16
   int scales[kMaxSubBlocks], sub_mins[kMaxSubBlocks];

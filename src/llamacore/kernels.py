@@ -19,15 +19,21 @@ _FLOAT_DTYPES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 
 
 def quantize(
-    x: ArrayLike, format: str, *, importance: ArrayLike | None = None, threads: int | None = None
+    x: ArrayLike,
+    format: str,
+    *,
+    importance: ArrayLike | None = None,
+    means: ArrayLike | None = None,
+    threads: int | None = None,
 ) -> NDArray[np.uint8]:
     """Encode `x[rows, cols]` in a format such as "Q4_K", as `uint8[rows, bytes]`.
 
     The scales are searched for the least squared error, which `importance[cols]` weighs by column.
+    If that is the inputs' mean square, their `means[cols]` let errors cancel along a row.
     The bytes are the same on every processor.
     """
-    weights = None if importance is None else np.asarray(importance, np.float32)
-    return _cpu(threads).quantize(_as_floats(x, "rows"), _name(format), weights)
+    by_column = (None if given is None else np.asarray(given, np.float32) for given in (importance, means))
+    return _cpu(threads).quantize(_as_floats(x, "rows"), _name(format), *by_column)
 
 
 def dequantize(raw: NDArray[Any], format: str) -> NDArray[np.float32]:

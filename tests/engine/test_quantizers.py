@@ -89,6 +89,20 @@ def test_importance_moves_the_error_to_other_columns(name):
         )
 
 
+@pytest.mark.parametrize("name", QUANTIZED)
+def test_known_means_cancel_the_error_that_all_tokens_share(name):
+    rng = np.random.default_rng(0)
+    w, means = rng.standard_normal((200, 1024), np.float32), rng.normal(0, 1, 1024)
+    inputs, squares = means + rng.standard_normal((300, 1024)), means**2 + 1
+    errors = [
+        (
+            ((decode(kernels.quantize(w, name, importance=squares, means=given), name) - w) @ inputs.T) ** 2
+        ).mean()
+        for given in (means, None)
+    ]
+    assert errors[0] < 0.7 * errors[1]  # half of the inputs' energy is in their means
+
+
 @pytest.mark.parametrize("name", ["Q4_0", "Q5_0"])
 def test_values_that_fit_are_kept(name):
     x = decode(random_blocks(np.random.default_rng(0), name, 40, 64), name)

@@ -4,17 +4,11 @@
 // same bytes on every instruction set.
 #pragma once
 
-#include <stdlib.h>
 #include "cpu/kernels/vector.h"
 #include "quant/block.h"
 
 namespace llamacore {
 namespace {
-
-float knob(const char* n, float d) {
-  const char* v = getenv(n);
-  return v ? atof(v) : d;
-}
 
 LLAMACORE_INLINE F32 magnitude(F32 x) { return as<F32>(as<U32>(x) & 0x7FFFFFFF); }
 LLAMACORE_INLINE F32 ratio(F32 a, F32 b) { return b != 0.0F ? a / b : F32{}; }
@@ -66,14 +60,16 @@ struct Sums {
     return determinant > 1e-4F * uu * vv ? (uu * rv - uv * ru) / determinant : ratio(rv, vv);
   }
   F32 best_a(F32 b) const { return ratio(ru - b * uv, uu); }
-  F32 error(F32 a, F32 b) const { return rr + a * (a * uu + 2.0F * (b * uv - ru)) + b * (b * vv - 2.0F * rv); }
+  F32 error(F32 a, F32 b) const {
+    return rr + a * (a * uu + 2.0F * (b * uv - ru)) + b * (b * vv - 2.0F * rv);
+  }
 };
 
 // The values that share a scale.
 template <bool HasBase>
 class SubBlock {
  public:
-  SubBlock(const Grid& grid, const F32* x, const F32* weights) : grid_(grid), x_(x), weights_(weights) {}
+  SubBlock(const Grid& grid, const F32* x, const float* weights) : grid_(grid), x_(x), weights_(weights) {}
 
   F32 code(int i, F32 inverse, F32 base) const {
     return nearest((HasBase ? x_[i] - base : x_[i]) * inverse, grid_.low_code, grid_.high_code);
@@ -108,10 +104,13 @@ class SubBlock {
       // The peak lands near one end of the codes. The low end is the longer, and deserves more tries.
       const F32 peak = high > -low ? high : low;
       const auto bottom = static_cast<float>(grid_.low_code), top = static_cast<float>(grid_.high_code);
-      static const float far = knob("FAR", 0.8F); const float reach = 0.8F + 0.45F * __builtin_sqrtf(-bottom);
+      const float reach = 0.8F + 0.45F * __builtin_sqrtf(-bottom);
       best = refit(peak / bottom, F32{});
       for (int i = 0; i < 16; ++i)
-        best.keep_better(refit(peak / (bottom - far + (reach + far - 0.8F) / 15 * static_cast<float>(i)), F32{}));
+        best.keep_better(refit(peak / (bottom - 0.8F + reach / 15 * static_cast<float>(i)), F32{}));
+      // Where the peak matters less than another value, it may pay to clip it or to leave codes unused.
+      constexpr float kFar[] = {0.7F, 1.15F, 1.22F, 1.3F, 1.4F, 1.55F};
+      for (const float far : kFar) best.keep_better(refit(peak / (bottom * far), F32{}));
       for (int i = 0; i < 6 && top != -bottom; ++i)
         best.keep_better(refit(peak / (top + 0.6F - 0.25F * static_cast<float>(i)), F32{}));
     }
@@ -130,7 +129,7 @@ class SubBlock {
       const F32 c = code(i, inverse, base), miss = (HasBase ? x_[i] - base : x_[i]) - step * c;
       const F32 wc = weights_[i] * c, wm = weights_[i] * miss;
       sums.uu += wc * c, sums.ru += wm * c, sums.rr += wm * miss;
-      if constexpr (HasBase) sums.vv += weights_[i], sums.uv += wc, sums.rv += wm;
+      if constexpr (HasBase) sums.vv += splat(weights_[i]), sums.uv += wc, sums.rv += wm;
     }
     F32 lift = HasBase ? sums.best_b() : F32{};
     if (HasBase && nested()) lift = lesser(lift, -base);  // a nested format's base cannot be positive
@@ -140,129 +139,122 @@ class SubBlock {
 
   const Grid& grid_;
   const F32* x_;
-  const F32* weights_;
+  const float* weights_;
 };
 
 template <bool HasBase>
 class BlockFit {
  public:
-  BlockFit(Block* out, const Grid& grid, const F32* x, const F32* weights)
-      : out_(out), grid_(grid), x_(x), weights_(weights) {}
-
-  void flat() {
-    const Levels best = sub(0).search();
-    d_ = Half::scale(best.step).value, min_ = Half(best.base).value;
-    write_codes(0, splat(1.0F), splat(1.0F));
-    write_scales();
+  BlockFit(const Grid& grid, const F32* x, const float* weights) : grid_(grid), x_(x), weights_(weights) {
+    if (subs() == 1) {
+      const Levels best = sub(0).search();
+      d_ = Half::scale(best.step).value, min_ = Half(best.base).value;
+      scales_[0] = mins_[0] = splat(1.0F);
+    } else {
+      choose_nested();
+    }
+    refit();
   }
 
-  void nested() {
-    const int subs = grid_.values / grid_.sub;
+  // Rounds each value to a code. `drift` is the error so far in the row's product with the mean input.
+  // That part of the error is the same for every token, so later columns lean against it.
+  void write(Block* out, const Column* columns, F32& drift) const {
+    const Half d(d_), min(min_);
+    for (int lane = 0; lane < kLanes; ++lane) out[lane].d = d.bits[lane], out[lane].min = min.bits[lane];
+    for (int s = 0, i = 0; s < subs(); ++s) {
+      const F32 step = d_ * scales_[s], base = min_ * mins_[s], inverse = ratio(splat(1.0F), step);
+      for (int lane = 0; lane < kLanes; ++lane) {
+        out[lane].scales[s] = static_cast<int>(scales_[s][lane]);
+        out[lane].sub_mins[s] = static_cast<int>(-mins_[s][lane]);
+      }
+      for (const int end = i + grid_.sub; i < end; ++i) {
+        const F32 wanted = x_[i] - base, lean = clamp(drift * columns[i].feedback * inverse, -1, 1);
+        const F32 code = nearest(wanted * inverse + lean, grid_.low_code, grid_.high_code);
+        drift += (wanted - step * code) * columns[i].mean;
+        const I32 codes = __builtin_convertvector(code, I32);
+        for (int lane = 0; lane < kLanes; ++lane) out[lane].codes[i] = codes[lane];
+      }
+    }
+  }
+
+ private:
+  int subs() const { return grid_.values / grid_.sub; }
+  SubBlock<HasBase> sub(int s) const { return {grid_, x_ + s * grid_.sub, weights_ + s * grid_.sub}; }
+
+  void choose_nested() {
     Levels wanted[kMaxSubBlocks];
     F32 widest{}, lowest{};
-    for (int s = 0; s < subs; ++s) {
+    for (int s = 0; s < subs(); ++s) {
       wanted[s] = sub(s).search();
       widest = magnitude(wanted[s].step) > magnitude(widest) ? wanted[s].step : widest;
       lowest = lesser(lowest, wanted[s].base);
     }
     const auto end = static_cast<float>(HasBase ? grid_.high_scale : grid_.low_scale);
     d_ = Half::scale(widest / end).value, min_ = Half::scale(-lowest / end).value;
-    for (int s = 0; s < subs; ++s) choose_integers(s, wanted[s]);
-    write_scales();
+    for (int s = 0; s < subs(); ++s) choose_integers(s, wanted[s]);
   }
-
- private:
-  SubBlock<HasBase> sub(int s) const { return {grid_, x_ + s * grid_.sub, weights_ + s * grid_.sub}; }
 
   // Tries the integer scales and minimums around the wanted levels, keeping their middle in place.
   void choose_integers(int s, const Levels& wanted) {
-    static const int reach = knob("RE", 2);
+    constexpr int kScales = HasBase ? 5 : 17, kMins = HasBase ? 3 : 1;
+    const auto nudge = [](int i) {
+      return static_cast<float>(i % 2 == 0 ? i >> 1 : ~(i >> 1));
+    };  // 0, -1, 1, ...
     const float middle = static_cast<float>(grid_.high_code) / 2;
-    const auto nudge = [](int i) { return static_cast<float>(i % 2 == 0 ? i / 2 : -(i + 1) / 2); };  // 0, -1, 1, ...
     Levels best;
-    F32 best_scale{}, best_min{};
-    for (int i = 0; i <= 2 * reach * (HasBase ? 1 : 2); ++i) {
+    for (int i = 0; i < kScales; ++i) {
       const F32 scale = nearest(ratio(wanted.step, d_) + nudge(i), grid_.low_scale, grid_.high_scale);
       const F32 base = wanted.base + (wanted.step - d_ * scale) * middle;
-      for (int j = 0; j < (HasBase ? 3 : 1); ++j) {
-        const F32 sub_min = nearest(ratio(-base, min_) + nudge(j), 0, grid_.high_scale);
-        const I32 better = best.keep_better(sub(s).score(d_ * scale, -(min_ * sub_min)));
-        best_scale = better ? scale : best_scale;
-        best_min = better ? sub_min : best_min;
+      for (int j = 0; j < kMins; ++j) {
+        const F32 min = nearest(ratio(base, min_) + nudge(j), -grid_.high_scale, 0);
+        const I32 better = best.keep_better(sub(s).score(d_ * scale, min_ * min));
+        scales_[s] = better ? scale : scales_[s];
+        mins_[s] = better ? min : mins_[s];
       }
-    }
-    for (int lane = 0; lane < kLanes; ++lane) {
-      out_[lane].scales[s] = static_cast<int>(best_scale[lane]);
-      out_[lane].sub_mins[s] = static_cast<int>(best_min[lane]);
-    }
-    write_codes(s, best_scale, -best_min);
-  }
-
-  // The sub-block's values are d_ * scale * code + min_ * v.
-  void write_codes(int s, F32 scale, F32 v) {
-    const F32 inverse = ratio(splat(1.0F), d_ * scale), base = min_ * v;
-    const int size = grid_.sub;
-    for (int i = 0; i < size; ++i) {
-      const F32 code = sub(s).code(i, inverse, base), u = scale * code, w = weights_[s * size + i];
-      const F32 miss = x_[s * size + i] - base - d_ * u;
-      xx_ += w * x_[s * size + i] * x_[s * size + i];
-      sums_.rr += w * miss * miss;
-      sums_.uu += w * u * u, sums_.ru += w * miss * u;
-      if constexpr (HasBase) sums_.uv += w * u * v, sums_.vv += w * v * v, sums_.rv += w * miss * v;
-      const I32 codes = __builtin_convertvector(code, I32);
-      for (int lane = 0; lane < kLanes; ++lane) out_[lane].codes[s * size + i] = codes[lane];
     }
   }
 
   // Refits the block's two scales to its integers. Where one column far outweighs the rest, as with the
   // massive activations of a few layers, this is what makes that column exact.
-  void write_scales() const {
-    static const float ub = knob("UB", 0);
-    const F32 stretch = 1.0F + ub * clamp(ratio(sums_.rr, xx_), 0, 0.2F);
-    const Half min((min_ + sums_.best_b()) * stretch);
-    const Half d((d_ + sums_.best_a(min.value / stretch - min_)) * stretch);
-    const I32 better = (sums_.error(d.value - d_, min.value - min_) < sums_.rr) | (splat(ub) > 0.0F);
-    const Half final_d(better ? d.value : d_), final_min(better ? min.value : min_);
-    for (int lane = 0; lane < kLanes; ++lane) out_[lane].d = final_d.bits[lane], out_[lane].min = final_min.bits[lane];
+  void refit() {
+    Sums sums;
+    for (int s = 0, i = 0; s < subs(); ++s) {
+      const F32 v = mins_[s], base = min_ * v, inverse = ratio(splat(1.0F), d_ * scales_[s]);
+      for (int j = 0; j < grid_.sub; ++j, ++i) {
+        const F32 u = scales_[s] * sub(s).code(j, inverse, base), miss = x_[i] - base - d_ * u;
+        const F32 wu = weights_[i] * u, wv = weights_[i] * v;
+        sums.uu += wu * u, sums.ru += wu * miss;
+        if constexpr (HasBase) sums.uv += wu * v, sums.vv += wv * v, sums.rv += wv * miss;
+      }
+    }
+    const F32 min = Half(min_ + sums.best_b()).value, d = Half(d_ + sums.best_a(min - min_)).value;
+    const I32 better = sums.error(d - d_, min - min_) < 0.0F;
+    d_ = better ? d : d_, min_ = better ? min : min_;
   }
 
-  Block* out_;
   const Grid& grid_;
   const F32* x_;
-  const F32* weights_;
-  F32 d_{}, min_{}, xx_{};
-  Sums sums_;
+  const float* weights_;
+  // A value is d_ * scales_[s] * code + min_ * mins_[s].
+  F32 d_{}, min_{}, scales_[kMaxSubBlocks] = {}, mins_[kMaxSubBlocks] = {};
 };
 
-// How much each value's error counts.
-void weigh_errors(F32* weights, const F32* x, const float* importance, int count) {
-  static const float k1 = knob("K1", 0), k2 = knob("K2", 0), ip = knob("IP", 0);
-  F32 squares{};
-  float top = 0, mean = 0;
-  for (int i = 0; i < count; ++i)
-    squares += x[i] * x[i], top = greater(importance[i], top), mean += importance[i] / count;
-  const F32 inverse = ratio(splat(static_cast<float>(count)), squares);
-  for (int i = 0; i < count; ++i) {
-    const F32 z2 = x[i] * x[i] * inverse;
-    F32 z;
-    for (int l = 0; l < kLanes; ++l) z[l] = __builtin_sqrtf(z2[l]);
-    weights[i] = ((top > 0 ? (importance[i] + ip * mean) / top : 1) + 1e-9F) * (1.0F + k1 * z + k2 * z2);
-  }
-}
+void fit(Block* out, const Grid& grid, const float* const* rows, const Column* columns, float* drifts) {
+  float weights[kMaxBlockValues], top = 0;
+  for (int i = 0; i < grid.values; ++i) top = greater(columns[i].variance, top);
+  for (int i = 0; i < grid.values; ++i) weights[i] = (top > 0 ? columns[i].variance / top : 1) + 1e-9F;
 
-void fit(Block* out, const Grid& grid, const float* const* rows, const float* importance) {
   for (int first = 0; first < kPanelRows; first += kLanes) {
-    F32 x[kMaxBlockValues], weights[kMaxBlockValues];
+    F32 x[kMaxBlockValues], drift = load<F32>(drifts + first);
     for (int lane = 0; lane < kLanes; ++lane) {
       for (int i = 0; i < grid.values; ++i) x[i][lane] = rows[first + lane][i];
     }
-    weigh_errors(weights, x, importance, grid.values);
-    const auto run = [&](auto block) { grid.sub == grid.values ? block.flat() : block.nested(); };
     if (grid.low_code == 0) {
-      run(BlockFit<true>(out + first, grid, x, weights));
+      BlockFit<true>(grid, x, weights).write(out + first, columns, drift);
     } else {
-      run(BlockFit<false>(out + first, grid, x, weights));
+      BlockFit<false>(grid, x, weights).write(out + first, columns, drift);
     }
+    store(drifts + first, drift);
   }
 }
 

@@ -18,12 +18,14 @@ from llamacore.files.mixes import is_matrix, layer_of, setting
 
 _VERSION_KEY, _VERSION = "llamacore.imatrix.version", 1
 _SUMS, _COUNTS = ".in_sum2", ".counts"
+_PLAIN_SUMS = ".in_sum"  # our addition, which llama.cpp passes over
+_SUFFIXES = (_SUMS, _COUNTS, _PLAIN_SUMS)
 
 
 def write_importance(
-    out: Path, sums: Mapping[str, tuple[Rows, int]], dataset: str, chunks: int, chunk_size: int
+    out: Path, sums: Mapping[str, tuple[Any, ...]], dataset: str, chunks: int, chunk_size: int
 ) -> None:
-    """`sums` has each matrix's squared inputs, added up by column, and how many inputs there were."""
+    """`sums` has each matrix's squared inputs, added up by column, their count, and maybe their plain sums."""
 
     def tensor(name: str, values: Any) -> Tensor:
         with np.errstate(over="ignore"):
@@ -44,16 +46,20 @@ def write_importance(
     tensors = [
         tensor(name + suffix, values)
         for name in sorted(sums)
-        for suffix, values in zip((_SUMS, _COUNTS), sums[name], strict=True)
+        for suffix, values in zip(_SUFFIXES, sums[name], strict=False)
     ]
     write_gguf(out, keys, tensors)
 
 
 class ImportanceFile:
-    """An imatrix in the GGUF format or the legacy one. `means` has a flat array for each matrix."""
+    """An imatrix in the GGUF format or the legacy one.
+
+    `means` has the mean squared inputs of each matrix, as a flat array, and `centres` the mean inputs if known.
+    """
 
     def __init__(self, path: Path) -> None:
         self.path = path
+        self.centres: dict[str, Rows] = {}
         with path.open("rb") as file:
             self.means = self._read_gguf() if file.read(4) == b"GGUF" else self._read_legacy(file)
         if not self.means:
@@ -62,8 +68,8 @@ class ImportanceFile:
             if not (np.isfinite(values) & (values >= 0)).all():
                 raise self._damaged(f"the entry for {name} is negative, NaN or infinite")
 
-    def for_model(self, keys: Mapping[str, Any], tensors: Sequence[Tensor]) -> dict[str, Rows]:
-        """The importance of the model's matrices, as `[experts or 1, columns]`."""
+    def for_model(self, keys: Mapping[str, Any], tensors: Sequence[Tensor]) -> dict[str, list[Rows]]:
+        """Each matrix's `means`, and `centres` if known, as `[experts or 1, columns]`."""
         shapes = {t.name: (math.prod(t.shape[:-2]), *t.shape[-1:]) for t in tensors}
         for name, values in self.means.items():
             if name not in shapes:
@@ -86,7 +92,10 @@ class ImportanceFile:
                 missing[0],
                 len(missing),
             )
-        return {name: values.reshape(shapes[name]) for name, values in self.means.items()}
+        return {
+            name: [known[name].reshape(shapes[name]) for known in (self.means, self.centres) if name in known]
+            for name in self.means
+        }
 
     def _read_gguf(self) -> dict[str, Rows]:
         file = _core.Gguf(os.fsencode(self.path))
@@ -101,7 +110,7 @@ class ImportanceFile:
             )
         arrays = {}
         for tensor in file.tensors:
-            if tensor.format != "F32" or not tensor.nbytes or not tensor.name.endswith((_SUMS, _COUNTS)):
+            if tensor.format != "F32" or not tensor.nbytes or not tensor.name.endswith(_SUFFIXES):
                 raise self._damaged(f"the tensor {tensor.name} holds neither sums nor counts in F32")
             arrays[tensor.name] = tensor.read(0, math.prod(tensor.shape[:-1])).view(np.float32).ravel()
         means = {}
@@ -112,6 +121,10 @@ class ImportanceFile:
             counts = np.repeat(counts, len(sums) // len(counts))
             with np.errstate(all="ignore"):  # no input reached an expert with a count of 0
                 means[name] = np.where(counts > 0, sums / counts, np.float32(1))
+                if (plain := arrays.get(name + _PLAIN_SUMS)) is not None:
+                    if len(plain) != len(sums) or not np.isfinite(plain).all():
+                        raise self._damaged(f"the plain sums of {name} are not valid")
+                    self.centres[name] = np.where(counts > 0, plain / counts, np.float32(0))
         return means
 
     def _read_legacy(self, file: BinaryIO) -> dict[str, Rows]:

@@ -32,12 +32,12 @@ def write_model(
             raise UnsupportedModelError(
                 f"{tensor.origin} is {tensor.format}, which llamacore cannot decode; start from an F16 file"
             )
-        weights = None if format in FLOATS else importance.get(tensor.name)
+        inputs = [] if format in FLOATS else importance.get(tensor.name, [])
         # Q8_0 loses too little to be worth a second pass, and a table that is only looked up has no inputs.
         guess = format not in (*FLOATS, "Q8_0") and (
             tensor.name != EMBEDDINGS or head_of(tensors) == EMBEDDINGS
         )
-        chunks = partial(_encode, cpu, tensor, format, weights, guess)
+        chunks = partial(_encode, cpu, tensor, format, inputs, guess)
         encoded.append(replace(tensor, format=format, chunks=chunks))
 
     labels = {
@@ -50,10 +50,8 @@ def write_model(
     write_gguf(out, {**keys, **labels}, encoded, progress, f"Converting to {recipe.mix}")
 
 
-def _encode(
-    cpu: _core.Cpu, tensor: Tensor, format: str, importance: Rows | None, guess: bool
-) -> Iterator[Rows]:
-    """The tensor's chunks in `format`. `importance` has a row for each expert."""
+def _encode(cpu: _core.Cpu, tensor: Tensor, format: str, inputs: list[Rows], guess: bool) -> Iterator[Rows]:
+    """The tensor's chunks in `format`. `inputs` is what an imatrix knows of it, with a row for each expert."""
     if tensor.format not in FORMATS:
         yield from tensor.chunks()
         return
@@ -61,8 +59,8 @@ def _encode(
     def decode(rows: Rows) -> Rows:
         return rows if tensor.format == "F32" else cpu.dequantize(rows, tensor.format)
 
-    if importance is None and guess and format != tensor.format and tensor.nbytes:
-        importance = guess_importance(map(decode, tensor.chunks()), tensor.shape[-2])
+    if not inputs and guess and format != tensor.format and tensor.nbytes:
+        inputs = [guess_importance(map(decode, tensor.chunks()), tensor.shape[-2])]
     done = 0
     for rows in tensor.chunks():
         values = decode(rows)
@@ -70,10 +68,10 @@ def _encode(
             _require_finite(values, tensor)
             yield rows
             continue
-        weights = None if importance is None else importance[done // tensor.shape[-2]]
+        by_column = [known[done // tensor.shape[-2]] for known in inputs]
         done += len(rows)
         try:
-            blocks = cpu.quantize(values, format, weights)
+            blocks = cpu.quantize(values, format, *by_column)
         except ValueError as error:
             _require_finite(values, tensor)
             raise UnsupportedModelError(
