@@ -25,7 +25,7 @@ _SUFFIXES = (_SUMS, _COUNTS, _PLAIN_SUMS)
 def write_importance(
     out: Path, sums: Mapping[str, tuple[Any, ...]], dataset: str, chunks: int, chunk_size: int
 ) -> None:
-    """`sums` has each matrix's squared inputs, added up by column, their count, and maybe their plain sums."""
+    """`sums` has each matrix's summed squares of inputs, their count, and maybe their plain sums."""
 
     def tensor(name: str, values: Any) -> Tensor:
         with np.errstate(over="ignore"):
@@ -54,7 +54,7 @@ def write_importance(
 class ImportanceFile:
     """An imatrix in the GGUF format or the legacy one.
 
-    `means` has the mean squared inputs of each matrix, as a flat array, and `centres` the mean inputs if known.
+    `means` has the mean squared inputs of each matrix, flat, and `centres` the mean inputs if known.
     """
 
     def __init__(self, path: Path) -> None:

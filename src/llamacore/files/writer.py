@@ -51,7 +51,7 @@ def write_model(
 
 
 def _encode(cpu: _core.Cpu, tensor: Tensor, format: str, inputs: list[Rows], guess: bool) -> Iterator[Rows]:
-    """The tensor's chunks in `format`. `inputs` is what an imatrix knows of it, with a row for each expert."""
+    """The tensor's chunks in `format`. `inputs` is what an imatrix knows, with a row for each expert."""
     if tensor.format not in FORMATS:
         yield from tensor.chunks()
         return
