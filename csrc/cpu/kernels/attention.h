@@ -99,6 +99,10 @@ class Attender {
   void add_values(int page, const uint8_t* next) {
     const size_t ahead = Queries < kMaxQueries ? distance(values(page), next) | 1 : 0;
     int column = 0;
+    if constexpr (Queries == 1) {  // memory sets the pace, and is fastest when whole rows are read in order
+      for (; column + 8 * kLanes <= tile_.value_size; column += 8 * kLanes)
+        add_columns<8>(page, column, ahead);
+    }
     for (; column + kVectors * kLanes <= tile_.value_size; column += kVectors * kLanes)
       add_columns<kVectors>(page, column, ahead);
     for (; column < tile_.value_size; column += kLanes) add_columns<1>(page, column, ahead);

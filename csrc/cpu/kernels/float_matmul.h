@@ -25,7 +25,8 @@ LLAMACORE_INLINE void add_products(F32 (&sums)[Rows][Vectors], const float* a, s
                                    const uint8_t* b, size_t b_bytes, int count, size_t ahead) {
 #pragma GCC unroll 2
   for (int k = 0; k < count; ++k, b += b_bytes) {
-    if (ahead != 0) prefetch_at(b, ahead);
+    for (int at = 0; ahead != 0 && at < Vectors * kLanes * Float::kBytes; at += 64)
+      prefetch_at(b, ahead + at);
     F32 column[Vectors];
     LLAMACORE_UNROLL
     for (int v = 0; v < Vectors; ++v) column[v] = Float::read(b + v * kLanes * Float::kBytes);
@@ -83,7 +84,7 @@ struct FloatMatmul {
       for (int p = 0; p < panels.count; ++p) {
         tile<Tokens>(out + p * Tokens * kPanelRows, panels.start[p] + first * kColumnBytes,
                      x + first / kSlab * Tokens * kSlab + first % kSlab, lesser(kTurn, cols - first),
-                     Tokens <= 2 ? kPrefetchBytes : 2 * kPrefetchBytes);
+                     Tokens <= 2 ? kPrefetchBytes : 4 * kPrefetchBytes);
       }
     }
   }

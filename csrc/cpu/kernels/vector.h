@@ -63,7 +63,7 @@ LLAMACORE_INLINE U32 even_bytes(U32 x) { return as<U32>(as<I16>(as<U16>(x) << 8)
 LLAMACORE_INLINE U32 odd_bytes(U32 x) { return as<U32>(as<I16>(x) >> 8); }
 
 // How far ahead each stream asks. Further than this confuses the processor's own prefetcher.
-constexpr int kPrefetchBytes = 512;
+constexpr int kPrefetchBytes = 256;
 
 // The address may lie past the end of anything.
 LLAMACORE_INLINE void prefetch_at(const void* start, size_t offset) {
