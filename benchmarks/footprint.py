@@ -56,6 +56,11 @@ def main() -> None:
         extra = peak - (path.stat().st_size + cache) / 1e6
         print(f"| {name} | {ours:.2f} | {peer:.2f} | {peak:.0f} | {extra:.0f} |", flush=True)
 
+    print("\n| 135M-Q8_0, prompt | peak, MB |\n| --: | --: |")
+    for tokens in (1024, 2048, 4096):
+        code = f"{OURS}; llamacore.Context(model).eval([1] * {tokens})"
+        print(f"| {tokens} | {run(code, str(model_file('135M-Q8_0')))[1]:.0f} |", flush=True)
+
 
 if __name__ == "__main__":
     main()

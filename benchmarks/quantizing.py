@@ -25,7 +25,7 @@ import llamacore
 from llamacore.measure.bench import Trial, Workload
 from llamacore.measure.chunks import cut, logits_from
 
-MIXES = ["Q8_0", "Q6_K", "Q5_K_M", "Q5_0", "Q4_K_M", "Q4_K_S", "Q4_0", "Q3_K_L", "Q3_K_M", "Q3_K_S", "Q2_K"]
+MIXES = ["Q8_0", "Q6_K", "Q5_K_M", "Q4_K_M", "Q4_K_S", "Q4_0", "Q3_K_M", "Q3_K_S", "Q2_K"]
 CONTEXT = 512
 CALIBRATION_CHUNKS = 8
 
