@@ -1,6 +1,6 @@
 """The size, quality and speed of the files that llamacore makes from SmolLM2-1.7B.
 
-    python benchmarks/quantizing.py mixes TEXT   every mix, scored by llamacore
+    python benchmarks/quantizing.py mixes TEXT   the usual mixes, scored by llamacore
     python benchmarks/quantizing.py peer TEXT    our files and llama.cpp's, both scored by llama.cpp
     python benchmarks/quantizing.py speed        the time and memory of making a file
 
@@ -25,7 +25,7 @@ import llamacore
 from llamacore.measure.bench import Trial, Workload
 from llamacore.measure.chunks import cut, logits_from
 
-MIXES = ["Q8_0", "Q6_K", "Q5_K_M", "Q4_K_M", "Q4_K_S", "Q4_0", "Q3_K_M", "Q3_K_S", "Q2_K"]
+MIXES = ["Q8_0", "Q6_K", "Q5_K_M", "Q4_K_M", "Q4_0", "Q3_K_M", "Q2_K"]
 CONTEXT = 512
 CALIBRATION_CHUNKS = 8
 
@@ -59,8 +59,10 @@ def peer_logits(path: Path, chunks: list[list[int]]) -> Iterator[np.ndarray]:
 
 def mixes(source: llamacore.Model, chunks: list[list[int]], scratch: Path) -> None:
     reference = list(map(log_softmax, our_logits(source, chunks)))
-    print("| mix | MB | KL from F16 | same top token | pp64 | tg8 |\n| --- | --: | --: | --: | --: | --: |")
-    works = (Workload(prompt=64), Workload(steps=8))
+    print(
+        "| mix | MB | KL from F16 | same top token | prompt speed | generation speed |\n| --- | --: | --: | --: | --: | --: |"
+    )
+    works = (Workload(prompt=32), Workload(steps=4))
     baselines = [Trial(source, work) for work in works]
     for mix in MIXES:
         path = llamacore.quantize(source.path, scratch / "ours.gguf", mix, threads=2, progress=False)

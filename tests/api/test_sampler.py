@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
-from reference import log_softmax
+from reference import doubles, log_softmax
 
 from llamacore import Sampler
 
@@ -28,7 +28,7 @@ def logit_rows(draw):
 
 def softmax(logits, kept=slice(None), temperature=1):
     out = np.zeros(len(logits))
-    out[kept] = np.exp(log_softmax((np.float64(logits[kept]) - np.max(logits[kept])) / temperature))
+    out[kept] = np.exp(log_softmax((doubles(logits[kept]) - np.max(logits[kept])) / temperature))
     return out
 
 
@@ -76,7 +76,7 @@ def test_top_p(logits, p):
 
 @given(logit_rows(), st.floats(1e-6, 1))
 def test_min_p(logits, p):
-    check(logits, softmax(logits, np.float64(logits) - logits.max() >= np.log(p)), min_p=p)
+    check(logits, softmax(logits, doubles(logits) - logits.max() >= np.log(p)), min_p=p)
 
 
 @given(logit_rows(), st.floats(0.01, 0.999))
@@ -89,7 +89,7 @@ def test_bias_and_penalties(logits, data, repeat, presence, frequency, last_n):
     logits = logits.clip(-400, 400)
     ids = st.integers(0, len(logits) - 1)
     history, bias = data.draw(st.lists(ids, max_size=20)), data.draw(st.dictionaries(ids, st.floats(-9, 9)))
-    moved = np.float64(logits)
+    moved = doubles(logits)
     for token, amount in bias.items():
         moved[token] += amount
     for token, count in Counter(history if last_n < 0 else history[max(0, len(history) - last_n) :]).items():
@@ -114,7 +114,7 @@ def test_bias_and_penalties(logits, data, repeat, presence, frequency, last_n):
 def test_the_stages_run_in_order(logits):
     kept = typical(logits, best_first(logits)[:20], 0.9)
     kept = prefix_holding(logits, np.sort(kept)[best_first(logits[np.sort(kept)])], 0.8)
-    kept = kept[np.float64(logits[kept]) - logits[kept].max() >= np.log(0.2)]
+    kept = kept[doubles(logits[kept]) - logits[kept].max() >= np.log(0.2)]
     check(logits, softmax(logits, kept, 3), top_k=20, typical_p=0.9, top_p=0.8, min_p=0.2, temperature=3)
 
 

@@ -6,6 +6,7 @@ import pytest
 from blocks import FLOATS, FORMATS, QUANTIZED, SCALES, block_values, decode, kind, random_blocks
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from reference import doubles
 
 import llamacore
 from llamacore import _core, kernels
@@ -20,12 +21,12 @@ odd_tokens = st.integers(1, 15)
 def magnitudes(raw, name):
     """Per weight, the sizes of the terms that the kernels sum apart: its scaled code and its minimum."""
     if name in FLOATS or len(SCALES[name][0]) == 1:
-        return abs(np.float64(decode(raw, name)))
+        return abs(doubles(decode(raw, name)))
     parts = []
     for offset in SCALES[name][0]:
         blocks = raw.reshape(-1, gguf.GGML_QUANT_SIZES[kind(name)][1]).copy()
         blocks[:, offset : offset + 2] = 0
-        parts.append(abs(np.float64(decode(blocks.reshape(raw.shape), name))))
+        parts.append(abs(doubles(decode(blocks.reshape(raw.shape), name))))
     return sum(parts)
 
 
@@ -33,7 +34,7 @@ def rounding_bound(x, raw, name):
     # A block's term rounds at most 4 times on its own, counting the reference's decoding, and then once for
     # each of up to two additions a block, by eps / 2 each time. A product below TINY may become 0.
     blocks = x.shape[1] // block_values(name)
-    return (blocks + 3) * EPS * (abs(np.float64(x)) @ magnitudes(raw, name).T) + 256 * blocks * TINY
+    return (blocks + 3) * EPS * (abs(doubles(x)) @ magnitudes(raw, name).T) + 256 * blocks * TINY
 
 
 @pytest.mark.parametrize("name", FORMATS)
@@ -69,7 +70,7 @@ def test_integer_dots_are_exact(cpu, name, rng, rows, tokens, blocks, extreme):
     )
     codes[..., 0] = np.where(codes[..., 0] < 0, -127, 127)
     x = np.float32(codes * 2.0 ** rng.integers(-8, 8, (*shape[:2], 1))).reshape(tokens, -1)
-    error = cpu.matmul(x, raw, name) - np.float64(x) @ np.float64(decode(raw, name)).T
+    error = cpu.matmul(x, raw, name) - doubles(x) @ doubles(decode(raw, name)).T
     assert np.all(abs(error) <= rounding_bound(x, raw, name))
 
 
@@ -88,15 +89,15 @@ def test_matmul_is_within_its_quantizing_error(cpu, name, rng, rows, tokens, len
     cols = -(-length // size) * size
     raw = random_blocks(rng, name, rows, cols, w_size)
     x = np.float32(rng.standard_t(2, (tokens, cols)) * x_size)  # with outliers
-    w = np.float64(decode(raw, name))
+    w = doubles(decode(raw, name))
     # An input moves by half a step at most, plus three roundings on the way to its code.
     steps = 127 * 256 if name == "Q8_0" else 127
-    peaks = np.repeat(abs(np.float64(x)).reshape(tokens, -1, size).max(-1), size, axis=1)
+    peaks = np.repeat(abs(doubles(x)).reshape(tokens, -1, size).max(-1), size, axis=1)
     moved = 0 * peaks if name in FLOATS else peaks * (0.5 / steps + 2 * EPS)
     bound = moved @ abs(w).T + rounding_bound(abs(x) + moved, raw, name)
     if name in QUANTIZED:  # the product of a block's two scales may also become 0
         bound += cols * 128 * steps * TINY
-    assert np.all(abs(cpu.matmul(x, raw, name) - np.float64(x) @ w.T) <= bound)
+    assert np.all(abs(cpu.matmul(x, raw, name) - doubles(x) @ w.T) <= bound)
 
 
 @pytest.mark.parametrize("name", FORMATS)
@@ -128,7 +129,7 @@ def test_the_public_kernels_take_what_gguf_makes():
     w, x = rng.standard_normal((7, 64), np.float32), rng.standard_normal((64, 3)).T  # float64, not contiguous
     halves = gguf.quantize(w, kind("F16"))
     assert np.array_equal(kernels.dequantize(halves, "F16"), halves)
-    np.testing.assert_allclose(kernels.matmul(x, halves, "F16"), x @ np.float64(halves).T, atol=1e-4)
+    np.testing.assert_allclose(kernels.matmul(x, halves, "F16"), x @ doubles(halves).T, atol=1e-4)
     assert kernels.matmul(x[:0], halves, "F16").shape == (0, 7)
     assert kernels.matmul(x, halves[:0], "F16").shape == (3, 0)
 

@@ -4,6 +4,7 @@ import numpy as np
 import reference
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from reference import doubles
 
 EPS = float(np.finfo(np.float32).eps)
 TINY = float(np.finfo(np.float32).tiny)
@@ -35,7 +36,7 @@ def test_rms_norm(cpu, rng, tokens, width, size, epsilon):
 def test_swiglu(cpu, rng, tokens, rows, size):
     gate, up = np.float32(rng.normal(0, size, (rows, 1))), np.float32(rng.normal(0, 1, (rows, 1)))
     x = np.float32(2.0 ** rng.integers(-2, 3, (tokens, 1)))  # so that the products are exact
-    expected = reference.silu(np.float64(x @ gate.T)) * (x @ up.T)
+    expected = reference.silu(doubles(x @ gate.T)) * (x @ up.T)
     # The exponential is within 2 ulp and counts at most 1.5 times, four roundings follow, and e^-87 is 0.
     bound = 5 * EPS * abs(expected) + 90 * np.exp(-87) * abs(x @ up.T) + TINY
     assert np.all(abs(cpu.glu(x, gate.view(np.uint8), up.view(np.uint8), "F32") - expected) <= bound)
@@ -63,7 +64,7 @@ def attention_bound(q, k, v, scale, key_error):
 
 
 def halves(rng, size, shape):
-    return np.float64(np.float16(rng.normal(0, size, shape)))
+    return doubles(np.float16(rng.normal(0, size, shape)))
 
 
 @settings(max_examples=40)
@@ -81,7 +82,7 @@ def halves(rng, size, shape):
 )
 def test_attention(cpu, rng, tokens, kv_heads, group, key_size, value_size, sharpness, value, size, kept):
     """Keys and values that float16 holds exactly, and no RoPE, so only float32 rounding is left."""
-    q = np.float64(np.float32(rng.normal(0, sharpness, (tokens, kv_heads * group, key_size))))
+    q = doubles(np.float32(rng.normal(0, sharpness, (tokens, kv_heads * group, key_size))))
     k, v = halves(rng, 1, (tokens, kv_heads, key_size)), halves(rng, value, (tokens, kv_heads, value_size))
     arguments = (q, k, v, float(np.float32(key_size**-0.5)), [], size, int(kept * size))
     assert np.all(
@@ -101,7 +102,7 @@ def test_attention(cpu, rng, tokens, kv_heads, group, key_size, value_size, shar
 )
 def test_rope_in_a_window_that_shifts(cpu, rng, tokens, pairs, unturned, base, size, kept):
     """With one-hot values the output is the weights, so the log of each can be held to the scores' error."""
-    q, k = (np.float64(np.float32(rng.normal(0, 1, (tokens, 1, 2 * pairs + unturned)))) for _ in "qk")
+    q, k = (doubles(np.float32(rng.normal(0, 1, (tokens, 1, 2 * pairs + unturned)))) for _ in "qk")
     arguments = (
         q,
         k,

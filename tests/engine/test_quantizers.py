@@ -6,6 +6,7 @@ import pytest
 from blocks import FLOATS, FORMATS, QUANTIZED, block_values, decode, kind, random_blocks
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from reference import doubles
 
 from llamacore import _core, kernels
 
@@ -35,7 +36,7 @@ KINDS = {
 
 
 def squared_error(x, raw, name):
-    return (np.float64(decode(raw, name)) - x) ** 2
+    return (doubles(decode(raw, name)) - x) ** 2
 
 
 @pytest.mark.parametrize("name", QUANTIZED)
@@ -56,7 +57,7 @@ def test_a_block_is_no_worse_than_plain_rounding_can_be(name, seed, rows, blocks
 
     weights = np.broadcast_to(importance, x.shape).reshape(-1, length)
     error = np.sqrt(np.average(squared_error(x, raw, name).reshape(-1, length), axis=1, weights=weights))
-    peak = abs(np.float64(x)).reshape(-1, length).max(1)
+    peak = abs(doubles(x)).reshape(-1, length).max(1)
     # Half a step, half a step of a sub-block's scale and of its minimum, and float16's rounding of the
     # block's scales, whose finest step is 2^-24.
     codes, scales = STEPS[name]

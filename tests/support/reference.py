@@ -3,8 +3,12 @@
 import numpy as np
 
 
+def doubles(x):
+    return np.array(x, np.float64)
+
+
 def rms_norm(x, weight, epsilon):
-    x = np.float64(x)
+    x = doubles(x)
     return x / np.sqrt((x * x).mean(-1, keepdims=True) + epsilon) * weight
 
 
@@ -14,7 +18,7 @@ def silu(x):
 
 
 def log_softmax(logits):
-    shifted = np.float64(logits) - np.max(logits, -1, keepdims=True)
+    shifted = doubles(logits) - np.max(logits, -1, keepdims=True)
     return shifted - np.log(np.exp(shifted).sum(-1, keepdims=True))
 
 
@@ -42,7 +46,7 @@ def window(position, size, keep):
 def attention(q, k, v, scale, frequencies, size, keep):
     """Each query attends to its window as if that were the whole text, at positions 0 and up."""
     group = q.shape[1] // k.shape[1]
-    k, v = np.repeat(k, group, axis=1), np.repeat(np.float64(v), group, axis=1)
+    k, v = np.repeat(k, group, axis=1), np.repeat(doubles(v), group, axis=1)
     out = []
     for position in range(len(q)):
         seen = window(position, size, keep)

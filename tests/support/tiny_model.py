@@ -6,6 +6,7 @@ import gguf
 import numpy as np
 import reference
 from blocks import decode, kind, random_blocks
+from reference import doubles
 from vocabularies import bpe
 
 # Ids 0 to 255 are the bytes, and 256 is a merge that no UTF-8 text uses.
@@ -80,7 +81,7 @@ class TinyModel:
 
     def logits(self, tokens, size=1 << 30, keep=0):
         def weight(name):
-            return np.float64(decode(*self.tensors[f"{name}.weight"]))
+            return doubles(decode(*self.tensors[f"{name}.weight"]))
 
         def norm(x, name):
             return reference.rms_norm(x, weight(name), 1e-5)
