@@ -59,9 +59,8 @@ def peer_logits(path: Path, chunks: list[list[int]]) -> Iterator[np.ndarray]:
 
 def mixes(source: llamacore.Model, chunks: list[list[int]], scratch: Path) -> None:
     reference = list(map(log_softmax, our_logits(source, chunks)))
-    print(
-        "| mix | MB | KL from F16 | same top token | prompt speed | generation speed |\n| --- | --: | --: | --: | --: | --: |"
-    )
+    print("| mix | MB | KL from F16 | same top token | prompt speed | generation speed |")
+    print("| --- | --: | --: | --: | --: | --: |")
     works = (Workload(prompt=32), Workload(steps=4))
     baselines = [Trial(source, work) for work in works]
     for mix in MIXES:
