@@ -8,10 +8,10 @@ from pathlib import Path
 import numpy as np
 
 from llamacore import kernels
-from llamacore.files.container import Tensor, write_gguf
-from llamacore.files.families import FAMILIES
-from llamacore.files.mixes import EMBEDDINGS, choose_formats, file_type, head_of, is_matrix
-from llamacore.files.weights import Weight
+from llamacore.conversion.families import FAMILIES
+from llamacore.conversion.weights import Weight
+from llamacore.formats.writer import Tensor, write_gguf
+from llamacore.quantizing.mixes import EMBEDDINGS, choose_formats, file_type, head_of, is_matrix
 
 
 def _config(kind: str, vocab: int, layers: int, width: int, inner: int, heads: int, **more: object) -> dict:

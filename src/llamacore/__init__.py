@@ -33,13 +33,12 @@ if TYPE_CHECKING:
         Usage,
     )
     from llamacore.context import Context
-    from llamacore.files.convert import convert
-    from llamacore.files.quantization import quantize
     from llamacore.lora import Lora
     from llamacore.many import Request
     from llamacore.measure.importance import imatrix
     from llamacore.measure.quality import Perplexity, perplexity
     from llamacore.model import Model
+    from llamacore.prepare import convert, quantize
     from llamacore.runtime.devices import Device, devices, self_test
     from llamacore.runtime.placement import Placement
     from llamacore.sampler import Sampler, SamplerState
@@ -61,13 +60,12 @@ else:
             "Usage",
         ],
         "context": ["Context"],
-        "files.convert": ["convert"],
-        "files.quantization": ["quantize"],
         "lora": ["Lora"],
         "many": ["Request"],
         "measure.importance": ["imatrix"],
         "measure.quality": ["Perplexity", "perplexity"],
         "model": ["Model"],
+        "prepare": ["convert", "quantize"],
         "runtime.placement": ["Placement"],
         "runtime.devices": ["Device", "devices", "self_test"],
         "sampler": ["Sampler", "SamplerState"],

@@ -10,7 +10,7 @@ import numpy as np
 
 from llamacore.arguments import DefaultInt, integer, one_of, require_generator, token_ids, user_path
 from llamacore.completion import Completion
-from llamacore.files.atomic import check_target
+from llamacore.formats.atomic import check_target
 from llamacore.runtime import saved
 from llamacore.runtime.request import CheckedRequest, Prompt, Tokens
 from llamacore.runtime.state import Shape, State, cache_types

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from llamacore import _core
-from llamacore.runtime.devices import Choice
+from llamacore.runtime.devices import DeviceChoice
 from llamacore.runtime.resources import instruction_set, thread_count
 
 if TYPE_CHECKING:
@@ -47,7 +47,7 @@ def matmul(x: ArrayLike, raw: NDArray[Any], format: str, *, device: str = "cpu")
     For a quantized format, the CPU first rounds each block of `x` to 8 bits (16 for Q8_0 on x86).
     A GPU may round it to 8 bits or to float16.
     """
-    unit = Choice(device, None, thread_count(None)).gpu or _cpu()
+    unit = DeviceChoice(device, None, thread_count(None)).gpu or _cpu()
     return unit.matmul(_as_floats(x, "tokens"), _as_bytes(raw, format), format)
 
 

@@ -21,13 +21,11 @@ from llamacore.chat import Chat
 from llamacore.completion import Completion
 from llamacore.context import KEEP
 from llamacore.errors import LlamacoreError, OutOfMemoryError, UnsupportedModelError
-from llamacore.files.identity import fingerprint
-from llamacore.files.location import locate
-from llamacore.files.source import resolve
+from llamacore.formats.fingerprint import fingerprint
 from llamacore.lora import Lora
 from llamacore.progress import Progress, report
 from llamacore.runtime.adapters import Adapters
-from llamacore.runtime.devices import Choice
+from llamacore.runtime.devices import DeviceChoice
 from llamacore.runtime.engine import Engine
 from llamacore.runtime.placement import Placement
 from llamacore.runtime.prefixes import Prefixes
@@ -37,6 +35,8 @@ from llamacore.runtime.resources import available_memory, instruction_set, threa
 from llamacore.runtime.scheduler import Scheduler
 from llamacore.runtime.state import Shape, State, cache_types
 from llamacore.sampler import recommended_settings
+from llamacore.sources.location import locate
+from llamacore.sources.resolve import resolve
 from llamacore.stream import AsyncStream, Stream
 from llamacore.text.messages import Message
 from llamacore.text.replies.tools import Tools
@@ -81,7 +81,7 @@ class Model:
             name: value for name, value in locals().items() if name not in ("self", "source", "progress")
         }
         self._threads = thread_count(threads)
-        choice = Choice(device, gpu_layers, self._threads)
+        choice = DeviceChoice(device, gpu_layers, self._threads)
         self._isa = instruction_set()
         one_of("weights", weights, ("auto", "packed", "mapped"))
         self._cache_types = cache_types(cache_type)
@@ -127,7 +127,7 @@ class Model:
     def _load(
         self,
         file: _core.Gguf,
-        choice: Choice,
+        choice: DeviceChoice,
         weights: str,
         lock: bool,
         cache_bytes: int | None,

@@ -199,7 +199,7 @@ def test_importing_is_light_and_silent(tiny_file):
 def test_public_names_are_listed_at_once_and_load_on_first_use(tiny_file):
     code = """
         print(set(llamacore.__all__) - set(dir(llamacore)), "llamacore.model" in sys.modules)
-        print(llamacore.Model.__module__, "llamacore.files.quantization" in sys.modules)
+        print(llamacore.Model.__module__, "llamacore.prepare" in sys.modules)
         print(llamacore.kernels.__name__, hasattr(llamacore, "Modle"))
         """
     assert script(code, tiny_file) == "set() False\nllamacore.model False\nllamacore.kernels False\n"

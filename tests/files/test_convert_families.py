@@ -26,7 +26,7 @@ from safetensors.numpy import save_file
 from tiny_checkpoint import converted, edit, edit_weights, read_formats, read_keys, read_tensors
 
 from llamacore import ModelFileError, Tokenizer, UnsupportedModelError, convert
-from llamacore.files.importance_file import write_importance
+from llamacore.quantizing.imatrix import write_importance
 
 WITH_GELU = ("falcon", "gemma", "gpt2", "mpt", "bloom", "bert", "roberta", "xlm")
 

@@ -11,7 +11,7 @@ from tiny_checkpoint import CONFIG, converted, edit, edit_weights, make_checkpoi
 
 from llamacore import kernels
 from llamacore.errors import ModelFileError, UnsupportedModelError
-from llamacore.files.convert import convert
+from llamacore.prepare import convert
 
 UP = "model.layers.1.mlp.up_proj.weight"
 ORIGINAL = {"original_max_position_embeddings": 64}

@@ -10,8 +10,8 @@ from tiny_checkpoint import converted, make_checkpoint, read_formats
 
 import llamacore
 from llamacore import Context, Model
-from llamacore.files.importance_file import write_importance
-from llamacore.files.mixes import MIXES, file_type
+from llamacore.quantizing.imatrix import write_importance
+from llamacore.quantizing.mixes import MIXES, file_type
 
 llama_cpp = pytest.importorskip("llama_cpp")
 

@@ -8,9 +8,9 @@ from tiny_checkpoint import converted, make_checkpoint, read_formats, read_keys,
 from tiny_model import TinyModel
 
 from llamacore import Model, ModelFileError, UnsupportedModelError, kernels, quantize
-from llamacore.files.container import write_gguf
-from llamacore.files.importance_file import write_importance
-from llamacore.files.reader import read_model
+from llamacore.formats.reader import read_model
+from llamacore.formats.writer import write_gguf
+from llamacore.quantizing.imatrix import write_importance
 
 UP, DOWN = "blk.1.ffn_up.weight", "blk.1.ffn_down.weight"
 

@@ -14,8 +14,8 @@ from huggingface_hub import constants
 from tiny_checkpoint import make_checkpoint, read_keys
 
 from llamacore.errors import LlamacoreError, UnsupportedModelError
-from llamacore.files.convert import convert
-from llamacore.files.source import resolve
+from llamacore.prepare import convert
+from llamacore.sources.resolve import resolve
 
 AWAY = None  # in place of a status: hang up without an answer
 PARTS = [f"Q8_0/m-Q8_0-0000{n}-of-00003.gguf" for n in (1, 2, 3)]

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 from tiny_checkpoint import edit, edit_weights, make_checkpoint, read_keys, read_tensors
 
-from llamacore.files.location import HubSource, locate
-from llamacore.files.source import resolve
+from llamacore.sources.location import HubSource, locate
+from llamacore.sources.resolve import resolve
 
 
 @pytest.fixture(autouse=True)
@@ -100,7 +100,7 @@ def test_the_default_cache_is_the_platform_s(folder, tmp_path, monkeypatch):
 def test_of_two_processes_one_converts(folder):
     script = """
 import sys, time
-from llamacore.files.source import resolve
+from llamacore.sources.resolve import resolve
 def slowly(done, total):
     if done == 0:
         print("converting")
@@ -121,8 +121,7 @@ def test_a_version_1_cache_opens_with_no_network_and_no_heavy_imports(folder, tm
     sources = ["org/repo", folder, resolve(folder)]
     script = """
 import sys
-import llamacore.files.convert
-from llamacore.files.source import resolve
+from llamacore.sources.resolve import resolve
 print(*[resolve(source).name for source in sys.argv[1:]])
 print(*{"filelock", "gguf", "huggingface_hub", "safetensors", "tqdm"} & set(sys.modules))
 """

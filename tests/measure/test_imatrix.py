@@ -10,7 +10,7 @@ from tiny_checkpoint import converted, make_checkpoint, read_formats, read_keys,
 from tiny_model import TinyModel
 
 from llamacore import Model, ModelFileError, imatrix, perplexity, quantize
-from llamacore.files.importance_file import ImportanceFile
+from llamacore.quantizing.imatrix import ImportanceFile
 
 TEXT = "".join(map(chr, np.random.default_rng(0).integers(97, 123, 200)))
 

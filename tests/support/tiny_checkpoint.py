@@ -9,7 +9,7 @@ import numpy as np
 from safetensors.numpy import load_file, save_file
 
 from llamacore import _core
-from llamacore.files.convert import convert
+from llamacore.prepare import convert
 
 CONFIG = {
     "model_type": "llama",

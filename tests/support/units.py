@@ -9,7 +9,7 @@ import metal_double
 from emulated import PROCESSORS, Emulated
 
 from llamacore import Device, _core
-from llamacore.files.cache import programs_folder
+from llamacore.cache_root import programs_folder
 
 # Each one's device, and whether it may use that device's own instructions. NVIDIA's round inputs to 8 bits or
 # float16, and all others compute in float32.

@@ -8,9 +8,9 @@ import pytest
 from gguf import TokenType
 from gguf.vocab import bytes_to_unicode
 
-from llamacore.files import container
-from llamacore.files.folder import read_json
-from llamacore.files.tokenizer_keys import add_tokenizer
+from llamacore.conversion.folder import read_json
+from llamacore.conversion.tokenizer_keys import add_tokenizer
+from llamacore.formats import writer
 from llamacore.tokenizer import Tokenizer
 
 DATA = Path(__file__).resolve().parents[3] / "shared" / "data"
@@ -111,7 +111,7 @@ def convert_vocabulary(folder, out, name="model"):
     header.add_name(name)
     config, generation = read_json(folder / "config.json"), read_json(folder / "generation_config.json")
     add_tokenizer(header, folder, config["vocab_size"], config, generation)
-    container.write_gguf(out, header.kv_data[0], [])
+    writer.write_gguf(out, header.kv_data[0], [])
     return out
 
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from llamacore import Device, DeviceError, Tokenizer, _core, devices, self_test, system_info
 from llamacore.cli import flags
-from llamacore.files.source import resolve
+from llamacore.sources.resolve import resolve
 
 _SHOWN_CHARACTERS = 80
 

@@ -5,7 +5,7 @@ from argparse import ArgumentParser, Namespace
 from typing import Any
 
 from llamacore import Model
-from llamacore.files.text_file import read_text
+from llamacore.formats.text_file import read_text
 
 SOURCE_HELP = "a GGUF file, a checkpoint folder, or a Hub id"
 REVISION_HELP = "a branch, tag or commit on the Hub"

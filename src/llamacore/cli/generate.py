@@ -10,7 +10,7 @@ from typing import Any
 
 from llamacore import Chat, Completion, Context, ContextOverflowError, Lora, Reasoning, Sampler, Stream, Text
 from llamacore.cli import flags
-from llamacore.files.text_file import read_lines, read_text
+from llamacore.formats.text_file import read_lines, read_text
 
 _ENDLESS = 2**31 - 1
 _SAMPLER_FLAGS = {

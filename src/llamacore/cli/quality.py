@@ -7,7 +7,7 @@ from typing import Any
 import llamacore
 from llamacore.arguments import user_path
 from llamacore.cli import flags
-from llamacore.files.text_file import read_text
+from llamacore.formats.text_file import read_text
 
 
 def imatrix(args: Namespace) -> None:

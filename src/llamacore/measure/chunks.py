@@ -11,7 +11,7 @@ import numpy as np
 
 from llamacore import _core
 from llamacore.arguments import integer, require_generator, user_path
-from llamacore.files.text_file import read_text
+from llamacore.formats.text_file import read_text
 from llamacore.model import Model
 from llamacore.runtime.state import Shape, State
 

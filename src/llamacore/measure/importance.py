@@ -25,9 +25,9 @@ def imatrix(
     `quantize` and llama.cpp both read the result.
     """
     # Imported here so that `import llamacore` does not pay for gguf.
-    from llamacore.files.atomic import check_target
-    from llamacore.files.importance_file import write_importance
-    from llamacore.files.mixes import setting
+    from llamacore.formats.atomic import check_target
+    from llamacore.quantizing.imatrix import write_importance
+    from llamacore.quantizing.mixes import setting
 
     pieces = cut(model, text, context, chunks)
     target, file = user_path(out), None if isinstance(text, str) else user_path(text)

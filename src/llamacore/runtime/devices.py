@@ -49,7 +49,7 @@ def self_test(device: str) -> list[tuple[str, str | None]]:
     """
     if device in ("auto", "cpu"):
         raise ValueError(f"name a device from devices(), such as 'metal' or 'opencl:0', not {device!r}")
-    gpu = Choice(device, None, thread_count(None)).gpu
+    gpu = DeviceChoice(device, None, thread_count(None)).gpu
     assert gpu is not None
     return [(what, fault or None) for what, fault in gpu.check_all()]
 
@@ -74,7 +74,7 @@ def _setting(name: str, choices: tuple[str, ...]) -> str:
     return one_of(name, os.environ.get(name) or "auto", ("auto", *choices))
 
 
-class Choice:
+class DeviceChoice:
     """The outcome of a `device` argument: a `gpu` or None. `auto` tries Metal, OpenCL and then the CPU."""
 
     def __init__(self, device: str, layers: int | None, threads: int) -> None:
@@ -153,7 +153,7 @@ class Choice:
                 self._failed(str(error))
 
     def _open(self, backend: str) -> _core.Gpu:
-        from llamacore.files.cache import programs_folder
+        from llamacore.cache_root import programs_folder
 
         found, index = _devices_of(backend), int(self._name.partition(":")[2] or 0)
         if index >= len(found):

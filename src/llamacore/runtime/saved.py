@@ -16,7 +16,7 @@ import numpy as np
 from llamacore._core import PAGE_TOKENS
 from llamacore.arguments import integer, one_of, token_ids
 from llamacore.errors import ModelFileError, UnsupportedModelError
-from llamacore.files.atomic import replacing
+from llamacore.formats.atomic import replacing
 from llamacore.runtime.state import Shape, State, cache_types
 
 if TYPE_CHECKING:

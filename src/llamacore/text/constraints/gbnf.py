@@ -17,7 +17,7 @@ class Series(NamedTuple):
     parts: tuple[Node, ...]
 
 
-class Choice(NamedTuple):
+class Alternatives(NamedTuple):
     parts: tuple[Node, ...]
 
 
@@ -27,7 +27,7 @@ class Repeat(NamedTuple):
     most: int | None
 
 
-Node: TypeAlias = "Characters | Series | Choice | Repeat | str"  # a str names a rule
+Node: TypeAlias = "Characters | Series | Alternatives | Repeat | str"  # a str names a rule
 
 _HEAD = re.compile(r"^[ \t]*([\w-]+)[ \t]*::=", re.MULTILINE)
 _SPACE = re.compile(r"(?:\s|#.*)*")
@@ -71,7 +71,7 @@ class _Parser:
         parts = [self._series()]
         while self._take("|"):
             parts.append(self._series())
-        return parts[0] if len(parts) == 1 else Choice(tuple(parts))
+        return parts[0] if len(parts) == 1 else Alternatives(tuple(parts))
 
     def _series(self) -> Node:
         parts = []
@@ -145,7 +145,7 @@ def _endless(rules: dict[str, Node]) -> list[str]:
             return node not in left
         if isinstance(node, Repeat):
             return node.least == 0 or ends(node.part)
-        return isinstance(node, Characters) or (any if isinstance(node, Choice) else all)(
+        return isinstance(node, Characters) or (any if isinstance(node, Alternatives) else all)(
             map(ends, node.parts)
         )
 

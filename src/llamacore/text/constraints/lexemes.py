@@ -10,7 +10,7 @@ from functools import cache, reduce
 from operator import or_
 
 from llamacore.text.constraints import gbnf
-from llamacore.text.constraints.gbnf import Characters, Choice, Node, Repeat, Series
+from llamacore.text.constraints.gbnf import Alternatives, Characters, Node, Repeat, Series
 from llamacore.text.constraints.lark import either, literal
 
 # A set of characters has a bit for each of ASCII, one for all the others, and one for the empty text.
@@ -57,7 +57,7 @@ class _Writer:
             return ~bits & (_BEYOND_ASCII - 1) | _BEYOND_ASCII if node.negated else bits
         if isinstance(node, Repeat):
             return self._first(node.part) | (_EMPTY if node.least == 0 else 0)
-        if isinstance(node, Choice):
+        if isinstance(node, Alternatives):
             return reduce(or_, map(self._first, node.parts))
         return reduce(lambda after, part: self._before(part, after), reversed(node.parts), _EMPTY)
 
@@ -83,7 +83,7 @@ class _Writer:
             return True
         if isinstance(node, Repeat):
             return node.least == node.most and self._ends_itself(node.part)
-        firsts = [self._first(part) for part in node.parts] if isinstance(node, Choice) else [0]
+        firsts = [self._first(part) for part in node.parts] if isinstance(node, Alternatives) else [0]
         distinct = sum(firsts) == reduce(or_, firsts) < _EMPTY
         return distinct and all(map(self._ends_itself, node.parts))
 
@@ -100,7 +100,7 @@ class _Writer:
             return f"r{self._numbers[node]}"
         if isinstance(node, Characters):
             return _regex(node)
-        if isinstance(node, Choice):
+        if isinstance(node, Alternatives):
             starts = [self._before(part, after) & ~_CONTESTED for part in node.parts]
             after |= _CONTESTED if sum(starts) != reduce(or_, starts) else 0
             return either(self._production(part, after) for part in node.parts)
@@ -130,7 +130,7 @@ class _Writer:
             return _regex(node)
         if isinstance(node, Repeat):
             return _repeated(self._lexeme(node.part), node)
-        if isinstance(node, Choice):
+        if isinstance(node, Alternatives):
             return either(map(self._lexeme, node.parts))
         letters = [_letter(part) for part in node.parts]
         return literal("".join(letters)) if all(letters) else " ".join(map(self._lexeme, node.parts))

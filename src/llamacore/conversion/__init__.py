@@ -1,0 +1,1 @@
+"""Converting a Hugging Face checkpoint to a GGUF file."""

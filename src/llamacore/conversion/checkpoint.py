@@ -1,0 +1,102 @@
+"""From a checkpoint folder to a GGUF file: the part that all model families share."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import gguf
+
+from llamacore.conversion.embedding_keys import add_pooling
+from llamacore.conversion.families import FAMILIES, Family
+from llamacore.conversion.folder import (
+    CONFIG,
+    GENERATION,
+    Json,
+    count,
+    names_in,
+    number,
+    parsing,
+    read_json,
+    require_checkpoint,
+)
+from llamacore.conversion.tokenizer_keys import add_tokenizer
+from llamacore.conversion.vocabulary import read_vocabulary
+from llamacore.conversion.weights import Weights
+from llamacore.errors import UnsupportedModelError
+from llamacore.formats.writer import Tensor
+from llamacore.progress import Progress
+from llamacore.quantizing.encoder import write_model
+from llamacore.quantizing.recipe import Recipe
+
+
+def check_convertible(folder: Path) -> None:
+    """Raise what can be known without the weights, so that they are not downloaded in vain."""
+    _family(folder)
+    read_vocabulary(folder)
+
+
+def convert_folder(folder: Path, name: str, out: Path, recipe: Recipe, progress: Progress) -> None:
+    """Write the checkpoint in `folder` to `out`, as the model `name`."""
+    require_checkpoint(names_in(folder), folder)
+    family = _family(folder)
+    weights = Weights(folder)
+    tensors = family.tensors(weights)
+    if weights.unused:
+        raise UnsupportedModelError(
+            f"{folder} has tensors that the {family.header.arch} architecture has no place for: "
+            f"{min(weights.unused)} ({len(weights.unused)} in all)"
+        )
+    family.header.add_type("model")
+    family.header.add_name(name)
+    generation = read_json(folder / GENERATION)
+    with parsing(folder / GENERATION):
+        _add_sampling(family.header, generation)
+    add_tokenizer(family.header, folder, family.vocab_size, family.config, generation)
+    # Weights that were trained in a format would only grow or lose in another. F32 alone decodes them.
+    if recipe.mix == "F32":
+        tensors = list(map(_decoded, tensors))
+    kept = {tensor.name for tensor in tensors if tensor.format != "F32"}
+    write_model(out, family.header.kv_data[0], tensors, recipe, progress, kept)
+
+
+def _decoded(tensor: Tensor) -> Tensor:
+    kind = gguf.GGMLQuantizationType[tensor.format]
+    return replace(tensor, format="F32", chunks=lambda: (gguf.dequantize(r, kind) for r in tensor.chunks()))
+
+
+def _family(folder: Path) -> Family:
+    config = read_json(folder / CONFIG)
+    with parsing(folder / CONFIG):
+        if config["model_type"] not in FAMILIES:
+            raise UnsupportedModelError(
+                f"{folder / CONFIG} has the model_type {config['model_type']!r}, and llamacore converts "
+                f"only {', '.join(FAMILIES)}"
+            )
+        kind = FAMILIES[config["model_type"]]
+        quantization = config.get("quantization_config")
+        if quantization and (kind.quantization is None or quantization["quant_method"] != kind.quantization):
+            raise UnsupportedModelError(
+                f"{folder / CONFIG} has a quantization_config; use the model's F32, F16 or BF16 checkpoint"
+            )
+        family = kind(_text_config(config))
+    add_pooling(family.header, folder)
+    return family
+
+
+def _text_config(config: Json) -> Json:
+    """Of a multimodal checkpoint, the text model's settings and those of the whole that concern it."""
+    if "text_config" not in config:
+        return config
+    shared = ("tie_word_embeddings", "bos_token_id", "eos_token_id", "pad_token_id")
+    return dict(config["text_config"]) | {key: config[key] for key in shared if config.get(key) is not None}
+
+
+def _add_sampling(header: gguf.GGUFWriter, generation: Json) -> None:
+    if generation.get("repetition_penalty") is not None:
+        header.add_sampling_penalty_repeat(number(generation, "repetition_penalty"))
+    if generation.get("do_sample") is False:  # transformers then ignores the rest
+        return
+    if generation.get("top_k") is not None:
+        header.add_sampling_top_k(0 if generation["top_k"] in (0, -1) else count(generation, "top_k"))
+    for source, target in (("temperature", "temp"), ("top_p", "top_p"), ("min_p", "min_p")):
+        if generation.get(source) is not None:
+            header.add_float32(f"general.sampling.{target}", number(generation, source))

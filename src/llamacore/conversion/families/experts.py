@@ -1,0 +1,55 @@
+"""A mixture of experts, whose matrices GGUF stacks as `[expert, out, in]`."""
+
+from collections.abc import Sequence
+from itertools import chain
+
+from llamacore.conversion.families.family import Family
+from llamacore.conversion.families.scope import Scope
+from llamacore.conversion.folder import count
+from llamacore.conversion.weights import Weight
+from llamacore.formats.writer import Tensor
+
+# transformers writes the number of experts under either name.
+EXPERT_ALIASES = {"num_local_experts": "num_experts"}
+
+
+class Experts:
+    """Gives the family its keys. `used` and `inner` are the config's names for those numbers."""
+
+    def __init__(self, family: Family, inner: str, used: str = "num_experts_per_tok") -> None:
+        self.count = count(family.config, "num_experts")
+        self.inner = count(family.config, inner)
+        self._width = family.width
+        if count(family.config, used) > self.count:
+            raise ValueError(f"{used} is above the number of experts, {self.count}")
+        family.keys |= {
+            "expert_count": self.count,
+            "expert_used_count": count(family.config, used),
+            "expert_feed_forward_length": self.inner,
+        }
+
+    def router(self, at: Scope, name: str, *, bias: bool = False) -> None:
+        at.copy(name, "ffn_gate_inp", self.count, self._width, bias=bias)
+
+    def matrices(self, at: Scope, names: Sequence[str] = ("gate_proj", "up_proj", "down_proj")) -> None:
+        """From two stacks, as transformers holds them, or from each expert's three `names`."""
+        inner, width = self.inner, self._width
+        if "experts.gate_up_proj" in at:
+            both = at.take("experts.gate_up_proj", self.count, 2 * inner, width)
+            at.put("ffn_gate_exps.weight", both.view(lambda stack: stack[:, :inner]))
+            at.put("ffn_up_exps.weight", both.view(lambda stack: stack[:, inner:]))
+            at.put("ffn_down_exps.weight", at.take("experts.down_proj", self.count, width, inner))
+            return
+        for old, new in zip(names, ("gate", "up", "down"), strict=True):
+            shape = (width, inner) if new == "down" else (inner, width)
+            parts = [at.take(f"experts.{index}.{old}.weight", *shape) for index in range(self.count)]
+            at.tensors.append(_stacked(f"{at.new}ffn_{new}_exps.weight", parts, shape))
+
+
+def _stacked(name: str, parts: Sequence[Weight], shape: tuple[int, int]) -> Tensor:
+    return Tensor(
+        name,
+        (len(parts), *shape),
+        lambda: chain.from_iterable(part.chunks() for part in parts),
+        f"{parts[0].origin}, or the same of another expert,",
+    )

@@ -1,0 +1,56 @@
+"""Llama, and the models that share its architecture: SmolLM, Mistral and Mixtral."""
+
+from llamacore.conversion.families.decoder import SILU, Decoder
+from llamacore.conversion.families.experts import EXPERT_ALIASES, Experts
+from llamacore.conversion.families.rope import add_rope, rope_of
+from llamacore.conversion.families.scope import Scope
+
+
+class Llama(Decoder):
+    arch = "llama"
+    defaults = {"max_position_embeddings": 2048}
+    only = SILU | {"rope_interleaved": (False,)}
+
+    def positions(self) -> None:
+        add_rope(self, rope_of(self.config), self.head_size, ("linear", "yarn", "llama3"))
+
+    def attention(self, at: Scope, index: int) -> None:
+        bias, size = self.qkv_bias, self.head_size
+        for name, heads in (("q", self.heads), ("k", self.kv_heads)):
+            # Within a head, transformers rotates row j with j + size / 2, and GGUF row 2j with 2j + 1.
+            halves = at.rows(f"self_attn.{name}_proj", heads * size, self.width).reshape(heads, 2, -1)
+            order = halves.swapaxes(1, 2).ravel()
+            at.copy(f"self_attn.{name}_proj", f"attn_{name}", len(order), self.width, bias=bias, order=order)
+        at.copy("self_attn.v_proj", "attn_v", self.kv_heads * size, self.width, bias=bias)
+        self.attention_output(at)
+
+    def feed_forward(self, at: Scope, index: int) -> None:
+        self.gated(at.within("mlp."), self.inner, bias=bool(self.config.get("mlp_bias")))
+
+
+class Mistral(Llama):
+    defaults = {"max_position_embeddings": 131072, "num_key_value_heads": 8, "sliding_window": 4096}
+
+    def describe(self) -> None:
+        super().describe()
+        self.end_at_window()
+
+
+class Mixtral(Mistral):
+    defaults = Mistral.defaults | {
+        "sliding_window": None,
+        "rms_norm_eps": 1e-5,
+        "rope_theta": 1e6,
+        "num_experts": 8,
+        "num_experts_per_tok": 2,
+    }
+    aliases = EXPERT_ALIASES
+
+    def describe(self) -> None:
+        super().describe()
+        self.experts = Experts(self, "intermediate_size")
+
+    def feed_forward(self, at: Scope, index: int) -> None:
+        at = at.within("mlp." if "mlp.gate.weight" in at else "block_sparse_moe.")
+        self.experts.router(at, "gate")
+        self.experts.matrices(at, ("w1", "w3", "w2"))

@@ -1,0 +1,53 @@
+"""Qwen 2, 2.5 and 3."""
+
+from llamacore.conversion.families.decoder import SILU, Decoder
+from llamacore.conversion.families.experts import EXPERT_ALIASES, Experts
+from llamacore.conversion.families.scope import Scope
+
+
+class _Qwen(Decoder):
+    defaults = {"max_position_embeddings": 32768, "num_key_value_heads": 32, "sliding_window": 4096}
+
+    def describe(self) -> None:
+        super().describe()
+        if self.config.get("use_sliding_window") and self.slides():
+            self.end_at_window()
+
+    def slides(self) -> bool:
+        if self.config.get("layer_types"):
+            return "sliding_attention" in self.config["layer_types"]
+        return bool(self.config.get("max_window_layers", 28) < self.layers)
+
+
+class Qwen2(_Qwen):
+    arch = "qwen2"
+    only = SILU
+
+    def describe(self) -> None:
+        self.require(self.config, "head_dim", self.width // self.heads)
+        super().describe()
+        self.qkv_bias, self.output_bias = True, False  # whatever the config says
+
+
+class Qwen3(_Qwen):
+    arch = "qwen3"
+    defaults = _Qwen.defaults | {"head_dim": 128}
+    head_norms = True
+
+
+class Qwen3Moe(Qwen3):
+    arch = "qwen3moe"
+    defaults = _Qwen.defaults | {"num_key_value_heads": 4, "num_experts_per_tok": 8, "norm_topk_prob": False}
+    aliases = EXPERT_ALIASES
+    only = Qwen3.only | {"norm_topk_prob": (True,), "decoder_sparse_step": (1,), "mlp_only_layers": ([],)}
+
+    def describe(self) -> None:
+        super().describe()
+        self.experts = Experts(self, "moe_intermediate_size")
+
+    def slides(self) -> bool:
+        return True
+
+    def feed_forward(self, at: Scope, index: int) -> None:
+        self.experts.router(at, "mlp.gate")
+        self.experts.matrices(at.within("mlp."))

@@ -1,1 +1,0 @@
-"""Getting a model: local files, the Hub, conversion and the cache."""

@@ -1,0 +1,97 @@
+"""Making GGUF files: converting a checkpoint, and quantizing a model."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+
+from llamacore.arguments import user_path
+from llamacore.errors import ModelFileError
+from llamacore.formats.atomic import check_target
+from llamacore.progress import Progress
+from llamacore.sources.location import locate
+from llamacore.sources.resolve import resolve
+
+
+def convert(
+    source: str | os.PathLike[str],
+    out: str | os.PathLike[str],
+    *,
+    quantize: str = "F16",
+    revision: str | None = None,
+    imatrix: str | os.PathLike[str] | None = None,
+    overrides: Mapping[str, str] | None = None,
+    threads: int | None = None,
+    progress: Progress = None,
+) -> Path:
+    """Convert a safetensors checkpoint, a folder or a Hub id, to the GGUF file `out`, and return its path.
+
+    `quantize` is a mix, such as "Q4_K_M" or "BF16". `imatrix` and `overrides` are as in `llamacore.quantize`.
+    The file appears whole or not at all.
+    """
+    # Imported here so that `from llamacore import *` does not pay for gguf and safetensors.
+    from llamacore.conversion.checkpoint import convert_folder
+    from llamacore.quantizing.recipe import Recipe
+
+    recipe = Recipe(quantize, imatrix, overrides, threads)
+    target = user_path(out)
+    check_target(target, recipe.imatrix.path if recipe.imatrix else None)
+    place = locate(source, revision)
+    if isinstance(place, Path) and place.is_dir():
+        folder, name = place, place.resolve().name
+    elif isinstance(place, Path) or place.names_file:
+        raise ValueError(f"convert takes a checkpoint's folder or org/repo, and {source} names a file")
+    else:
+        from llamacore.sources.hub import Repository, download_checkpoint
+
+        folder = download_checkpoint(Repository(place.repo, place.revision), progress)
+        name = place.model_name
+    convert_folder(folder, name, target, recipe, progress)
+    return target
+
+
+def quantize(
+    source: str | os.PathLike[str],
+    out: str | os.PathLike[str],
+    mix: str,
+    *,
+    imatrix: str | os.PathLike[str] | None = None,
+    overrides: Mapping[str, str] | None = None,
+    requantize: bool = False,
+    threads: int | None = None,
+    progress: Progress = None,
+) -> Path:
+    """Write the GGUF model `source` to `out` in a mix such as "Q4_K_M", and return its path.
+
+    `imatrix` is a file of importance, from `llamacore.imatrix` or llama.cpp. `overrides` maps regular
+    expressions to types, as in `{"attn_v": "Q8_0"}`; a matrix gets the first that is found in its name.
+    A source that is already quantized needs `requantize=True`. The file appears whole or not at all.
+    """
+    from llamacore.formats.reader import read_model
+    from llamacore.quantizing.encoder import write_model
+    from llamacore.quantizing.mixes import FLOATS, is_matrix
+    from llamacore.quantizing.recipe import Recipe
+
+    recipe = Recipe(mix, imatrix, overrides, threads)
+    target = user_path(out)
+    check_target(target)
+    place = locate(source, None)
+    if place.is_dir() if isinstance(place, Path) else not place.names_file:
+        raise ValueError(
+            f"quantize takes a GGUF file, and {source} names none; for a checkpoint, use convert"
+        )
+    path = resolve(source, progress=progress)
+    check_target(target, path, recipe.imatrix.path if recipe.imatrix else None)
+
+    keys, tensors = read_model(path)
+    matrices = list(filter(is_matrix, tensors))
+    if not matrices:
+        raise ModelFileError(f"{path} has no weight matrices; it may be a vocabulary, a LoRA or an imatrix")
+    rounded = next((tensor for tensor in matrices if tensor.format not in (*FLOATS, "F64")), None)
+    if rounded and not requantize:
+        raise ValueError(
+            f"{path} is already quantized ({rounded.name} is {rounded.format}), and rounding twice loses "
+            "quality; start from an F16 or BF16 file, or pass requantize=True (--allow-requantize)"
+        )
+    kept = {key: value for key, value in keys.items() if not key.startswith(("split.", "quantize.imatrix."))}
+    write_model(target, kept, tensors, recipe, progress)
+    return target

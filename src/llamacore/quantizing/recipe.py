@@ -1,0 +1,90 @@
+"""What a user asks of a model file: a mix, exceptions to it, and an imatrix."""
+
+import os
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from llamacore import _core
+from llamacore.arguments import user_path
+from llamacore.formats.writer import Tensor
+from llamacore.quantizing.imatrix import ImportanceFile
+from llamacore.quantizing.mixes import (
+    FLOATS,
+    FORMATS,
+    HEAD,
+    choose_formats,
+    find_mix,
+    fits,
+    head_of,
+    is_matrix,
+)
+from llamacore.runtime.resources import instruction_set, thread_count
+
+
+class Recipe:
+    """Checks all that it can without the model, so that a mistake costs no download."""
+
+    def __init__(
+        self,
+        mix: str,
+        imatrix: str | os.PathLike[str] | None = None,
+        overrides: Mapping[str, str] | None = None,
+        threads: int | None = None,
+    ) -> None:
+        self.mix = find_mix(mix)
+        if overrides is not None and not isinstance(overrides, Mapping):
+            raise TypeError(f"overrides must be a mapping such as {{'attn_v': 'Q8_0'}}, not {overrides!r}")
+        self._overrides = [_override(*item) for item in (overrides or {}).items()]
+        self._threads = thread_count(threads)
+        self.imatrix = None if imatrix is None else ImportanceFile(user_path(imatrix))
+
+    def cpu(self) -> _core.Cpu:
+        return _core.Cpu(instruction_set(), self._threads)
+
+    def formats(self, keys: Mapping[str, Any], tensors: Sequence[Tensor]) -> dict[str, str]:
+        """The format of each matrix, by name."""
+        matrices = list(filter(is_matrix, tensors))
+        formats = choose_formats(self.mix, keys, matrices, calibrated=self.imatrix is not None)
+        formats |= self._overridden(matrices)
+        if self.imatrix and set(formats.values()) <= set(FLOATS):
+            raise ValueError(
+                f"An imatrix has no effect here, since {self.mix} quantizes no tensor; leave it out"
+            )
+        return formats
+
+    def _overridden(self, matrices: Sequence[Tensor]) -> dict[str, str]:
+        head = head_of(matrices)
+        formats: dict[str, str] = {}
+        for pattern, format in self._overrides:
+            matched = [
+                t for t in matrices if pattern.search(t.name) or (t.name == head and pattern.search(HEAD))
+            ]
+            free = [tensor for tensor in matched if tensor.name not in formats]
+            if not free:
+                fault = "only matrices that earlier overrides took" if matched else "no weight matrix"
+                raise ValueError(
+                    f"The override '{pattern.pattern}' matches {fault}; "
+                    "`llamacore inspect --tensors` lists a file's names"
+                )
+            for tensor in free:
+                if not fits(tensor, format):
+                    raise ValueError(
+                        f"The override '{pattern.pattern}' asks for {format}, but the rows of {tensor.name}, "
+                        f"of {tensor.shape[-1]} values, are not whole blocks of it; choose another type"
+                    )
+                formats[tensor.name] = format
+        return formats
+
+
+def _override(pattern: str, format: str) -> tuple[re.Pattern[str], str]:
+    if not isinstance(pattern, str) or not isinstance(format, str):
+        raise TypeError(f"An override is a pattern and a type, both strings, not {pattern!r}: {format!r}")
+    if format.upper() not in FORMATS:
+        raise ValueError(
+            f"The override '{pattern}' has the type {format!r}; choose one of {', '.join(FORMATS)}"
+        )
+    try:
+        return re.compile(pattern), format.upper()
+    except re.error as error:
+        raise ValueError(f"The override '{pattern}' is not a regular expression: {error}") from None

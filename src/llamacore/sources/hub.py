@@ -1,0 +1,131 @@
+"""Listing and downloading a repository on the Hugging Face Hub, into the Hub client's own cache."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+from huggingface_hub import constants, errors
+
+from llamacore.conversion.folder import DESCRIPTIONS, is_checkpoint, matching, require_checkpoint, shard_names
+from llamacore.errors import LlamacoreError
+from llamacore.progress import Progress, report
+
+_TIMEOUT_SECONDS = 30
+# The base class in the client's HTTP library, which differs between its versions.
+_HTTP_ERROR: type[Exception] = errors.HfHubHTTPError.__bases__[0]
+_FAILURES = (_HTTP_ERROR, ConnectionError, TimeoutError, errors.EntryNotFoundError, errors.HFValidationError)
+
+
+class Repository:
+    """The files of one revision. Where the Hub cannot be asked, those that were downloaded before."""
+
+    def __init__(self, name: str, revision: str) -> None:
+        self.name = name
+        self._revision = revision
+        self._folder: Path | None = None
+        self.unreachable: LlamacoreError | None = None  # why `files` may be incomplete
+        try:
+            with self._explaining():
+                info = huggingface_hub.HfApi().model_info(name, revision=revision, timeout=_TIMEOUT_SECONDS)
+            self.files = [sibling.rfilename for sibling in info.siblings or []]
+        except LlamacoreError as error:
+            self.unreachable = error
+            self.files = self._downloaded()
+            if not self.files:
+                raise
+
+    def download(self, files: Iterable[str], progress: Progress) -> Path:
+        """Fetch the files, and return the folder that holds the revision. Its name is the commit."""
+        for file in files:
+            with self._explaining(), ExitStack() as stack:
+                # By name and not by commit, since only then does the client note what the name stands for.
+                path = huggingface_hub.hf_hub_download(
+                    self.name,
+                    file,
+                    revision=self._revision,
+                    local_files_only=self.unreachable is not None,
+                    tqdm_class=_bar_class(progress, f"Downloading {file}", stack),
+                )
+            folder = Path(path).absolute().parents[file.count("/")]
+            if self._folder not in (None, folder):
+                raise LlamacoreError(f"{self.name} changed on the Hub during the download; try again")
+            self._folder = folder
+        assert self._folder is not None
+        return self._folder
+
+    def _downloaded(self) -> list[str]:
+        with suppress(errors.CacheNotFound):
+            for repo in huggingface_hub.scan_cache_dir(constants.HF_HUB_CACHE).repos:
+                if (repo.repo_type, repo.repo_id) == ("model", self.name):
+                    for cached in repo.revisions:
+                        if self._revision in (cached.commit_hash, *cached.refs):
+                            folder = cached.snapshot_path
+                            return [file.file_path.relative_to(folder).as_posix() for file in cached.files]
+        return []
+
+    @contextmanager
+    def _explaining(self) -> Iterator[None]:
+        try:
+            yield
+        except _FAILURES as error:
+            raise LlamacoreError(f"Cannot get {self.name} from the Hub: {self._cause(error)}") from error
+
+    def _cause(self, error: BaseException) -> str:
+        log_in = "log in with `hf auth login` or set HF_TOKEN"
+        match error:
+            case errors.LocalEntryNotFoundError() if error.__cause__:
+                return self._cause(error.__cause__)
+            case errors.GatedRepoError():
+                return f"it is gated; accept its terms on its page, then {log_in}"
+            case errors.RepositoryNotFoundError() | errors.HFValidationError():
+                return f"there is no such repository, or it is private; check the name, or {log_in}"
+            case errors.RevisionNotFoundError():
+                return f"it has no revision {self._revision!r}; give one of its branches, tags or commits"
+            case errors.OfflineModeIsEnabled():
+                return "it is not cached and HF_HUB_OFFLINE is set; unset that for the first download"
+            case errors.HfHubHTTPError():
+                status = error.response.status_code
+                way_out = f"check the name, or {log_in}" if status in (401, 403, 404) else "try again later"
+                return f"the server answered with status {status}; {way_out}"
+        detail = str(error).partition("\n")[0] or type(error).__name__
+        return f"it is not cached and the connection failed ({detail}); check the network and try again"
+
+
+def download_checkpoint(repository: Repository, progress: Progress) -> Path:
+    """Fetch just the files that conversion reads, the weights last and only if they can be converted."""
+    from llamacore.conversion.checkpoint import check_convertible
+
+    if repository.unreachable and not is_checkpoint(repository.files):
+        raise repository.unreachable
+    require_checkpoint(repository.files, repository.name)
+    folder = repository.download(matching(repository.files, DESCRIPTIONS), progress=False)
+    check_convertible(folder)
+    return repository.download(shard_names(folder, repository.files), progress)
+
+
+def _bar_class(progress: Progress, description: str, stack: ExitStack) -> Any:
+    """A stand-in for tqdm that routes one download to `report`, leaving the client's settings alone."""
+
+    class Bar:
+        def __init__(self, *, total: int | None = None, initial: int = 0, **_: object) -> None:
+            self.total, self.n = total, 0
+            self._advance = stack.enter_context(report(progress, total or 0, description, "B"))
+            self.update(initial)
+
+        def update(self, n: int) -> None:
+            if n:
+                self.n += n
+                self._advance(n)
+
+        def __enter__(self) -> "Bar":
+            return self
+
+        def _ignore(self, *_: object, **__: object) -> None:
+            pass
+
+        # With update_transfer, a Xet download uses this one bar in place of two.
+        __exit__ = close = refresh = set_postfix_str = update_transfer = set_transfer_postfix_str = _ignore
+
+    return Bar
