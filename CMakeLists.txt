@@ -24,7 +24,8 @@ add_compile_options(-Wall -Wextra -Wshadow -ffp-contract=off -fno-math-errno)
 
 find_package(Threads REQUIRED)
 
-file(GLOB engine_sources CONFIGURE_DEPENDS csrc/*/*.cpp opencl/*.cpp metal/*.cpp)
+file(GLOB_RECURSE engine_sources CONFIGURE_DEPENDS csrc/*.cpp opencl/*.cpp metal/*.cpp)
+list(FILTER engine_sources EXCLUDE REGEX "csrc/cpu/isa/[^/]*$")
 if(WIN32)
   list(FILTER engine_sources EXCLUDE REGEX "posix.cpp$")
 else()
