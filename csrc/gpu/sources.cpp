@@ -21,7 +21,7 @@ constexpr auto kFiles = std::to_array<SourceFile>({
 void append(std::string& out, std::string_view name, std::vector<std::string_view>& seen) {
   if (std::ranges::count(seen, name) != 0) return;
   seen.push_back(name);
-  const auto* const file = std::ranges::find(kFiles, name, &SourceFile::name);
+  const auto file = std::ranges::find(kFiles, name, &SourceFile::name);
   if (file == kFiles.end()) fail<std::logic_error>("there is no kernel source ", name);
   constexpr std::string_view kInclude = "#include \"";
   std::string_view rest = file->text;

@@ -177,8 +177,8 @@ std::string TileFormat::defines() const {
 std::span<const TileFormat> tile_formats() { return kFormats; }
 
 const TileFormat* tile_format(const Format& format) {
-  const auto* const found = std::ranges::find(kFormats, format.type(), &TileFormat::type);
-  return found != kFormats.end() ? found : nullptr;
+  const auto found = std::ranges::find(kFormats, format.type(), &TileFormat::type);
+  return found != kFormats.end() ? &*found : nullptr;
 }
 
 float pack_tiles(uint8_t* panel, const Format& format, const uint8_t* source, int rows, int cols) {
