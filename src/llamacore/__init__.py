@@ -33,14 +33,14 @@ if TYPE_CHECKING:
         Usage,
     )
     from llamacore.context import Context
+    from llamacore.hardware.devices import Device, devices, self_test
+    from llamacore.hardware.placement import Placement
     from llamacore.lora import Lora
     from llamacore.many import Request
     from llamacore.measure.importance import imatrix
     from llamacore.measure.quality import Perplexity, perplexity
     from llamacore.model import Model
     from llamacore.prepare import convert, quantize
-    from llamacore.runtime.devices import Device, devices, self_test
-    from llamacore.runtime.placement import Placement
     from llamacore.sampler import Sampler, SamplerState
     from llamacore.stream import AsyncStream, Stream
     from llamacore.system import system_info
@@ -66,8 +66,8 @@ else:
         "measure.quality": ["Perplexity", "perplexity"],
         "model": ["Model"],
         "prepare": ["convert", "quantize"],
-        "runtime.placement": ["Placement"],
-        "runtime.devices": ["Device", "devices", "self_test"],
+        "hardware.placement": ["Placement"],
+        "hardware.devices": ["Device", "devices", "self_test"],
         "sampler": ["Sampler", "SamplerState"],
         "stream": ["AsyncStream", "Stream"],
         "system": ["system_info"],

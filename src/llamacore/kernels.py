@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from llamacore import _core
-from llamacore.runtime.devices import DeviceChoice
-from llamacore.runtime.resources import instruction_set, thread_count
+from llamacore.hardware.devices import DeviceChoice
+from llamacore.hardware.resources import instruction_set, thread_count
 
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike, NDArray

@@ -22,16 +22,16 @@ from llamacore.completion import Completion
 from llamacore.context import KEEP
 from llamacore.errors import LlamacoreError, OutOfMemoryError, UnsupportedModelError
 from llamacore.formats.fingerprint import fingerprint
+from llamacore.hardware.devices import DeviceChoice
+from llamacore.hardware.placement import Placement
+from llamacore.hardware.resources import available_memory, instruction_set, thread_count
 from llamacore.lora import Lora
 from llamacore.progress import Progress, report
 from llamacore.runtime.adapters import Adapters
-from llamacore.runtime.devices import DeviceChoice
 from llamacore.runtime.engine import Engine
-from llamacore.runtime.placement import Placement
 from llamacore.runtime.prefixes import Prefixes
 from llamacore.runtime.proxy import Proxy
 from llamacore.runtime.request import CheckedRequest, Prompt, Tokens
-from llamacore.runtime.resources import available_memory, instruction_set, thread_count
 from llamacore.runtime.scheduler import Scheduler
 from llamacore.runtime.state import Shape, State, cache_types
 from llamacore.sampler import recommended_settings

@@ -16,9 +16,9 @@ from numpy.typing import NDArray
 
 from llamacore.completion import Completion
 from llamacore.errors import LlamacoreError
+from llamacore.hardware.resources import default_threads
 from llamacore.many import Request
 from llamacore.model import Model
-from llamacore.runtime.resources import default_threads
 from llamacore.sampler import Sampler
 
 try:

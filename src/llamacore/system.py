@@ -5,7 +5,7 @@ from typing import Any
 
 from llamacore import _core
 from llamacore._version import __version__
-from llamacore.runtime.resources import available_memory, default_threads, instruction_set
+from llamacore.hardware.resources import available_memory, default_threads, instruction_set
 
 
 def system_info() -> dict[str, Any]:

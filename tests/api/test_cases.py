@@ -17,7 +17,7 @@ from tiny_model import END
 import llamacore
 from llamacore import Context, ContextOverflowError, Model, ModelFileError
 from llamacore.cli import main
-from llamacore.runtime import resources
+from llamacore.hardware import resources
 
 LATIN = "I believe\nin the meaning of life, and of a second line.\n"
 CYRILLIC = "Съешь же ещё этих мягких\nфранцузских булок.\n"

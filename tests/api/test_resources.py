@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 from llamacore import _core, system_info
-from llamacore.runtime import resources
+from llamacore.hardware import resources
 
 GIB = 1 << 30
 

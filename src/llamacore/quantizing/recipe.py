@@ -8,6 +8,7 @@ from typing import Any
 from llamacore import _core
 from llamacore.arguments import user_path
 from llamacore.formats.writer import Tensor
+from llamacore.hardware.resources import instruction_set, thread_count
 from llamacore.quantizing.imatrix import ImportanceFile
 from llamacore.quantizing.mixes import (
     FLOATS,
@@ -19,7 +20,6 @@ from llamacore.quantizing.mixes import (
     head_of,
     is_matrix,
 )
-from llamacore.runtime.resources import instruction_set, thread_count
 
 
 class Recipe:

@@ -14,8 +14,8 @@ from typing import NamedTuple
 from llamacore import _core
 from llamacore.arguments import integer, one_of
 from llamacore.errors import DeviceError, DeviceWarning, OutOfMemoryError
-from llamacore.runtime.placement import Placement
-from llamacore.runtime.resources import available_memory, instruction_set, thread_count
+from llamacore.hardware.placement import Placement
+from llamacore.hardware.resources import available_memory, instruction_set, thread_count
 
 _GPU_NODES = ("nvidiactl", "kfd", "dxg", "mali*", "kgsl*", "dri/renderD*")
 

@@ -1,0 +1,1 @@
+"""The machine: its devices, cores and memory, and where a model runs."""
