@@ -148,7 +148,7 @@ def test_a_multimodal_checkpoint_gives_its_text_model(family, tmp_path, name, ki
             ("rope_parameters",),
             {
                 "rope_theta": 500,
-                "rope_scaling": {"rope_type": "yarn", "factor": 4, "truncate": False}
+                "rope_scaling": {"rope_type": "yarn", "factor": 4}
                 | {"original_max_position_embeddings": 128},
             },
         ),
@@ -255,12 +255,14 @@ def test_the_exact_gelu_is_marked(family):
         assert keys.get(f"{keys['general.architecture']}.gelu_exact", False) == exact
 
 
-def test_a_window_that_gguf_lacks_ends_the_context(copy_of):
+def test_a_sliding_window_keeps_the_context_length(copy_of):
     folder = copy_of("qwen2")
     edit_config(folder, "layer_types", sliding_window=100, max_window_layers=1)
-    assert read_keys(converted(folder))["qwen2.context_length"] == 512
+    assert "qwen2.attention.sliding_window" not in read_keys(converted(folder))
     edit_config(folder, use_sliding_window=True)
-    assert read_keys(converted(folder))["qwen2.context_length"] == 100
+    keys = read_keys(converted(folder))
+    assert (keys["qwen2.context_length"], keys["qwen2.attention.sliding_window"]) == (512, 100)
+    assert keys["qwen2.attention.sliding_window_pattern"] == [False, True]
 
 
 @pytest.mark.parametrize(
@@ -280,11 +282,25 @@ def test_a_folder_that_sentence_transformers_saves(copy_of, tmp_path):
     library = pytest.importorskip("sentence_transformers")
     folder = copy_of("bert")
     add_sentence_files(folder, "cls_token")
-    library.SentenceTransformer(str(folder), device="cpu").save(
-        str(tmp_path / "saved"), create_model_card=False
+    prompts = {"query": "ask: ", "document": ""}
+    model = library.SentenceTransformer(
+        str(folder), device="cpu", prompts=prompts, default_prompt_name="query", truncate_dim=8
     )
+    model.max_seq_length = 100
+    model.set_pooling_include_prompt(False)
+    model.save(str(tmp_path / "saved"), create_model_card=False)
     keys = read_keys(converted(tmp_path / "saved"))
     assert keys["bert.pooling_type"] == 2
+    own = {
+        key.removeprefix("llamacore.embedding."): keys[key] for key in keys if key.startswith("llamacore.")
+    }
+    assert dict(zip(own.pop("prompt_names"), own.pop("prompts"), strict=True)) == prompts
+    assert own == {
+        "max_length": 100,
+        "default_prompt_name": "query",
+        "include_prompt": False,
+        "dimensions": 8,
+    }
 
 
 def test_a_decoder_for_embeddings_needs_no_output_matrix(family, copy_of):

@@ -114,11 +114,22 @@ def test_llama3_divisors_match_transformers(tmp_path):
     [
         ({}, {"context_length": 256, "attention.key_length": 16, "rope.freq_base": 10000}),
         ({"head_dim": 32}, {"attention.value_length": 32, "rope.dimension_count": 32}),
-        ({"model_type": "mistral", "sliding_window": 100}, {"context_length": 100}),
+        (
+            {"model_type": "mistral", "sliding_window": 100},
+            {"context_length": 256, "attention.sliding_window": 100},
+        ),
         ({"model_type": "mistral", "sliding_window": None}, {"context_length": 256}),
         (
             {"rope_scaling": {"type": "linear", "factor": 2}, "rope_theta": 500},
             {"rope.scaling.type": "linear", "rope.scaling.factor": 2, "rope.freq_base": 500},
+        ),
+        (
+            {"rope_scaling": YARN | {"beta_fast": 16, "beta_slow": 2, "truncate": False}},
+            {
+                "rope.scaling.yarn_beta_fast": 16,
+                "rope.scaling.yarn_beta_slow": 2,
+                "rope.scaling.yarn_truncate": False,
+            },
         ),
         (
             {"rope_parameters": YARN | {"rope_theta": 500}},
@@ -171,7 +182,7 @@ def test_sampling_recommendations(folder):
         ({"hidden_act": "gelu"}, UnsupportedModelError, "gelu"),
         ({"quantization_config": {"quant_method": "awq"}}, UnsupportedModelError, "quantization_config"),
         ({"rope_scaling": {"type": "dynamic", "factor": 2}}, UnsupportedModelError, "dynamic"),
-        ({"rope_scaling": YARN | {"beta_fast": 16}}, UnsupportedModelError, "beta_fast"),
+        ({"is_causal": False}, UnsupportedModelError, "is_causal"),
         ({"rope_parameters": {"full_attention": YARN}}, UnsupportedModelError, "by layer type"),
         ({"partial_rotary_factor": 0.5}, UnsupportedModelError, "partial_rotary_factor"),
         ({"num_hidden_layers": 1}, UnsupportedModelError, r"no place for: model\.layers\.1\."),

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import gguf
 
-from llamacore.conversion.embedding_keys import add_pooling
+from llamacore.conversion.embedding_keys import add_embedding_keys
 from llamacore.conversion.families import FAMILIES, Family
 from llamacore.conversion.folder import (
     CONFIG,
@@ -78,7 +78,7 @@ def _family(folder: Path) -> Family:
                 f"{folder / CONFIG} has a quantization_config; use the model's F32, F16 or BF16 checkpoint"
             )
         family = kind(_text_config(config))
-    add_pooling(family.header, folder)
+    add_embedding_keys(family.header, folder, family.context)
     return family
 
 

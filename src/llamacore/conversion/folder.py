@@ -17,6 +17,8 @@ WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 MODULES = "modules.json"
 SENTENCE_CONFIG = "sentence_bert_config.json"
+PROMPTS = "config_sentence_transformers.json"
+TOKENIZER_CONFIG = "tokenizer_config.json"
 
 # Everything that conversion reads, beside the weights.
 DESCRIPTIONS = (
@@ -29,13 +31,14 @@ DESCRIPTIONS = (
     "vocab.txt",
     "vocab.json",
     "merges.txt",
-    "tokenizer_config.json",
+    TOKENIZER_CONFIG,
     "special_tokens_map.json",
     "added_tokens.json",
     "chat_template.jinja",
     "additional_chat_templates/*.jinja",
     MODULES,
     SENTENCE_CONFIG,
+    PROMPTS,
     "*_Pooling/config.json",
 )
 _PICKLES = ("pytorch_model*.bin", "*.pt", "*.pth", "*.ckpt")

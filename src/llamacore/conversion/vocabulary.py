@@ -7,7 +7,7 @@ from typing import Any
 
 from gguf import TokenType
 
-from llamacore.conversion.folder import CONFIG, Json, parsing, read_json
+from llamacore.conversion.folder import CONFIG, TOKENIZER_CONFIG, Json, parsing, read_json
 from llamacore.conversion.pretokenizers import pretokenizer_name
 from llamacore.conversion.tokenizer_steps import (
     Frame,
@@ -69,7 +69,7 @@ def read_vocabulary(folder: Path) -> CheckpointVocabulary:
 
 
 def read_settings(folder: Path) -> Json:
-    stated = read_json(folder / "tokenizer_config.json")
+    stated = read_json(folder / TOKENIZER_CONFIG)
     mapped = read_json(folder / "special_tokens_map.json")
     # As in transformers, the map has the last word only in the layout before added_tokens_decoder.
     return mapped | stated if "added_tokens_decoder" in stated else stated | mapped

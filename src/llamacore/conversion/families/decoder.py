@@ -1,4 +1,4 @@
-"""The block that most families vary: RMS norms, rotary attention and a gated feed-forward network."""
+"""The block that most families vary: RMS norms, attention with RoPE and a gated feed-forward network."""
 
 from typing import ClassVar
 
@@ -13,7 +13,7 @@ SILU: dict[str, tuple[object, ...]] = {"hidden_act": ("silu", "swish")}
 class Decoder(Family):
     roots = ("model.", "model.language_model.", "language_model.model.", "language_model.", "")
     layer_prefix = "layers."
-    # The parts for images and sound, the layers that draft further tokens, and a constant in old checkpoints.
+    # The vision and audio encoders, the multi-token prediction layers, and a constant in old checkpoints.
     unneeded = (
         r"(model\.)?(visual|vision_embedder|(vision|audio)_tower|multi_modal_projector|embed_(vision|audio))\."
         r"|mtp\.|.*\.rotary_emb\.inv_freq$"
@@ -25,6 +25,7 @@ class Decoder(Family):
 
     def describe(self) -> None:
         config = self.config
+        self.require(config, "is_causal", True)
         self.kv_heads = count(config, "num_key_value_heads", self.heads)
         self.head_size = count(config, "head_dim", self.width // self.heads)
         if self.heads % self.kv_heads or self.head_size % 2:
@@ -43,15 +44,16 @@ class Decoder(Family):
     def positions(self) -> None:
         add_rope(self, rope_of(self.config), self.head_size)
 
-    def end_at_window(self) -> None:
-        """For an architecture with no sliding window, which needs none while the text fits in the window."""
-        self.context = min(self.context, count(self.config, "sliding_window", self.context))
-
-    def add_window(self, slides: list[bool], period: int | None) -> None:
-        """`period` is the pattern that engines assume for the architecture."""
+    def add_window(self, slides: list[bool], assumed: list[bool] | None) -> None:
+        """Give the layers that `slides` marks a sliding window. Engines assume `assumed`, unless told."""
         self.keys["attention.sliding_window"] = count(self.config, "sliding_window")
-        if period is None or slides != self.periodic(period):
+        if slides != assumed:
             self.keys["attention.sliding_window_pattern"] = slides
+
+    def add_optional_window(self, slides: list[bool]) -> None:
+        """The same, for an architecture whose layers have full attention unless the file says otherwise."""
+        if any(slides) and count(self.config, "sliding_window", self.context) < self.context:
+            self.add_window(slides, [True] * self.layers)
 
     def ends(self, top: Scope, model: Scope) -> None:
         self.tables(top, model, "embed_tokens")

@@ -26,6 +26,7 @@ class Family(ABC):
     aliases: ClassVar[dict[str, str]] = {}  # the family's own names for the usual keys
     only: ClassVar[dict[str, tuple[object, ...]]] = {}  # the values that the architecture can express
     quantization: ClassVar[str | None] = None  # the quant_method whose tensors it reads
+    yarn_truncates: ClassVar[bool] = True  # whether engines assume that YaRN's ramp ends at whole pairs
     roots: ClassVar[tuple[str, ...]]  # the prefixes that the text model may be saved under
     layer_prefix: ClassVar[str]
     unneeded: ClassVar[str] = "(?!)"  # a regular expression for the tensors that play no part in the result
@@ -112,15 +113,18 @@ class Family(ABC):
 
     def periodic(self, period: int) -> list[bool]:
         """True for all layers but the last of each period."""
+        return [(index + 1) % period != 0 for index in self.layer_indices()]
+
+    def layer_indices(self) -> range:
         if self.layers > _MOST_LAYERS:
             raise self.unsupported(f"has {self.layers} layers", f"has at most {_MOST_LAYERS}")
-        return [(index + 1) % period != 0 for index in range(self.layers)]
+        return range(self.layers)
 
-    def layers_of(self, kind: str, period: int) -> list[bool]:
-        """Which layers are of this kind and not of full attention: as `layer_types` says, else periodic."""
+    def layers_of(self, kind: str, default: list[bool]) -> list[bool]:
+        """Which layers are of this kind and not of full attention, by `layer_types` if the config has it."""
         kinds = self.config.get("layer_types")
         if kinds is None:
-            return self.periodic(period)
+            return default
         if len(kinds) != self.layers:
             raise ValueError(f"layer_types has {len(kinds)} entries for {self.layers} layers")
         for other in kinds:

@@ -67,7 +67,7 @@ class Gemma2(_ScaledGemma):
 
     def describe(self) -> None:
         super().describe()
-        self.add_window(self.layers_of("sliding_attention", 2), 2)
+        self.add_window(self.layers_of("sliding_attention", self.periodic(2)), self.periodic(2))
         for cap in ("attn_logit_softcapping", "final_logit_softcapping"):
             if not self.config[cap]:
                 raise self.unsupported(f"turns {cap} off", "always caps")
@@ -88,7 +88,7 @@ class Gemma3(_ScaledGemma):
     def describe(self) -> None:
         super().describe()
         period = count(self.config, "sliding_window_pattern", 6)
-        self.add_window(self.layers_of("sliding_attention", period), 6)
+        self.add_window(self.layers_of("sliding_attention", self.periodic(period)), self.periodic(6))
         if self.config.get("final_logit_softcapping"):
             self.keys["final_logit_softcapping"] = number(self.config, "final_logit_softcapping")
 

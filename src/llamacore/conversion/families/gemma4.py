@@ -1,4 +1,4 @@
-"""Gemma 4: heads that differ by layer, shared keys and values, inputs for each layer, and experts."""
+"""Gemma 4: heads that differ by layer, a shared KV cache, per-layer embeddings, and experts."""
 
 from llamacore.conversion.families.experts import Experts
 from llamacore.conversion.families.gemma import Gemma
@@ -23,7 +23,7 @@ class Gemma4(Gemma):
 
     def describe(self) -> None:
         config = self.config
-        self._slides = [*self.layers_of("sliding_attention", 6)[:-1], False]
+        self._slides = [*self.layers_of("sliding_attention", self.periodic(6))[:-1], False]
         super().describe()
         self.add_window(self._slides, None)
         self._owners = self.layers - _count_or_zero(config, "num_kv_shared_layers")

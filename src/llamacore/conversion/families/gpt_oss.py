@@ -6,12 +6,11 @@ import numpy as np
 
 from llamacore.conversion.families.decoder import Decoder
 from llamacore.conversion.families.experts import EXPERT_ALIASES, Experts
-from llamacore.conversion.families.rope import add_rope, rope_of
 from llamacore.conversion.families.scope import Scope
 from llamacore.formats.writer import Rows, Tensor
 
 _BLOCK = 32
-_YARN = {"rope_type": "yarn", "factor": 32, "original_max_position_embeddings": 4096}
+_YARN = {"rope_type": "yarn", "factor": 32, "original_max_position_embeddings": 4096, "truncate": False}
 
 
 class GptOss(Decoder):
@@ -30,16 +29,13 @@ class GptOss(Decoder):
     aliases = EXPERT_ALIASES
     only = {"attention_bias": (True,), "swiglu_limit": (7,), "swiglu_alpha": (1.702,)}
     quantization = "mxfp4"
+    yarn_truncates = False
     norms = {"input_layernorm": "attn_norm", "post_attention_layernorm": "post_attention_norm"}
 
     def describe(self) -> None:
         super().describe()
-        self.add_window(self.layers_of("sliding_attention", 2), 2)
+        self.add_window(self.layers_of("sliding_attention", self.periodic(2)), self.periodic(2))
         self._experts = Experts(self, "intermediate_size")
-
-    def positions(self) -> None:
-        # The published models leave the ends of YaRN's ramp unrounded. GGUF cannot say so, and rounds them.
-        add_rope(self, rope_of(self.config) | {"truncate": True}, self.head_size)
 
     def ends(self, top: Scope, model: Scope) -> None:
         self.tables(top, model, "embed_tokens", always_output=True)

@@ -33,7 +33,7 @@ class Mistral(Llama):
 
     def describe(self) -> None:
         super().describe()
-        self.end_at_window()
+        self.add_optional_window(self.layers_of("sliding_attention", [True for _ in self.layer_indices()]))
 
 
 class Mixtral(Mistral):

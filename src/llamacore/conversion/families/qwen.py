@@ -10,13 +10,12 @@ class _Qwen(Decoder):
 
     def describe(self) -> None:
         super().describe()
-        if self.config.get("use_sliding_window") and self.slides():
-            self.end_at_window()
+        if self.config.get("use_sliding_window"):
+            self.add_optional_window(self.sliding_layers())
 
-    def slides(self) -> bool:
-        if self.config.get("layer_types"):
-            return "sliding_attention" in self.config["layer_types"]
-        return bool(self.config.get("max_window_layers", 28) < self.layers)
+    def sliding_layers(self) -> list[bool]:
+        first = self.config.get("max_window_layers", 28)
+        return self.layers_of("sliding_attention", [index >= first for index in self.layer_indices()])
 
 
 class Qwen2(_Qwen):
@@ -45,8 +44,8 @@ class Qwen3Moe(Qwen3):
         super().describe()
         self.experts = Experts(self, "moe_intermediate_size")
 
-    def slides(self) -> bool:
-        return True
+    def sliding_layers(self) -> list[bool]:
+        return [True for _ in self.layer_indices()]
 
     def feed_forward(self, at: Scope, index: int) -> None:
         self.experts.router(at, "mlp.gate")

@@ -33,7 +33,8 @@ class Qwen35(Decoder):
             raise self.unsupported("has a linear_value_head_dim unlike linear_key_head_dim", "has one size")
         if self._value_heads % self._key_heads:
             raise ValueError("linear_num_key_heads must divide linear_num_value_heads")
-        self._linear = self.layers_of("linear_attention", count(config, "full_attention_interval", 4))
+        interval = count(config, "full_attention_interval", 4)
+        self._linear = self.layers_of("linear_attention", self.periodic(interval))
         period = [*self._linear, False].index(False) + 1
         self.keys |= {
             "ssm.conv_kernel": self._taps,
@@ -48,7 +49,7 @@ class Qwen35(Decoder):
 
     def positions(self) -> None:
         add_rope(self, rope_of(self.config), self.head_size, partial=True)
-        # The pairs take turns among an image's three axes. In text, all three hold the position.
+        # M-RoPE interleaves the pairs among an image's three axes. In text, all three hold the position.
         pairs = self.keys["rope.dimension_count"] // 2
         self.keys["rope.dimension_sections"] = [(pairs + 2) // 3, (pairs + 1) // 3, pairs // 3, 0]
 
@@ -64,14 +65,14 @@ class Qwen35(Decoder):
         self.norm(at, "self_attn.q_norm", "attn_q_norm", self.head_size)
 
     def _delta_net(self, at: Scope) -> None:
-        def by_turns(rows: Rows) -> Rows:
-            """transformers keeps the value heads of one key head together, and GGUF deals them out."""
+        def interleaved(rows: Rows) -> Rows:
+            """transformers keeps the value heads of one key head together, and GGUF interleaves them."""
             groups = rows.reshape(self._key_heads, self._value_heads // self._key_heads, -1)
             return groups.swapaxes(0, 1).ravel()
 
         width, keys = self.width, 2 * self._key_heads * self._state
         rows = at.rows("in_proj_qkv", keys + self._value_heads * self._state, width)
-        values, heads = by_turns(rows[keys:] - keys), by_turns(rows[: self._value_heads])
+        values, heads = interleaved(rows[keys:] - keys), interleaved(rows[: self._value_heads])
         channels = np.concatenate([rows[:keys], keys + values])
         at.copy("in_proj_qkv", "attn_qkv", len(channels), width, order=channels)
         at.copy("in_proj_z", "attn_gate", len(values), width, order=values)

@@ -1,4 +1,4 @@
-"""A checkpoint's rotary embedding settings, as GGUF keys and tensors."""
+"""A checkpoint's RoPE settings, as GGUF keys and tensors."""
 
 import math
 from collections.abc import Collection
@@ -11,7 +11,7 @@ from llamacore.errors import UnsupportedModelError
 from llamacore.formats.writer import Rows, Tensor
 
 _ORIGINAL = "original_max_position_embeddings"
-_NEVER_TURNS = 1e30
+_UNROTATED = 1e30  # a divisor that takes a frequency to zero
 
 
 def rope_of(config: Json) -> Json:
@@ -36,7 +36,7 @@ def base_of(rope: Json) -> float:
 
 
 def rotated_size(rope: Json, head_size: int) -> int:
-    """How many values of a head turn, where that may be only a part."""
+    """How many dimensions of a head RoPE rotates."""
     size = int(head_size * number(rope, "partial_rotary_factor", 1))
     if not 0 < size <= head_size or size % 2:
         raise ValueError(f"partial_rotary_factor rotates {size} of the {head_size} values of a head")
@@ -70,20 +70,23 @@ def add_rope(
             _add_longrope(family, rope, size, trained)
         case "llama3":
             _add_divisors(family, "rope_freqs", _llama3_divisors(rope, base, size, trained))
-        case "proportional":  # the slowest pairs stand still, and the others keep their speed
-            turning = np.arange(size // 2) < number(rope, "partial_rotary_factor", 1) * size // 2
-            _add_divisors(family, "rope_freqs", np.where(turning, number(rope, "factor", 1), _NEVER_TURNS))
+        case "proportional":  # the pairs of the lowest frequencies are not rotated
+            rotated = np.arange(size // 2) < number(rope, "partial_rotary_factor", 1) * size // 2
+            _add_divisors(family, "rope_freqs", np.where(rotated, number(rope, "factor", 1), _UNROTATED))
 
 
 def _add_yarn(family: Family, rope: Json, trained: int) -> None:
-    for key, value in (("beta_fast", 32), ("beta_slow", 1), ("truncate", True)):
-        family.require(rope, key, value)
     factor = number(rope, "factor", family.context / trained)
     family.keys |= {
         "rope.scaling.type": "yarn",
         "rope.scaling.factor": factor,
         "rope.scaling.original_context_length": trained,
     }
+    for key, usual in (("beta_fast", 32), ("beta_slow", 1)):
+        if rope.get(key) and rope[key] != usual:
+            family.keys[f"rope.scaling.yarn_{key}"] = number(rope, key)
+    if (truncates := bool(rope.get("truncate", True))) != family.yarn_truncates:
+        family.keys["rope.scaling.yarn_truncate"] = truncates
 
     def magnitude(weight: float) -> float:
         return 1 + 0.1 * weight * math.log(factor)
@@ -112,10 +115,10 @@ def _add_longrope(family: Family, rope: Json, size: int, trained: int) -> None:
 
 
 def _llama3_divisors(rope: Json, base: float, head_size: int, trained: int) -> Rows:
-    """Pairs that turn often in the trained length keep their speed; slow ones are divided by the factor."""
-    turns = trained * base ** (-np.arange(0, head_size, 2) / head_size) / (2 * math.pi)
+    """High frequencies are kept, low ones are divided by the factor, and those between are blended."""
+    periods = trained * base ** (-np.arange(0, head_size, 2) / head_size) / (2 * math.pi)
     bounds = number(rope, "low_freq_factor"), number(rope, "high_freq_factor")
-    return np.asarray(1 / np.interp(turns, bounds, (1 / number(rope, "factor"), 1)))
+    return np.asarray(1 / np.interp(periods, bounds, (1 / number(rope, "factor"), 1)))
 
 
 def _add_divisors(family: Family, name: str, divisors: Rows) -> None:
