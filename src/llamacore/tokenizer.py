@@ -3,15 +3,17 @@
 import operator
 import os
 import re
+import sys
 import threading
 import unicodedata
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
+from itertools import chain, islice
 from typing import TYPE_CHECKING, Any
 
-from llamacore.arguments import user_path
-from llamacore.errors import UnsupportedModelError
+from llamacore.arguments import integer, user_path
+from llamacore.errors import ContextOverflowError, UnsupportedModelError
 from llamacore.text.bpe import ByteLevelBpe
 from llamacore.text.gemma import CharacterBpe
 from llamacore.text.messages import Message, normalize_messages, normalize_tools
@@ -21,9 +23,11 @@ from llamacore.text.spm import SentencePiece
 from llamacore.text.templates import ChatTemplate
 from llamacore.text.unigram import Unigram
 from llamacore.text.vocabulary import BYTE, NORMAL, UNUSED, USER_DEFINED, Keys
+from llamacore.text.windows import encode_in_windows
 from llamacore.text.wordpiece import WordPiece
 
 if TYPE_CHECKING:
+    from llamacore.text.bound import TokenBound
     from llamacore.text.constraints.guide import Compiler
 
 _SCHEMES: dict[str, Callable[[Keys], Scheme]] = {
@@ -39,6 +43,9 @@ _TEMPLATE_TOKENS = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknow
 # with only the tokens inside them, until that has cost about as much as the whole one would.
 _PARTIAL_BUDGET = 8192  # in characters of text
 _PARTIAL_OVERHEAD = 128  # what a build costs besides its text, in the same unit
+
+_SHORT_TEXT = 1 << 16  # in characters; it is encoded sooner than a bound on its tokens is built
+_LONGEST_QUERY = 1 << 16  # in tokens past the limit; a pair's texts are compared in length only so far
 
 # A fork waits for a build on another thread, or the child would inherit a lock that nobody releases.
 _BUILD_LOCK = threading.Lock()
@@ -77,7 +84,8 @@ class Tokenizer:
         self._specials = Specials(self._vocabulary, str(metadata.get("general.name", "")))
         self._composes = keys.scalar("normalizer.nfc", False)
         self._whole_encoder: Encode | None = None
-        self._partial_budget = _PARTIAL_BUDGET
+        self._partial_budget = _PARTIAL_BUDGET if self._scheme.is_literal else 0
+        self._bound: TokenBound | None = None
         self._compilers: dict[frozenset[int], Compiler] = {}
 
     @classmethod
@@ -127,14 +135,18 @@ class Tokenizer:
         with _BUILD_LOCK, suppress(ValueError):  # a broken template is an error only to those who chat
             self._template.prepare()
 
-    def encode(self, text: str, *, add_special: bool = True, parse_special: bool = True) -> list[int]:
+    def encode(
+        self, text: str, *, add_special: bool = True, parse_special: bool = True, limit: int | None = None
+    ) -> list[int]:
         """The ids of a text.
 
         `add_special` adds the BOS and EOS that the vocabulary asks for, but never a second BOS.
         `parse_special` reads spellings such as `<|im_end|>` as control tokens.
+        With a `limit`, ContextOverflowError is raised as soon as there must be more ids than that.
         """
-        ids = self._encode(text, add_bos=add_special, controls=parse_special)
-        return ids + self._vocabulary.closing if add_special else ids
+        self._check_bound(_checked(text), limit)
+        opening, closing = (self._vocabulary.opening, self._vocabulary.closing) if add_special else ([], [])
+        return self._encode_framed(opening, text, closing, parse_special, limit)
 
     def encode_documents(self, texts: Iterable[str], *, limit: int | None = None) -> list[list[int]]:
         """The ids of each text, with its BOS and EOS. The spellings of control tokens stay text.
@@ -145,7 +157,9 @@ class Tokenizer:
             raise TypeError(f"texts must be a sequence of str, not {type(texts).__name__}")
         opening, closing = self._vocabulary.opening, self._vocabulary.closing
         room = _room(limit, len(opening + closing))
-        return [opening + ids[:room] + closing for ids in self._encode_bare(texts, controls=False)]
+        return [
+            [*opening, *islice(ids, room), *closing] for ids in self._encode_lazily(texts, controls=False)
+        ]
 
     def encode_pair(self, first: str, second: str, *, limit: int | None = None) -> tuple[list[int], int]:
         """The ids of a query and a document as one input, and the index at which the document starts.
@@ -157,7 +171,9 @@ class Tokenizer:
         vocabulary = self._vocabulary
         between = vocabulary.closing + ([vocabulary.ids["seperator"]] if vocabulary.add_sep else [])
         room = _room(limit, len(vocabulary.opening + between + vocabulary.closing))
-        query, document = self._encode_bare((first, second), controls=False)
+        first_ids, second_ids = self._encode_lazily((first, second), controls=False)
+        query = list(islice(first_ids, None if room is None else room + _LONGEST_QUERY))
+        document = list(islice(second_ids, None if room is None else max(room, len(query))))
         if room is not None and len(query) + len(document) > room:
             shorter, longer = sorted((query, document), key=len)
             del shorter[room // 2 :]
@@ -217,20 +233,26 @@ class Tokenizer:
         *,
         tools: Sequence[Mapping[str, Any]] | None = None,
         add_generation_prompt: bool = True,
+        limit: int | None = None,
         **variables: Any,
     ) -> list[int]:
-        """The ids of `render`'s prompt, in which only the template itself can write control tokens."""
+        """The ids of `render`'s prompt, in which only the template itself can write control tokens.
+
+        With a `limit`, ContextOverflowError is raised as soon as there must be more ids than that.
+        """
+        messages, tools = normalize_messages(messages), normalize_tools(tools)
+        variables = self._variables(add_generation_prompt) | variables
+        length = sum(len(message.get("content") or "") for message in messages)
+        if limit is not None and length > 8 * integer("limit", limit, 0, sys.maxsize):
+            # Quoting is slow, and only the template knows which parts of the messages it leaves out.
+            self._check_bound(self._template.render(messages, tools, variables), limit)
         quote = self._specials.quote
         quoted = {
             name: value if name.endswith("_token") else quote(value) for name, value in variables.items()
         }
         # Quote after normalizing: joining text parts or parsing arguments can complete a spelling.
-        text = self._template.render(
-            quote(normalize_messages(messages)),
-            quote(normalize_tools(tools)),
-            self._variables(add_generation_prompt) | quoted,
-        )
-        return self._encode(text, add_bos=True, controls=True)
+        text = self._template.render(quote(messages), quote(tools), quoted)
+        return self._encode_framed(self._vocabulary.opening, text, [], True, limit)
 
     def _control_ids(self, spellings: Iterable[str]) -> frozenset[int]:
         return self._specials.control_ids(spellings) - self.end_tokens
@@ -247,11 +269,10 @@ class Tokenizer:
         """A reranker's prompt. To fit in `limit` ids, it loses what comes before its closing words."""
         texts = {"{query}": self._specials.quote(query), "{document}": self._specials.quote(document)}
         parts: list[str] = re.split("({query}|{document})", form)
-        ids = self._encode("".join(texts.get(part, part) for part in parts), add_bos=False, controls=True)
-        if limit is None or len(ids) <= limit:
-            return ids
-        closing = self._encode(parts[-1], add_bos=False, controls=True)
-        return ids[: _room(limit, len(closing))] + closing
+        text = "".join(texts.get(part, part) for part in parts)
+        whole, end = self._encode_lazily((text, parts[-1]), controls=True)
+        ids, closing = list(islice(whole, None if limit is None else limit + 1)), list(end)
+        return ids if limit is None or len(ids) <= limit else ids[: _room(limit, len(closing))] + closing
 
     def _variables(self, add_generation_prompt: bool) -> dict[str, Any]:
         tokens, ids = self._vocabulary.tokens, self._vocabulary.ids
@@ -260,24 +281,50 @@ class Tokenizer:
         }
         return {"add_generation_prompt": add_generation_prompt, "documents": None, **spellings}
 
-    def _encode(self, text: str, *, add_bos: bool, controls: bool) -> list[int]:
-        [ids] = self._encode_bare((text,), controls=controls)
-        return self._vocabulary.opening + ids if add_bos and ids[:1] != [self.bos] else ids
+    def _check_bound(self, text: str, limit: int | None) -> None:
+        """Refuses a text that is far too long, without encoding any of it."""
+        if limit is None or len(text) <= max(integer("limit", limit, 0, sys.maxsize), _SHORT_TEXT):
+            return
+        scheme = self._scheme
+        if scheme.is_literal:
+            from llamacore.text.bound import TokenBound
 
-    def _encode_bare(self, texts: Iterable[str], *, controls: bool) -> list[list[int]]:
-        split = [self._split(text, controls) for text in texts]
-        plain = self._encoder([part for parts in split for part in parts if isinstance(part, str)])
-        encoded = []
-        for parts in split:
+            if self._bound is None:
+                with _BUILD_LOCK:
+                    tokens = [*scheme.index.ids, *map(scheme.spell, self._specials.ids)]
+                normalize = partial(unicodedata.normalize, "NFC") if self._composes else str
+                self._bound = TokenBound(
+                    tokens, lambda text: scheme.spell(normalize(text)), self._specials.swallowed
+                )
+            if self._bound.exceeds(text, limit):
+                raise _overflow(limit)
+
+    def _encode_framed(
+        self, opening: list[int], text: str, closing: list[int], controls: bool, limit: int | None
+    ) -> list[int]:
+        [encoded] = self._encode_lazily((text,), controls=controls)
+        ids = list(islice(encoded, None if limit is None else limit + 1))
+        if ids[:1] != opening:
+            ids[:0] = opening
+        ids += closing
+        if limit is not None and len(ids) > limit:
+            raise _overflow(limit)
+        return ids
+
+    def _encode_lazily(self, texts: Iterable[str], *, controls: bool) -> Iterator[Iterator[int]]:
+        """The ids of each text, of which only as much is encoded as is read."""
+        texts = list(map(_checked, texts))
+        plain = self._whole_encoder or self._encoder(texts, controls)
+
+        def encode(text: str) -> list[int]:
             ids: list[int] = []
-            for part in parts:
+            for part in self._split(text, controls):
                 ids += plain(part) if isinstance(part, str) else (part,)
-            encoded.append(ids)
-        return encoded
+            return ids
+
+        return (chain.from_iterable(encode_in_windows(encode, text, self._scheme.window)) for text in texts)
 
     def _split(self, text: str, controls: bool) -> list[str | int]:
-        if not isinstance(text, str):
-            raise TypeError(f"text must be a str, not {type(text).__name__}")
         try:
             text.encode()
         except UnicodeEncodeError as error:
@@ -290,17 +337,27 @@ class Tokenizer:
             for part in self._specials.split(text, controls=controls)
         ]
 
-    def _encoder(self, texts: Sequence[str] | None = None) -> Encode:
+    def _encoder(self, texts: Sequence[str] | None = None, controls: bool = False) -> Encode:
         """An encoder that is right for `texts`, or without them for any text."""
-        if self._whole_encoder is None:
-            with _BUILD_LOCK:
-                if self._whole_encoder is None:
-                    if texts is not None and self._scheme.builds_in_part:
-                        self._partial_budget -= _PARTIAL_OVERHEAD + sum(map(len, texts))
-                        if self._partial_budget >= 0:
-                            return self._scheme.build(texts)
-                    self._whole_encoder = self._scheme.build()
-        return self._whole_encoder
+        with _BUILD_LOCK:
+            if self._whole_encoder is None:
+                if texts is not None:
+                    self._partial_budget -= _PARTIAL_OVERHEAD + sum(map(len, texts))
+                    if self._partial_budget >= 0:
+                        parts = (part for text in texts for part in self._split(text, controls))
+                        return self._scheme.build([part for part in parts if isinstance(part, str)])
+                self._whole_encoder = self._scheme.build()
+            return self._whole_encoder
+
+
+def _checked(text: object) -> str:
+    if not isinstance(text, str):
+        raise TypeError(f"text must be a str, not {type(text).__name__}")
+    return text
+
+
+def _overflow(limit: int) -> ContextOverflowError:
+    return ContextOverflowError(f"the text has more than {limit} tokens. Shorten it, or use a larger context")
 
 
 def _room(limit: int | None, framing: int) -> int | None:

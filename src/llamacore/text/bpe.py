@@ -1,6 +1,7 @@
 """Byte-level BPE vocabularies (`gpt2`), encoded by the tokenizers library."""
 
 import re
+from codecs import charmap_decode
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,7 +15,7 @@ _HIDDEN_BYTES = (*range(0x21), *range(0x7F, 0xA1), 0xAD)
 _BYTE_OF = {
     chr(0x100 + _HIDDEN_BYTES.index(byte) if byte in _HIDDEN_BYTES else byte): byte for byte in range(256)
 }
-_CHARACTER_OF = {byte: character for character, byte in _BYTE_OF.items()}
+_CHARACTERS = "".join(_BYTE_OF)  # by byte
 _SPELLED = re.compile("[!-~\xa1-\xac\xae-\u0143]*")
 
 
@@ -26,6 +27,9 @@ class ByteLevelBpe(MergingScheme):
         self._whole_words = keys.scalar("ignore_merges", self._pre.whole_words)
         super().__init__(keys, Vocabulary(keys, {}, default_add_bos=self._pre.add_bos))
 
+    def spell(self, text: str) -> str:
+        return charmap_decode(text.encode(errors="surrogatepass"), "strict", _CHARACTERS)[0]
+
     def unescape(self, spelling: str, kind: int) -> bytes:
         try:
             return bytes([_BYTE_OF[character] for character in spelling])
@@ -35,12 +39,6 @@ class ByteLevelBpe(MergingScheme):
     def _can_occur(self, spelling: str) -> bool:
         # No text is spelled with other characters, but tokenizers 1.0 would take a raw space for its byte.
         return _SPELLED.fullmatch(spelling) is not None
-
-    def _needed_for(self, texts: Sequence[str]) -> dict[str, int]:
-        spelled = {text.encode().decode("latin-1").translate(_CHARACTER_OF) for text in texts}
-        # A byte that has no token is dropped, and its neighbours can then merge.
-        spelled |= {"".join(filter(self._index.ids.__contains__, text)) for text in spelled}
-        return self._index.within(spelled)
 
     def _load(self, ids: dict[str, int], merges: Sequence[str]) -> Encode:
         steps: list[dict[str, Any]] = [

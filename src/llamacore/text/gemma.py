@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from llamacore.text.merges import MergingScheme
 from llamacore.text.pieces import BYTE_SPELLINGS, byte_tokens, unescape
-from llamacore.text.scheme import SPACE, Encode, is_unicode, load_pipeline
+from llamacore.text.scheme import Encode, is_unicode, load_pipeline
 from llamacore.text.vocabulary import Keys, Vocabulary, damaged
 
 _RUNS = re.compile("[^\n]+|\n+")
@@ -28,9 +28,6 @@ class CharacterBpe(MergingScheme):
     def _can_occur(self, spelling: str) -> bool:
         return " " not in spelling and is_unicode(spelling)
 
-    def _needed_for(self, texts: Sequence[str]) -> dict[str, int]:
-        return self._index.within(text.replace(" ", SPACE) for text in texts)
-
     def _load(self, ids: dict[str, int], merges: Sequence[str]) -> Encode:
         merge = load_pipeline(
             model={"type": "BPE", "byte_fallback": True, "vocab": ids | self._bytes, "merges": merges}
@@ -38,7 +35,7 @@ class CharacterBpe(MergingScheme):
 
         def encode(text: str) -> list[int]:
             tokens: list[int] = []
-            for run in _RUNS.findall(text.replace(" ", SPACE)):
+            for run in _RUNS.findall(self.spell(text)):
                 tokens += (ids[run],) if run[0] == "\n" and run in ids else merge(run)
             return tokens
 

@@ -1,19 +1,18 @@
 """What the kinds of BPE share: a checked list of merges, whole or only the part that some texts need."""
 
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import cached_property
 
-from llamacore.text.scheme import Encode, TokenIndex
+from llamacore.text.scheme import Encode, Scheme, TokenIndex
 from llamacore.text.vocabulary import BYTE, NORMAL, USER_DEFINED, Keys, Vocabulary, damaged
 
 
-class MergingScheme(ABC):
+class MergingScheme(Scheme):
     """Joins neighbours in the order of the merge list."""
 
     adds_prefix_space = False
-    builds_in_part = True
 
     def __init__(self, keys: Keys, vocabulary: Vocabulary) -> None:
         self.vocabulary = vocabulary
@@ -22,7 +21,7 @@ class MergingScheme(ABC):
         self._merges: tuple[str, ...] = keys.array("merges", str)
 
     def build(self, texts: Sequence[str] | None = None) -> Encode:
-        ids, merges = self._index.ids, self._merges
+        ids, merges = self.index.ids, self._merges
         if texts is not None:
             ids = self._needed_for(texts)
             pairs = {f"{token[:cut]} {token[cut:]}" for token in ids for cut in range(1, len(token))}
@@ -38,15 +37,18 @@ class MergingScheme(ABC):
     def _can_occur(self, spelling: str) -> bool:
         """Whether a text, as this scheme spells it, can hold all of these characters."""
 
-    @abstractmethod
     def _needed_for(self, texts: Sequence[str]) -> dict[str, int]:
         """The tokens that these texts can be made of."""
+        spelled = set(map(self.spell, texts))
+        # Byte-level BPE drops a byte that has no token, and its neighbours can then merge.
+        spelled |= {"".join(filter(self.index.ids.__contains__, text)) for text in spelled}
+        return self.index.within(spelled)
 
     @abstractmethod
     def _load(self, ids: dict[str, int], merges: Sequence[str]) -> Encode: ...
 
     @cached_property
-    def _index(self) -> TokenIndex:
+    def index(self) -> TokenIndex:
         # Control tokens are left out, so that no merge can make one out of plain text.
         ids = self.vocabulary.spellings(NORMAL, USER_DEFINED, BYTE)
         ids.pop("", None)

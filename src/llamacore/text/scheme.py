@@ -2,10 +2,12 @@
 
 import json
 import re
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, Protocol
+from functools import cached_property
+from typing import Any
 
-from llamacore.text.vocabulary import Vocabulary
+from llamacore.text.vocabulary import NORMAL, Vocabulary
 
 Encode = Callable[[str], list[int]]
 
@@ -13,13 +15,25 @@ SPACE = "▁"  # how all but byte-level vocabularies spell a space
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
-class Scheme(Protocol):
+class Scheme(ABC):
     """One value of `tokenizer.ggml.model`. Making one only checks the keys; `build` does the slow work."""
 
     vocabulary: Vocabulary
     adds_prefix_space: bool
-    builds_in_part: bool  # whether `build` makes use of its texts
+    # Whether tokens are found in a text as `spell` writes it. A normalizer may drop or rewrite anything.
+    is_literal = True
+    window = 8192  # how many characters of a long text are encoded at a time
 
+    @cached_property
+    def index(self) -> "TokenIndex":
+        """The tokens that plain text can become."""
+        return TokenIndex(self.vocabulary.spellings(NORMAL))
+
+    def spell(self, text: str) -> str:
+        """A text in the characters that tokens are written in."""
+        return text.replace(" ", SPACE)
+
+    @abstractmethod
     def build(self, texts: Sequence[str] | None = None) -> Encode:
         """A thread-safe function that encodes the text between two special tokens.
 
@@ -27,6 +41,7 @@ class Scheme(Protocol):
         one, which no merge could have made, and is much quicker to build.
         """
 
+    @abstractmethod
     def unescape(self, spelling: str, kind: int) -> bytes:
         """The bytes that a token of the type NORMAL or BYTE stands for."""
 

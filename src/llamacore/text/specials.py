@@ -13,6 +13,7 @@ from llamacore.text.vocabulary import CONTROL, UNKNOWN, USER_DEFINED, Vocabulary
 # all digits so that tojson, repr, upper and trim leave it alone, and random so that no text holds it.
 _QUOTE = str(int.from_bytes(os.urandom(16), "big") | 1 << 127)
 
+_SEARCH_STEP = 1 << 18  # characters, since a search holds the GIL
 _SPACES = re.compile(r"\s*", re.ASCII)
 # Phi-3's special tokens swallow the whitespace after them. Other engines know that only by the model's name.
 PHI3_NAME = re.compile("phi-?3", re.IGNORECASE)
@@ -25,17 +26,18 @@ class Specials:
     def __init__(self, vocabulary: Vocabulary, model_name: str) -> None:
         self._user_defined = vocabulary.spellings(USER_DEFINED)
         self._controls = vocabulary.spellings(CONTROL, UNKNOWN) | vocabulary.shown_controls
-        self._ids = self._user_defined | self._controls
-        self._ids.pop("", None)
+        self.ids = self._user_defined | self._controls
+        self.ids.pop("", None)
         # One regex of all the spellings is slow to compile and to run for Gemma's thousands. So a small
         # one finds how they begin, and the few lengths that can follow are looked up.
-        self._heads = re.compile("|".join(map(re.escape, {text[:2] for text in self._ids})) or "(?!)")
+        self._heads = re.compile("|".join(map(re.escape, {text[:2] for text in self.ids})) or "(?!)")
         self._lengths: dict[str, list[int]] = {}
-        for length, first in sorted({(len(text), text[0]) for text in self._ids}, reverse=True):
+        for length, first in sorted({(len(text), text[0]) for text in self.ids}, reverse=True):
             self._lengths.setdefault(first, []).append(length)
         self._strip_left, self._strip_right = vocabulary.strip_left, vocabulary.strip_right
         if not self._strip_right and PHI3_NAME.search(model_name):
-            self._strip_right = frozenset(self._ids[text] for text in self._ids.keys() - PHI3_KEEPS_SPACES)
+            self._strip_right = frozenset(self.ids[text] for text in self.ids.keys() - PHI3_KEEPS_SPACES)
+        self.swallowed = string.whitespace if self._strip_left or self._strip_right else ""
 
     def split(self, text: str, *, controls: bool) -> Iterator[str | int]:
         """The ids of the special tokens and, in order between them, the non-empty runs of plain text."""
@@ -51,7 +53,7 @@ class Specials:
         done = 0
         while match := self._search(text, done, counts):
             start, spelling = match
-            token, before = self._ids[spelling], text[done:start]
+            token, before = self.ids[spelling], text[done:start]
             if before := before.rstrip(string.whitespace) if token in self._strip_left else before:
                 yield before
             yield token
@@ -81,11 +83,14 @@ class Specials:
 
     def _search(self, text: str, start: int, counts: Callable[[int, str], bool]) -> tuple[int, str] | None:
         """The place and spelling of the leftmost, and there the longest, special token that counts."""
-        while head := self._heads.search(text, start):
+        while start < len(text):
+            if not (head := self._heads.search(text, start, start + _SEARCH_STEP + 1)):
+                start += _SEARCH_STEP
+                continue
             start = head.start()
             for length in self._lengths[text[start]]:
                 spelling = text[start : start + length]
-                if spelling in self._ids and counts(start, spelling):
+                if spelling in self.ids and counts(start, spelling):
                     return start, spelling
             start += 1
         return None

@@ -1,17 +1,15 @@
 """SentencePiece vocabularies (`llama`), encoded by the sentencepiece library."""
 
 from collections.abc import Sequence
-from functools import cached_property
 
 from llamacore.text.pieces import byte_tokens, load_processor, unescape
-from llamacore.text.scheme import SPACE, Encode, TokenIndex
-from llamacore.text.vocabulary import NORMAL, Keys, Vocabulary
+from llamacore.text.scheme import Encode, Scheme
+from llamacore.text.vocabulary import Keys, Vocabulary
 
 
-class SentencePiece:
+class SentencePiece(Scheme):
     """Merges the neighbours that form the best-scoring token; what is left falls back to byte tokens."""
 
-    builds_in_part = True
     unescape = staticmethod(unescape)
 
     def __init__(self, keys: Keys) -> None:
@@ -23,15 +21,11 @@ class SentencePiece:
 
     def build(self, texts: Sequence[str] | None = None) -> Encode:
         prefix = " " if self.adds_prefix_space else ""
-        normal = self._index.ids
+        normal = self.index.ids
         if texts is not None:
-            normal = self._index.within((prefix + text).replace(" ", SPACE) for text in texts)
+            normal = self.index.within(self.spell(prefix + text) for text in texts)
         unknown = self.vocabulary.ids.get("unknown", 0)
         fallback = [self._bytes.get(byte, unknown) for byte in range(256)]
         fallback[0] = normal.get("\0", fallback[0])
         encode = load_processor(normal, self._scores, unknown, fallback=fallback)
         return lambda text: encode(prefix + text)
-
-    @cached_property
-    def _index(self) -> TokenIndex:
-        return TokenIndex(self.vocabulary.spellings(NORMAL))

@@ -6,14 +6,16 @@ from collections.abc import Sequence
 import numpy as np
 
 from llamacore.text.pieces import byte_tokens, load_processor, unescape
-from llamacore.text.scheme import Encode
+from llamacore.text.scheme import Encode, Scheme
 from llamacore.text.vocabulary import NORMAL, Keys, Vocabulary, damaged
 
 
-class Unigram:
+class Unigram(Scheme):
     """Normalizes a text, then cuts it into the tokens whose scores have the highest sum."""
 
-    builds_in_part = False  # which tokens a text needs shows only after normalizing
+    is_literal = False
+    # The library is quick and small here, and breaks ties by the rounding of all the scores so far.
+    window = 1 << 18
     unescape = staticmethod(unescape)
 
     def __init__(self, keys: Keys) -> None:

@@ -2,18 +2,18 @@
 
 from collections.abc import Sequence
 
-from llamacore.text.scheme import SPACE, Encode, is_unicode, load_pipeline
+from llamacore.text.scheme import SPACE, Encode, Scheme, is_unicode, load_pipeline
 from llamacore.text.vocabulary import NORMAL, USER_DEFINED, Keys, Vocabulary, damaged
 
 LONGEST_WORD = 100  # in characters; BERT takes a longer one as unknown
 _UNKNOWN = "[UNK]"  # no word is spelled so, since brackets are words of their own
 
 
-class WordPiece:
+class WordPiece(Scheme):
     """Cuts text at spaces and punctuation, then takes each word's longest tokens from the left."""
 
     adds_prefix_space = True
-    builds_in_part = False  # the whole one is quick enough
+    is_literal = False
 
     def __init__(self, keys: Keys) -> None:
         # Every text is CLS ... SEP, whatever the file's flags say. Older files name no BOS, but a CLS.

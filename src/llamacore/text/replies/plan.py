@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 CHAT_OPTIONS = ("tools", "tool_choice", "parallel_tool_calls", "thinking", "template_variables")
 OPTIONS = ("schema", "regex", "grammar", *CHAT_OPTIONS)
 
-_OWN_VARIABLES = {"messages", "tools", "add_generation_prompt", "self"}
+_OWN_VARIABLES = {"messages", "tools", "add_generation_prompt", "limit", "self"}
 
 
 class ReplyPlan:
