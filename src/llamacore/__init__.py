@@ -35,6 +35,7 @@ if TYPE_CHECKING:
     from llamacore.context import Context
     from llamacore.hardware.devices import Device, devices, self_test
     from llamacore.hardware.placement import Placement
+    from llamacore.header import ModelInfo, TensorInfo, model_info
     from llamacore.lora import Lora
     from llamacore.many import Request
     from llamacore.measure.importance import imatrix
@@ -60,6 +61,7 @@ else:
             "Usage",
         ],
         "context": ["Context"],
+        "header": ["ModelInfo", "TensorInfo", "model_info"],
         "lora": ["Lora"],
         "many": ["Request"],
         "measure.importance": ["imatrix"],
@@ -100,6 +102,7 @@ __all__ = [
     "Lora",
     "Model",
     "ModelFileError",
+    "ModelInfo",
     "OutOfMemoryError",
     "Perplexity",
     "Placement",
@@ -108,6 +111,7 @@ __all__ = [
     "Sampler",
     "SamplerState",
     "Stream",
+    "TensorInfo",
     "Text",
     "Timings",
     "Token",
@@ -121,6 +125,7 @@ __all__ = [
     "devices",
     "imatrix",
     "kernels",
+    "model_info",
     "perplexity",
     "quantize",
     "self_test",

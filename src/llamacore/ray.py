@@ -7,6 +7,7 @@ import hashlib
 import importlib
 import json
 import os
+import warnings
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any, TypeAlias
@@ -14,12 +15,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from llamacore.completion import Completion
-from llamacore.errors import LlamacoreError
-from llamacore.hardware.resources import default_threads
-from llamacore.many import Request
-from llamacore.model import Model
-from llamacore.sampler import Sampler
+from llamacore import Completion, DeviceWarning, LlamacoreError, Model, Request, Sampler, devices, system_info
 
 try:
     _ray = importlib.import_module("ray")  # by name, so that types are checked alike with and without it
@@ -40,8 +36,12 @@ _ROW_ERRORS = (LlamacoreError, TypeError, ValueError)
 
 class _Actor:
     def __init__(self, source: str | os.PathLike[str], **arguments: Any) -> None:
-        if arguments.get("threads") is None:
-            arguments["threads"] = _assigned_threads()
+        if _ray.is_initialized() and (context := _ray.get_runtime_context()).worker.mode == _ray.WORKER_MODE:
+            if arguments.get("threads") is None:  # Ray counts hyperthreads, which would only cost time
+                cpus = int(context.get_assigned_resources().get("CPU", 1))
+                arguments["threads"] = max(1, min(cpus, system_info()["threads"]))
+            if arguments.get("device", "auto") == "auto" and arguments.get("gpu_layers") != 0:
+                arguments |= _reserved_gpu(context.get_accelerator_ids()["GPU"], arguments.get("gpu_layers"))
         arguments.setdefault("progress", False)
         self.model = Model(source, **arguments)
 
@@ -111,11 +111,27 @@ class Embed(_Actor):
         return _joined(batch, {output: vectors, f"{output}_error": errors})
 
 
-def _assigned_threads() -> int | None:
-    """None outside a worker. Ray counts hyperthreads as CPUs, and more threads than cores only cost time."""
-    if not _ray.is_initialized() or (context := _ray.get_runtime_context()).get_actor_id() is None:
-        return None
-    return max(1, min(int(context.get_assigned_resources().get("CPU", 1)), default_threads()))
+def _reserved_gpu(ids: list[str], layers: int | None) -> dict[str, Any]:
+    """The arguments that keep a model to the GPUs with these Ray ids.
+
+    Ray hides the other GPUs with variables such as CUDA_VISIBLE_DEVICES, which only some drivers obey.
+    """
+    problem = f"gpu_layers={layers}, but this worker reserved no GPU. Give it num_gpus" if layers else None
+    if ids:
+        if os.environ.get("LLAMACORE_GPU") == "0":
+            return {}
+        found = [device for device in devices() if device.is_gpu]
+        gpus = [device for device in found if device.driver == found[0].driver]  # two may list one GPU
+        if len(gpus) <= len(ids):  # the driver shows no others
+            return {}
+        # `devices` puts the best first, which is the driver's own order only among equal GPUs.
+        by_id = {str(index): gpu for index, gpu in enumerate(gpus)}
+        if ids[0] in by_id and len({(gpu.name, gpu.memory) for gpu in gpus}) == 1:
+            return {"device": by_id[ids[0]].id}
+        problem = f"cannot tell which of {', '.join(map(str, gpus))} is Ray's GPU {ids[0]}. Name a device"
+    if problem:
+        warnings.warn(f"{problem}: running on the CPU", DeviceWarning, stacklevel=3)
+    return {"device": "cpu", "gpu_layers": None}
 
 
 def _values(batch: _Batch, column: str) -> list[Any]:

@@ -1,10 +1,12 @@
 import csv
 import io
 import json
+import os
 import statistics
 import subprocess
 import sys
 
+import gguf
 import pytest
 from tiny_model import reciter
 
@@ -48,6 +50,7 @@ def command(capsys):
             "--dry-multiplier 2 --dry-base 3 --dry-allowed-length 0 --dry-penalty-last-n 9",
             {"dry_multiplier": 2, "dry_base": 3, "dry_allowed_length": 0, "dry_penalty_last_n": 9},
         ),
+        ("-l 65+4 -l 65+0.5", {"logit_bias": {65: 4.5}}),
         ("-l 65+4.5 -l 66-inf", {"logit_bias": {65: 4.5, 66: -float("inf")}}),
     ],
 )
@@ -112,6 +115,69 @@ def test_chat(command, tmp_path, monkeypatch):
         assert command("chat", "-m", path)[0] == "Sure.\nSure.\n"
 
 
+@pytest.fixture
+def pipe(monkeypatch):
+    """The writing end of standard input."""
+    reader, writer = os.pipe()
+    with os.fdopen(reader) as stdin, os.fdopen(writer, "wb", buffering=0) as end:
+        monkeypatch.setattr(sys, "stdin", stdin)
+        yield end
+
+
+@pytest.mark.parametrize("name", ["run", "chat"])
+@pytest.mark.parametrize("more", [[], ["-f", "-"]])
+def test_piped_text_follows_the_prompt(command, tiny, tiny_file, pipe, name, more):
+    pipe.write("\ufeffOne.\r\nTwo \\n.\r\n".encode())
+    pipe.close()
+    text = "Summarize:\n\nOne.\nTwo \\n."
+    prompt = text if name == "run" else [{"role": "user", "content": text}]
+    expected = tiny.generate(prompt, seed=1, max_tokens=20)
+    out, err = command(name, "-m", tiny_file, "-p", "Summarize:", "-s", 1, "-n", 20, *more)
+    assert out == expected.text + "\n"
+    assert f"prompt: {expected.usage.prompt_tokens} tokens" in err
+
+
+def test_a_silent_pipe_is_not_waited_for_and_late_text_is_an_error(command, tiny_file, pipe, monkeypatch):
+    monkeypatch.setattr("llamacore.cli.texts._PIPE_SECONDS", 0)
+    line = ("run", "-m", tiny_file, "-p", "abc", "-n", 1)
+    assert "prompt: 3 tokens" in command(*line)[1]
+    monkeypatch.setattr("llamacore.cli.generate._report", lambda _: pipe.write(b"late"))
+    assert "error: the piped text came too late" in command(*line, status=1)[1]
+
+
+def test_a_redirected_file_is_used_unless_a_loop_is_reading_it(command, tiny_file, tmp_path, monkeypatch):
+    (tmp_path / "lines").write_text("a\nb\n")
+    for offset, tokens in ((0, 6), (2, 1)):
+        with (tmp_path / "lines").open("rb", buffering=0) as stdin:
+            stdin.seek(offset)
+            monkeypatch.setattr(sys, "stdin", stdin)
+            assert f"prompt: {tokens} tokens" in command("run", "-m", tiny_file, "-p", "a", "-n", 1)[1]
+
+
+def test_utf_16_without_a_mark_is_refused(command, tiny_file, pipe):
+    pipe.write("Hello\n".encode("utf-16-le"))
+    pipe.close()
+    assert "UTF-16" in command("chat", "-m", tiny_file, status=1)[1]
+
+
+def test_flags_that_lose_nothing_may_be_repeated(command, tiny_file):
+    line = ("tokenize", "--ids", "-m", tiny_file, "--model", tiny_file, "--ids")
+    assert command(*line, "-p", "-p x")[0] == f"{list(b'-p x')}\n"
+
+
+def test_flash_attention_says_that_it_stays_on(command, tiny_file):
+    assert "stays on" in command("run", "-m", tiny_file, "-p", "a", "-n", 1, "-fa", "off")[1]
+
+
+def test_model_info_agrees_with_the_gguf_package(tiny, tiny_file):
+    info = llamacore.model_info(tiny_file)
+    assert (info.path, info.version, info.metadata) == (tiny_file, 3, tiny.metadata)
+    assert info.tensors == tuple(
+        llamacore.TensorInfo(each.name, each.tensor_type.name, tuple(each.shape[::-1]), each.n_bytes)
+        for each in gguf.GGUFReader(tiny_file).tensors
+    )
+
+
 def test_tokenize(command, tiny_file, tmp_path):
     def ids(*flags):
         return json.loads(command("tokenize", "-m", tiny_file, "--ids", *flags)[0])
@@ -170,6 +236,19 @@ def test_bench(command, tiny_file):
         ("run -m MODEL -p a --nonsense", 2, "--nonsense"),
         ("run -m MODEL", 2, "-p/--prompt"),
         ("bench -m MODEL -p 0 -n 0", 1, "nothing to measure"),
+        ("bench -m MODEL -n 0 -np 2", 1, "-np applies only"),
+        ("serve -m absent -n 100", 2, "no flag -n;"),
+        ("chat -hf X", 2, "no flag -hf;"),
+        ("chat -m MODEL -p a -rea", 2, "no flag -rea;"),
+        ("run -m MODEL -p a -ng 0", 2, "no flag -ng;"),
+        ("run -m MODEL -p a --top-=1", 2, "no flag --top-;"),
+        ("bench -m MODEL -de cpu", 2, "no flag -de;"),
+        ("--vers", 2, "COMMAND"),
+        ("serve -m A -m B", 2, "-m has already given another"),
+        ("run -m MODEL -p a --prompt b", 2, "-p has already given another"),
+        ("run -m MODEL -p a --lora A --lora B", 2, "--lora has already"),
+        ("run -m MODEL -p a --weights mapped --no-mmap", 2, "--weights has already"),
+        ("imatrix -m MODEL -f a -f b", 2, "-f has already"),
         ("inspect", 1, "name one model"),
         ("", 2, "COMMAND"),
     ],

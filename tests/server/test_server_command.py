@@ -52,7 +52,8 @@ def test_the_serving_flags_take_effect_and_ctrl_c_is_quiet(tiny_file):
 
 def failure(capsys, *flags):
     """The model is missing, so any other error was found before it would load."""
-    assert main(["serve", "-m", "./missing.gguf", "--port", "0", *map(str, flags)]) == 1
+    port = [] if "--port" in flags else ["--port", "0"]
+    assert main(["serve", "-m", "./missing.gguf", *port, *map(str, flags)]) == 1
     [line] = capsys.readouterr().err.splitlines()
     return line
 
@@ -67,6 +68,7 @@ def test_a_port_in_use_is_one_line(capsys):
     ("flags", "cause"),
     [
         (["--port", 70000], "65535"),
+        (["--shutdown-seconds", -1], "at least 0"),
         (["--api-key", ""], "API key"),
         (["--max-queue", 0], "queue must be at least 1"),
         (["--cors-origin", "site"], "CORS origin"),

@@ -5,10 +5,13 @@ import json
 import os
 import signal
 import sys
+import warnings
 
 import numpy as np
 import pytest
 from manual import ROOT, run_python
+
+import llamacore
 
 OPTIONS = {"max_tokens": 8, "temperature": 1.5, "ignore_eos": True}
 
@@ -28,7 +31,7 @@ def ray():
 
 @pytest.fixture(scope="module")
 def cluster(ray):
-    ray.init(address="local", num_cpus=2, num_gpus=0, include_dashboard=False, object_store_memory=200 << 20)
+    ray.init(address="local", num_cpus=2, num_gpus=2, include_dashboard=False, object_store_memory=200 << 20)
     ray.data.DataContext.get_current().enable_progress_bars = False
 
 
@@ -96,6 +99,39 @@ def test_tools_and_logprobs_get_columns(actors, tiny_file):
 def test_a_wrong_option_fails_the_job(actors, tiny_file, actor, options, error, words):
     with pytest.raises(error, match=words):
         getattr(actors, actor)(tiny_file)(batch(prompt=["a"], text=["a"]), **options)
+
+
+def test_a_worker_takes_only_a_gpu_that_it_reserved(ray, cluster):
+    """Ray believes that it has two GPUs. The drivers' lists are made up, and no model is opened."""
+
+    @ray.remote(num_cpus=0)
+    class Worker:
+        def choice(self, names, **arguments):
+            module = importlib.import_module("llamacore.ray")
+            os.environ.pop("LLAMACORE_GPU", None)
+            module.Model = lambda _, device="auto", **__: device
+            module.devices = lambda: [
+                llamacore.Device(f"opencl:{i}", name, "driver", True, 1) for i, name in enumerate(names)
+            ]
+            with warnings.catch_warnings(record=True) as caught:
+                warnings.simplefilter("always")
+                device = module.Embed("model", **arguments).model
+            return device, sum(each.category is llamacore.DeviceWarning for each in caught)
+
+        def gpu(self):
+            return ray.get_gpu_ids()[0]
+
+    def choice(worker, names, **arguments):
+        return ray.get(worker.choice.remote(names, **arguments))
+
+    without, *holders = (Worker.options(num_gpus=count).remote() for count in (0, 1, 1))
+    assert choice(without, "AA") == ("cpu", 0)
+    assert choice(without, "AA", gpu_layers=9) == ("cpu", 1)
+    assert choice(without, "AA", device="opencl:1") == ("opencl:1", 0)
+    for worker in holders:
+        assert choice(worker, "A") == ("auto", 0)  # the driver hides the other
+        assert choice(worker, "AA") == (f"opencl:{ray.get(worker.gpu.remote())}", 0)
+        assert choice(worker, "AB") == ("cpu", 1)
 
 
 def test_no_row_is_lost_or_doubled_when_a_worker_is_killed(ray, cluster, actors, tiny_file, tmp_path):

@@ -1,16 +1,15 @@
 """The `llamacore` command. Results go to standard output, and all else to standard error."""
 
-import argparse
 import io
 import logging
 import os
 import sys
 import warnings
 from collections.abc import Sequence
-from typing import NoReturn
 
 from llamacore import LlamacoreError, __version__
 from llamacore.cli import bench, describe, generate, prepare, quality, serve
+from llamacore.cli.parser import Parser, UsageError
 
 _COMMANDS = (
     *generate.COMMANDS,
@@ -22,21 +21,12 @@ _COMMANDS = (
 )
 
 
-class _Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        if message.endswith("expected one argument"):
-            message += "; a value that starts with - goes after =, as in --file=-a.txt"
-        self.exit(2, f"{self.prog}: error: {message} (see {self.prog} --help)\n")
-
-
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = _Parser(prog="llamacore", description="Run GGUF language models.")
+    parser = Parser(prog="llamacore", description="Run GGUF language models.", is_command=False)
     parser.add_argument("--version", action="version", version=f"llamacore {__version__}")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
     for function, add_flags in _COMMANDS:
-        command = commands.add_parser(
-            function.__name__, help=function.__doc__, description=function.__doc__, allow_abbrev=False
-        )
+        command = commands.add_parser(function.__name__, help=function.__doc__, description=function.__doc__)
         add_flags(command)
         command.add_argument("-v", "--verbose", action="store_true", help="log what is happening")
         command.set_defaults(function=function)
@@ -54,6 +44,8 @@ def main(argv: Sequence[str] | None = None) -> int:
             warnings.showwarning = lambda message, *_, **__: _tell("warning", message)
             args.function(args)
         sys.stdout.flush()
+    except UsageError as error:
+        commands.choices[args.command].error(str(error))
     except BrokenPipeError:  # the reader has had enough, and the flush at exit must not fail again
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141

@@ -10,8 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from llamacore.arguments import user_path
-from llamacore.cli import flags
+from llamacore.cli import flags, texts
 from llamacore.measure import bench as measure
 
 Row = dict[str, Any]
@@ -26,6 +25,8 @@ def bench(args: Namespace) -> None:
     if 0 in (args.parallel or ()):
         raise ValueError("-np must be at least 1")
     prompts, steps = args.n_prompt or [512], args.n_gen or [128]
+    if args.parallel and not any(steps):
+        raise ValueError("-np applies only to generation, and -n is 0")
     works = [
         measure.Workload(prompt, count, depth, together)
         for depth in args.n_depth or [0]
@@ -109,7 +110,7 @@ def counts(text: str) -> list[int]:
 def sources(text: str) -> list[str]:
     """A list, unless its commas are part of a path."""
     with suppress(OSError):  # a list may be longer than any name
-        if "," in text and user_path(text).exists():
+        if "," in text and texts.path(text).exists():
             return [text]
     return text.split(",")
 

@@ -2,22 +2,19 @@
 
 import json
 import math
-import os
 from argparse import ArgumentParser, Namespace
 from collections import Counter
-from pathlib import Path
 from typing import Any
 
-from llamacore import Device, DeviceError, Tokenizer, _core, devices, self_test, system_info
-from llamacore.cli import flags
-from llamacore.sources.resolve import resolve
+from llamacore import Device, DeviceError, ModelInfo, Tokenizer, devices, model_info, self_test, system_info
+from llamacore.cli import flags, texts
 
 _SHOWN_CHARACTERS = 80
 
 
 def tokenize(args: Namespace) -> None:
     """Show the tokens of a text."""
-    text, tokenizer = flags.read_prompt(args) or "", Tokenizer.load(_file(args))
+    text, tokenizer = texts.read_prompt(args), Tokenizer(_header(args).metadata)
     ids = tokenizer.encode(text, add_special=not args.no_bos, parse_special=not args.no_parse_special)
     if args.ids:
         print(ids)
@@ -28,20 +25,16 @@ def tokenize(args: Namespace) -> None:
 
 def inspect(args: Namespace) -> None:
     """Show a GGUF file's keys and tensors, without loading its weights."""
-    path = _file(args)
-    file = _core.Gguf(os.fsencode(path))
+    file = _header(args)
     tensors = [{"name": t.name, "type": t.format, "shape": t.shape, "bytes": t.nbytes} for t in file.tensors]
     if args.json:
-        print(
-            json.dumps(
-                {"path": str(path), "version": file.version, "metadata": file.metadata, "tensors": tensors}
-            )
-        )
+        facts = {"path": str(file.path), "version": file.version, "metadata": file.metadata}
+        print(json.dumps(facts | {"tensors": tensors}))
         return
     parameters = sum(math.prod(tensor.shape) for tensor in file.tensors)
     size = sum(tensor.nbytes for tensor in file.tensors)
     kinds = Counter(tensor.format for tensor in file.tensors)
-    print(f"{path}: GGUF version {file.version}, {parameters:,} parameters in {size:,} bytes")
+    print(f"{file.path}: GGUF version {file.version}, {parameters:,} parameters in {size:,} bytes")
     print(f"{len(tensors)} tensors{''.join(f', {count} {kind}' for kind, count in kinds.most_common())}\n")
     for key, value in file.metadata.items():
         print(f"{_printable(key)} = {_brief(value)}")
@@ -82,10 +75,10 @@ def _show_self_test(name: str, found: list[Device]) -> list[tuple[str, str | Non
     return checks
 
 
-def _file(args: Namespace) -> Path:
+def _header(args: Namespace) -> ModelInfo:
     if (args.model is None) == (args.source is None):
         raise ValueError("name one model, with or without -m")
-    return resolve(args.source if args.model is None else args.model)
+    return model_info(args.source if args.model is None else args.model)
 
 
 def _printable(name: str) -> str:
@@ -111,7 +104,7 @@ def _add_json(parser: ArgumentParser) -> None:
 
 def _tokenize_flags(parser: ArgumentParser) -> None:
     _add_file(parser)
-    flags.add_prompt(parser, required=True)
+    texts.add_prompt(parser)
     parser.add_argument("--ids", action="store_true", help="print only a list of ids")
     parser.add_argument("--no-bos", action="store_true", help="add no special tokens")
     parser.add_argument(

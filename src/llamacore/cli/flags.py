@@ -1,17 +1,14 @@
 """Flags that several commands share. They mean what they mean in llama.cpp."""
 
-import re
+import warnings
 from argparse import ArgumentParser, Namespace
 from typing import Any
 
 from llamacore import Model
-from llamacore.formats.text_file import read_text
 
 SOURCE_HELP = "a GGUF file, a checkpoint folder, or a Hub id"
 REVISION_HELP = "a branch, tag or commit on the Hub"
-FILE_HELP = "a UTF-8 file that holds the text, or - for standard input"
 
-_ESCAPES = {"n": "\n", "r": "\r", "t": "\t", "'": "'", '"': '"', "\\": "\\"}
 _ALL_LAYERS = 999
 
 
@@ -32,7 +29,7 @@ def add_loading(parser: ArgumentParser) -> None:
         help="a private copy, or the file's pages",
     )
     group.add_argument(
-        "--no-mmap", dest="weights", action="store_const", const="packed", help="the same as --weights packed"
+        "--no-mmap", dest="weights", nargs=0, const="packed", help="the same as --weights packed"
     )
     group.add_argument(
         "-ctk", "--cache-type-k", default="f16", metavar="TYPE", help="the type of cached keys (f16)"
@@ -45,7 +42,7 @@ def add_loading(parser: ArgumentParser) -> None:
         "--flash-attn",
         nargs="?",
         choices=["on", "off", "auto", "0", "1"],
-        help="accepted; attention is always fused",
+        help="it is always on",
     )
 
 
@@ -76,6 +73,8 @@ def add_chat_template(parser: ArgumentParser) -> None:
 
 
 def open_model(args: Namespace, **overrides: Any) -> Model:
+    if args.flash_attn in ("off", "0"):
+        warnings.warn("flash attention cannot be switched off, and stays on", stacklevel=1)
     given = vars(args) | overrides
     return Model(
         given["model"],
@@ -99,24 +98,3 @@ def threads(count: int) -> int | None:
 
 def gpu_layers(text: str) -> int | None:
     return None if text in ("auto", "-1") else _ALL_LAYERS if text == "all" else int(text)
-
-
-def add_prompt(parser: ArgumentParser, *, required: bool) -> None:
-    group = parser.add_mutually_exclusive_group(required=required)
-    group.add_argument("-p", "--prompt", help=r"the text, in which \n, \t and \\ are escapes")
-    group.add_argument("-f", "--file", help=FILE_HELP)
-    parser.add_argument(
-        "--no-escape", action="store_true", help="leave backslashes in flags' texts as they are"
-    )
-
-
-def read_prompt(args: Namespace) -> str | None:
-    if args.file is not None:
-        return read_text(args.file).removesuffix("\n")
-    return None if args.prompt is None else unescaped(args, args.prompt)
-
-
-def unescaped(args: Namespace, text: str) -> str:
-    if args.no_escape:
-        return text
-    return re.sub(r"\\(.)", lambda match: _ESCAPES.get(match[1], match[0]), text)

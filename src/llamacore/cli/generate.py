@@ -9,8 +9,7 @@ from contextlib import suppress
 from typing import Any
 
 from llamacore import Chat, Completion, Context, ContextOverflowError, Lora, Reasoning, Sampler, Stream, Text
-from llamacore.cli import flags
-from llamacore.formats.text_file import read_lines, read_text
+from llamacore.cli import flags, texts
 
 _ENDLESS = 2**31 - 1
 _SAMPLER_FLAGS = {
@@ -37,35 +36,38 @@ _SAMPLER_FLAGS = {
 
 def run(args: Namespace) -> None:
     """Continue a text."""
-    prompt, options = flags.read_prompt(args) or "", _options(args)
+    prompt, options = texts.read_prompt(args), _options(args)
     model = flags.open_model(args)
-    tokenizer = model.tokenizer
-    length = len(tokenizer.encode(prompt))
-    if args.n_predict == -2:
-        options["max_tokens"] = max(0, model.context_size - length)
-    if args.keep is None:
-        context = Context(model)
-    else:  # a BOS is kept as well as N tokens of the text
-        bos = tokenizer.encode("").count(tokenizer.bos) if tokenizer.bos is not None else 0
-        context = Context(model, keep=length if args.keep == -1 else min(args.keep + bos, length))
-    _report(_show(context.stream(prompt, **options)))
+    with texts.with_piped_text(prompt) as prompt:
+        tokenizer = model.tokenizer
+        length = len(tokenizer.encode(prompt))
+        if args.n_predict == -2:
+            options["max_tokens"] = max(0, model.context_size - length)
+        if args.keep is None:
+            context = Context(model)
+        else:  # a BOS is kept as well as N tokens of the text
+            bos = tokenizer.encode("").count(tokenizer.bos) if tokenizer.bos is not None else 0
+            context = Context(model, keep=length if args.keep == -1 else min(args.keep + bos, length))
+        _report(_show(context.stream(prompt, **options)))
 
 
 def chat(args: Namespace) -> None:
     """Converse, or answer once with -p or -f."""
-    if args.n_predict == -2:
-        raise ValueError("-n -2 applies only to `run`, since a chat's context shifts")
-    prompt, options = flags.read_prompt(args), _options(args)
+    if args.n_predict == -2:  # a reply ends by itself when it has filled the context
+        args.n_predict = -1
+    prompt = None if args.prompt is None and args.file is None else texts.read_prompt(args)
+    options = _options(args)
     conversation = flags.open_model(args).chat(
-        args.system_prompt and flags.unescaped(args, args.system_prompt)
+        args.system_prompt and texts.unescaped(args, args.system_prompt)
     )
     if prompt is not None:
-        _report(_show(conversation.stream(prompt, **options)))
+        with texts.with_piped_text(prompt) as prompt:
+            _report(_show(conversation.stream(prompt, **options)))
     elif sys.stdin is not None and sys.stdin.isatty():
         _converse(conversation, options)
     else:
-        for line in filter(str.strip, read_lines("-")):
-            _show(conversation.stream(line, **options))
+        for line in filter(str.strip, texts.read_lines("-")):
+            _show(conversation.stream(line.removesuffix("\n"), **options))
 
 
 def _converse(conversation: Chat, options: dict[str, Any]) -> None:
@@ -129,14 +131,15 @@ def _options(args: Namespace) -> dict[str, Any]:
     if breakers := args.dry_sequence_breaker:
         if "none" in breakers and len(breakers) > 1:
             raise ValueError("--dry-sequence-breaker none cannot be combined with other breakers")
-        fields["dry_sequence_breakers"] = [flags.unescaped(args, text) for text in breakers if text != "none"]
+        fields["dry_sequence_breakers"] = [texts.unescaped(args, text) for text in breakers if text != "none"]
+    biases: dict[int, float] = {}
+    for token, bias in args.logit_bias:
+        biases[token] = biases.get(token, 0) + bias
     return {
-        "sampler": Sampler(
-            **fields, logit_bias=dict(args.logit_bias), seed=None if args.seed == -1 else args.seed
-        ),
+        "sampler": Sampler(**fields, logit_bias=biases, seed=None if args.seed == -1 else args.seed),
         "lora": _lora(args),
         "max_tokens": _ENDLESS if args.n_predict == -1 else args.n_predict,
-        "stop": [flags.unescaped(args, text) for text in args.stop],
+        "stop": [texts.unescaped(args, text) for text in args.stop],
         "ignore_eos": args.ignore_eos,
         "grammar": args.grammar if args.grammar_file is None else _constraint(args.grammar_file),
         "schema": _schema(args),
@@ -144,7 +147,7 @@ def _options(args: Namespace) -> dict[str, Any]:
 
 
 def _constraint(file: str) -> str:
-    if not (text := read_text(file)).strip():
+    if not (text := texts.read_text(file)).strip():
         raise ValueError(f"{file} is empty, so it cannot constrain the output")
     return text
 
@@ -188,7 +191,7 @@ def _add_generation(parser: ArgumentParser) -> None:
         metavar="TEXT",
         help="end at this text",
     )
-    parser.add_argument("--ignore-eos", action="store_true", help="never draw a token that ends the text")
+    parser.add_argument("--ignore-eos", action="store_true", help="never sample a token that ends the text")
     constraint = parser.add_mutually_exclusive_group()
     constraint.add_argument("-j", "--json-schema", metavar="JSON", help="the output must fit this schema")
     constraint.add_argument("-jf", "--json-schema-file", metavar="FILE", help="the same, from a file")
@@ -222,7 +225,7 @@ def _add_generation(parser: ArgumentParser) -> None:
 
 def _run_flags(parser: ArgumentParser) -> None:
     _add_generation(parser)
-    flags.add_prompt(parser, required=True)
+    texts.add_prompt(parser)
     parser.add_argument(
         "--keep", type=int, metavar="N", help="the prompt's tokens that a full context keeps; -1 is all"
     )
@@ -230,7 +233,7 @@ def _run_flags(parser: ArgumentParser) -> None:
 
 def _chat_flags(parser: ArgumentParser) -> None:
     _add_generation(parser)
-    flags.add_prompt(parser, required=False)
+    texts.add_prompt(parser)
     parser.add_argument("-sys", "--system-prompt", "--system", metavar="TEXT", help="the system message")
     flags.add_chat_template(parser)
 

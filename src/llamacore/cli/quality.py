@@ -5,9 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import llamacore
-from llamacore.arguments import user_path
-from llamacore.cli import flags
-from llamacore.formats.text_file import read_text
+from llamacore.cli import flags, texts
 
 
 def imatrix(args: Namespace) -> None:
@@ -30,8 +28,8 @@ def perplexity(args: Namespace) -> None:
 
 def _text(args: Namespace) -> str | Path:
     if args.file == "-":
-        return read_text("-")
-    path = user_path(args.file)
+        return texts.read_text("-")
+    path = texts.path(args.file)
     path.stat()  # a wrong name should not cost loading a model
     return path
 
@@ -42,7 +40,7 @@ def _chunking(args: Namespace) -> dict[str, Any]:
 
 def _add_text(parser: ArgumentParser) -> None:
     flags.add_model(parser)
-    parser.add_argument("-f", "--file", required=True, help=flags.FILE_HELP)
+    parser.add_argument("-f", "--file", required=True, help=texts.FILE_HELP)
     parser.add_argument(
         "-c", "--ctx-size", type=int, default=512, metavar="N", help="tokens in a chunk (512)"
     )

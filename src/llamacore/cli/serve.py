@@ -8,8 +8,7 @@ from argparse import ArgumentParser, Namespace
 from importlib.util import find_spec
 
 from llamacore import LlamacoreError, Lora
-from llamacore.arguments import user_path
-from llamacore.cli import flags
+from llamacore.cli import flags, texts
 from llamacore.server import Limits
 
 _EXTRA = ("fastapi", "uvicorn", "prometheus_client")
@@ -22,6 +21,8 @@ def serve(args: Namespace) -> None:
     from llamacore.server import create_app, guards, listener
 
     # All that can be wrong without the model is found before it loads.
+    if args.shutdown_seconds < 0:
+        raise ValueError(f"--shutdown-seconds must be at least 0, not {args.shutdown_seconds}")
     limits = Limits(
         **{limit.name: getattr(args, f"max_{limit.name}") for limit in dataclasses.fields(Limits)}
     )
@@ -52,8 +53,8 @@ def serve(args: Namespace) -> None:
 
 def _name(source: str) -> str:
     """A Hub id as it is, and a path without its folders."""
-    path = user_path(source)
-    name = path.absolute().name.removesuffix(".gguf") if path.exists() else source
+    path = texts.path(source)
+    name = path.name.removesuffix(".gguf") if path.exists() else source
     return name.encode(errors="replace").decode()  # a path may hold bytes that JSON cannot
 
 
