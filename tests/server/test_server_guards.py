@@ -2,6 +2,7 @@
 
 import json
 import logging
+import threading
 from contextlib import closing
 
 import openai
@@ -54,6 +55,9 @@ def nested(levels):
         (CHAT, {"web_search_options": {}}),
         (CHAT, {"functions": [{"name": "f"}]}),
         (CHAT, {"store": True}),
+        (CHAT, {"timings_per_token": True}),
+        (CHAT, {"reasoning_effort": "low", "chat_template_kwargs": {"reasoning_effort": "high"}}),
+        (CHAT, {"response_format": {"type": "text", "schema": {}}}),
         (CHAT, {"temprature": 0}),
         (CHAT, {"temperature": -1}),
         (CHAT, {"temperature": "hot"}),
@@ -97,6 +101,7 @@ def nested(levels):
         ("/v1/embeddings", {"input": [[1, 2]]}),
         ("/v1/embeddings", {"input": ["a"] * 9}),
         ("/v1/rerank", {"documents": ["a"] * 9, "query": "a"}),
+        ("/v1/rerank", {"documents": [{"text": "a", "title": "b"}], "query": "a"}),
         ("/detokenize", {"tokens": ["a"]}),
     ],
     ids=lambda value: next(iter(value)) if isinstance(value, dict) else "",
@@ -294,6 +299,30 @@ def test_two_apps_mount_in_a_host_s_own(tiny):
         with closing(peer.connect()) as connection:
             connection.request("GET", "/locked/v1/models")
             finish(connection).error(401)
+
+
+def test_a_request_s_fields_combine_with_the_defaults(tiny):
+    defaults = {"seed": 7, "max_tokens": 60, "ignore_eos": True}
+    defaults |= {"dry_multiplier": 1, "dry_base": 9, "dry_allowed_length": 1, "temperature": 0.3}
+    with serving(tiny, defaults=defaults) as peer:
+
+        def texts(**fields):
+            return [choice["text"] for choice in peer.ask(TEXT, {"prompt": "a"} | fields).json["choices"]]
+
+        def expected(**options):
+            return tiny.generate("a", **defaults | options).text
+
+        assert texts(n=2) == [expected(), expected(seed=8)]
+        assert texts(seed=-1, temperature=5) != texts(seed=-1, temperature=5)
+        assert texts(dry_allowed_length=2) == [expected(dry_allowed_length=2)] != [expected()]
+        assert texts(logit_bias=[[65, 3], [65, 1]]) == [expected(logit_bias={65: 4})]
+
+
+def test_no_thread_outlives_the_server(tiny):
+    app, before = create_app(tiny), set(threading.enumerate())
+    with hosting(app) as peer:
+        assert peer.ask("/v1/embeddings", {"input": "a", "pooling": "mean"}).status == 200
+    until(lambda: set(threading.enumerate()) <= before, seconds=5)
 
 
 @pytest.mark.parametrize(

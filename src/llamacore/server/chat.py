@@ -1,6 +1,5 @@
 """`/v1/chat/completions`."""
 
-from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar
 
 from pydantic import Field, field_validator
@@ -53,28 +52,32 @@ class ChatBody(Options):
             for message in messages
         ]
 
-    def options(self, metadata: Mapping[str, Any]) -> Json:
+    def options(self, service: Service) -> Json:
         if self.top_logprobs and not self.logprobs:
             raise ApiError("top_logprobs needs logprobs to be true", "top_logprobs")
         variables = dict(self.chat_template_kwargs or {})
         thinking = variables.pop("enable_thinking", None)
-        if self.reasoning_effort == "none":
+        effort = self.reasoning_effort
+        if effort == "none":
             if thinking:
                 raise ApiError("reasoning_effort 'none' contradicts enable_thinking", "reasoning_effort")
             thinking = False
-        elif self.reasoning_effort:
-            variables["reasoning_effort"] = self.reasoning_effort
+        elif effort and variables.setdefault("reasoning_effort", effort) != effort:
+            raise ApiError("reasoning_effort contradicts chat_template_kwargs", "reasoning_effort")
+        if variables:
+            variables = dict(service.defaults.get("template_variables") or {}) | variables
+        has_tools = self.tools or service.defaults.get("tools")
         own = {
             "logprobs": self.top_logprobs if self.logprobs else None,
             "tools": self.tools or None,
             "tool_choice": self.tool_choice
-            if self.tools or self.tool_choice not in ("auto", "none")
+            if has_tools or self.tool_choice not in ("auto", "none")
             else None,
-            "parallel_tool_calls": self.parallel_tool_calls if self.tools else None,
+            "parallel_tool_calls": self.parallel_tool_calls if has_tools else None,
             "thinking": thinking,
             "template_variables": variables or None,
         }
-        return super().options(metadata) | {name: value for name, value in own.items() if value is not None}
+        return super().options(service) | {name: value for name, value in own.items() if value is not None}
 
 
 class ChatChoice(Choice):
@@ -112,7 +115,7 @@ async def answer(service: Service, body: ChatBody, emit: Emit) -> Json | None:
         ChatChoice(body.messages, ChatLogprobs(model.tokenizer) if body.logprobs else None)
         for _ in range(body.n)
     ]
-    return await generate(service, body, body.options(model.metadata), choices, emit)
+    return await generate(service, body, body.options(service), choices, emit)
 
 
 def _delta(piece: Piece | None) -> Json:

@@ -1,7 +1,6 @@
 """`/v1/completions`."""
 
 import asyncio
-from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar
 
 from pydantic import Field, field_validator
@@ -34,12 +33,12 @@ class TextBody(Options):
             return prompt
         raise ValueError("must be a string, a list of token ids, or a list of either")
 
-    def options(self, metadata: Mapping[str, Any]) -> Json:
+    def options(self, service: Service) -> Json:
         if self.echo and self.logprobs is not None:
             raise ApiError(
                 "echo is not supported together with logprobs", "echo", code="unsupported_parameter"
             )
-        return super().options(metadata) | {"logprobs": self.logprobs}
+        return {"max_tokens": _DEFAULT_LENGTH} | super().options(service) | {"logprobs": self.logprobs}
 
 
 class TextChoice(Choice):
@@ -62,13 +61,12 @@ class TextChoice(Choice):
 
 async def answer(service: Service, body: TextBody, emit: Emit) -> Json | None:
     check_count(service, body, len(body.prompt))
-    options = {"max_tokens": service.defaults.get("max_tokens", _DEFAULT_LENGTH)}
-    options |= body.options(service.model.metadata)
+    options, size = body.options(service), service.model.context_size
     tokenizer, wants_logprobs = service.model.tokenizer, body.logprobs is not None
     choices = []
     for prompt in body.prompt:
         text = prompt if isinstance(prompt, str) else ""
-        if not text and (body.echo or wants_logprobs):
+        if not text and (body.echo or wants_logprobs) and len(prompt) <= size:  # a longer one is refused
             text = await asyncio.to_thread(tokenizer.decode, prompt or [])
         for _ in range(body.n):
             logprobs = TextLogprobs(tokenizer, len(text)) if wants_logprobs else None

@@ -1,6 +1,7 @@
 """A response whose work lasts only as long as its client stays."""
 
 import asyncio
+import io
 import json
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import asynccontextmanager
@@ -8,7 +9,6 @@ from typing import TypeAlias
 
 import anyio
 from fastapi import Response
-from fastapi.responses import JSONResponse
 from starlette.types import Receive, Scope, Send
 
 from llamacore.server.body import CLIENT_LEFT
@@ -24,6 +24,7 @@ _EVENT_HEADERS = [
 ]
 # ASCII only, since some clients take U+2028 and its like for the end of a line.
 _encode = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
+_SLICES = 256
 
 
 class _Stalled(Exception):
@@ -57,7 +58,7 @@ class Exchange(Response):
             if (answer := await self._work(self._emit)) is None:
                 await self._write("[DONE]", more=False)
                 return
-            response = await asyncio.to_thread(JSONResponse, answer)
+            response = Response(await asyncio.to_thread(_render, answer), media_type="application/json")
         except _Stalled:
             raise
         except Exception as error:
@@ -97,6 +98,22 @@ async def running(*works: Awaitable[None]) -> AsyncIterator[Sequence[asyncio.Fut
         for task in tasks:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
+
+
+def _render(answer: Json) -> bytes:
+    """The encoder holds the GIL, so lists go to it in slices, and other requests are served in between."""
+    body = io.BytesIO()
+    for index, (name, value) in enumerate(answer.items()):
+        body.write(f"{',' if index else '{'}{_encode(name)}:".encode())
+        if not (isinstance(value, list) and value):
+            body.write(_encode(value).encode())
+            continue
+        step = len(value) // _SLICES + 1
+        for start in range(0, len(value), step):
+            body.write(f"{',' if start else '['}{_encode(value[start : start + step])[1:-1]}".encode())
+        body.write(b"]")
+    body.write(b"}")
+    return body.getvalue()
 
 
 async def _disconnect(receive: Receive) -> None:

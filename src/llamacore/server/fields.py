@@ -20,9 +20,6 @@ _IGNORED = {
     "prompt_cache_key",
     "prompt_cache_options",
     "prompt_cache_retention",
-    "cache_prompt",
-    "timings_per_token",
-    "include_obfuscation",
 }
 
 

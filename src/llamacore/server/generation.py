@@ -85,9 +85,10 @@ async def generate(
             await send(choice.chunk(None, tokens), stream.result.finish_reason)
 
     with service.places(len(choices) - 1), ExitStack() as cleanup:  # the request has one place already
+        seed = options.get("seed", getattr(options.get("sampler"), "seed", None))
         streams = []
         for index, choice in enumerate(choices):
-            own = service.defaults | options | body.seed_for(index % body.n)
+            own = options if seed is None else options | {"seed": (seed + index % body.n) % 2**64}
             streams.append(await asyncio.to_thread(service.model.astream, choice.prompt, **own))
             cleanup.callback(_close, streams[-1], service.metrics)
         async with running(*map(run, range(len(choices)), choices, streams)) as tasks:

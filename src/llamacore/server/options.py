@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar
 
 from pydantic import Field, field_validator
@@ -10,15 +9,18 @@ from pydantic import Field, field_validator
 from llamacore import Sampler
 from llamacore.server.errors import ApiError
 from llamacore.server.fields import Fields, Json, Strings
+from llamacore.server.service import Service
 
 MOST_ALTERNATIVES = 20
 _MOST_STOPS, _LONGEST_STOP = 64, 1024  # each is compared with the text at every token
 
-_SAME_NAME = {field.name for field in dataclasses.fields(Sampler)} - {"seed"} | {"stop", "ignore_eos"}
+_SAME_NAME = {field.name for field in dataclasses.fields(Sampler)} | {"stop", "ignore_eos"}
 _SWITCHES = {"dry_": "dry_multiplier", "xtc_": "xtc_probability", "mirostat_": "mirostat"}
 
 
 class StreamOptions(Fields):
+    neutral: ClassVar[Json] = {"include_obfuscation": False}
+
     include_usage: bool = False
 
 
@@ -29,6 +31,7 @@ class Options(Fields):
         "n_probs": 0,
         "min_keep": 0,
         "min_tokens": 0,
+        "timings_per_token": False,
         "tfs_z": 1,
         "top_n_sigma": -1,
         "dynatemp_range": 0,
@@ -43,6 +46,7 @@ class Options(Fields):
     n_predict: int | None = None
     stop: Strings | None = None
     ignore_eos: bool | None = None
+    cache_prompt: bool = True
 
     response_format: Json | None = None
     json_schema: Json | None = None
@@ -87,26 +91,32 @@ class Options(Fields):
     @classmethod
     def _by_token(cls, biases: Any) -> dict[int, Any]:
         """OpenAI's `{"id": bias}`, or llama.cpp's `[[id, bias]]`, in which false bans a token."""
+        sums: dict[int, Any] = {}
         try:
-            pairs = biases.items() if isinstance(biases, dict) else biases
-            return {int(str(token)): -math.inf if bias is False else bias for token, bias in pairs}
+            for key, value in biases.items() if isinstance(biases, dict) else biases:
+                token, bias = int(str(key)), -math.inf if value is False else value
+                sums[token] = sums[token] + bias if token in sums else bias
         except (TypeError, ValueError):
             raise ValueError('must map token ids to numbers, as in {"198": -100}') from None
+        return sums
 
-    def options(self, metadata: Mapping[str, Any]) -> Json:
-        """For `Model.stream`, apart from the seed. What is not given is left to the library's defaults."""
-        options = {name: getattr(self, name) for name in _SAME_NAME & self.model_fields_set}
+    def options(self, service: Service) -> Json:
+        """For `Model.stream`: the server's defaults, under what the request gives."""
+        given = {name: getattr(self, name) for name in _SAME_NAME & self.model_fields_set}
+        if "seed" in given:
+            given["seed"] = None if self.seed == -1 else self.seed % 2**64
+        options = service.defaults | given
         # Some clients send every setting. The library refuses the tuning of a stage that is off.
         for prefix, switch in _SWITCHES.items():
-            if switch not in options and not metadata.get(f"general.sampling.{switch}"):
-                for name in [name for name in options if name.startswith(prefix)]:
-                    value = options[name]
-                    if getattr(Sampler, name) == (tuple(value) if isinstance(value, list) else value):
+            is_on = getattr(options.get("sampler"), switch, 0) or switch in options
+            if not (is_on or service.model.metadata.get(f"general.sampling.{switch}")):
+                for name, value in given.items():
+                    is_default = getattr(Sampler, name, None) == (
+                        tuple(value) if isinstance(value, list) else value
+                    )
+                    if name.startswith(prefix) and is_default:
                         del options[name]
         return options | self._length() | self._constraint()
-
-    def seed_for(self, choice: int) -> Json:
-        return {} if self.seed == -1 else {"seed": (self.seed + choice) % 2**64}
 
     def _length(self) -> Json:
         names = sorted(self.model_fields_set & {"max_tokens", "max_completion_tokens", "n_predict"})
@@ -132,14 +142,16 @@ class Options(Fields):
 
 def _schema(response_format: Json | None) -> Json | None:
     match response_format:
-        case None | {"type": "text"}:
+        case None:
             return None
         case {"type": "json_schema", "json_schema": {"schema": dict() as schema}}:
             return schema
         case {"type": "json_object" | "json_schema", "schema": dict() as bare}:  # llama.cpp's spelling
             return bare
-        case {"type": "json_object"} if sum(value is not None for value in response_format.values()) == 1:
-            return {"type": "object"}
+        case {"type": ("text" | "json_object") as kind, **rest} if all(
+            each is None for each in rest.values()
+        ):
+            return None if kind == "text" else {"type": "object"}
     raise ApiError(
         'response_format must be {"type": "text"}, {"type": "json_object"} or '
         '{"type": "json_schema", "json_schema": {"schema": {...}}}',

@@ -1,9 +1,10 @@
 """What the requests to one app share."""
 
 from collections.abc import Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import Any
+
+import anyio
 
 from llamacore import Model
 from llamacore.server.errors import ApiError
@@ -15,8 +16,8 @@ class Service:
     def __init__(self, model: Model, name: str, limits: Limits, defaults: Mapping[str, Any]) -> None:
         self.model, self.name, self.limits, self.defaults = model, name, limits, dict(defaults)
         self.metrics = Metrics()
-        # Embedding blocks its thread. Texts wait for this one, and leave the loop's threads to other work.
-        self.embedder = ThreadPoolExecutor(1, "llamacore embeddings")
+        # Embedding blocks a thread. Requests take turns at one, which ends with the event loop.
+        self.embedding_thread = anyio.CapacityLimiter(1)
         self._queued = 0
 
     @contextmanager

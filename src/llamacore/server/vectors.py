@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Annotated, Any, Literal
 
+import anyio
 import numpy as np
 from numpy.typing import NDArray
 from pydantic import Field, field_validator
@@ -40,42 +41,42 @@ class RerankBody(Fields):
     def _texts(cls, documents: Any) -> Any:
         if not isinstance(documents, list):
             return documents
+        if any(isinstance(each, dict) and each.keys() - {"text"} for each in documents):
+            raise ValueError('only the field "text" of a document is ranked. Put all of it there')
         return [each.get("text") if isinstance(each, dict) else each for each in documents]
 
 
 async def embed(service: Service, body: EmbeddingBody, emit: Emit) -> Json:
-    model = service.model
+    model, encode = service.model, service.model.tokenizer.encode_documents
     width = model.metadata.get(f"{model.architecture}.embedding_length")
     if body.dimensions not in (None, width):
         message = f"dimensions is not supported except as the model's own, {width}"
         raise ApiError(message, "dimensions", code="unsupported_parameter")
-    limit = model.context_size if body.truncate else None
-    ids = await asyncio.to_thread(model.tokenizer.encode_documents, body.input, limit=limit)
-    lengths = list(map(len, ids))
+    lengths = await _lengths(
+        service, "input", body.input, body.truncate, lambda text, limit: encode([text], limit=limit)[0]
+    )
     work = partial(
         model.embed, pooling=body.pooling, normalize=body.normalize, truncate=body.truncate, progress=False
     )
-    vectors = await _in_slices(service, work, "input", body.input, lengths)
+    vectors = await _in_slices(service, work, body.input, lengths)
 
     def spell(vector: NDArray[np.float32]) -> Any:
         if body.encoding_format == "float":
             return vector.tolist()
         return base64.b64encode(vector.astype("<f4").tobytes()).decode()
 
-    data = [{"object": "embedding", "index": i, "embedding": spell(row)} for i, row in enumerate(vectors)]
+    spelled = await asyncio.to_thread(list, map(spell, vectors))
+    data = [{"object": "embedding", "index": index, "embedding": each} for index, each in enumerate(spelled)]
     return {"object": "list", "model": service.name, "data": data, "usage": _usage(lengths)}
 
 
 async def rerank(service: Service, body: RerankBody, emit: Emit) -> Json:
-    model = service.model
-    limit = model.context_size if body.truncate else None
-    lengths = []
-    for index, document in enumerate(body.documents):  # one by one, since each repeats the query
-        ids, _ = await asyncio.to_thread(model.tokenizer.encode_pair, body.query, document, limit=limit)
-        _check_fits(service, "documents", index, len(ids))
-        lengths.append(len(ids))
+    model, encode = service.model, partial(service.model.tokenizer.encode_pair, body.query)
+    lengths = await _lengths(
+        service, "documents", body.documents, body.truncate, lambda text, limit: encode(text, limit=limit)[0]
+    )
     work = partial(model.rerank, body.query, truncate=body.truncate, progress=False)
-    scores = await _in_slices(service, work, "documents", body.documents, lengths)
+    scores = await _in_slices(service, work, body.documents, lengths)
     results = [
         {"index": index, "relevance_score": float(scores[index])}
         | ({"document": {"text": body.documents[index]}} if body.return_documents else {})
@@ -84,26 +85,27 @@ async def rerank(service: Service, body: RerankBody, emit: Emit) -> Json:
     return {"object": "list", "model": service.name, "results": results, "usage": _usage(lengths)}
 
 
+async def _lengths(
+    service: Service, name: str, texts: list[str], truncate: bool, encode: Callable[[str, int], list[int]]
+) -> list[int]:
+    """Each text's tokens. `encode(text, limit)` stops at the limit, so a huge text is refused at once."""
+    size, lengths = service.model.context_size, []
+    for index, text in enumerate(texts):
+        lengths.append(len(await asyncio.to_thread(encode, text, size if truncate else size + 1)))
+        if lengths[-1] > size:
+            message = f"{name}[{index}] has more than the model's {size} tokens. Split it, or set truncate"
+            raise ApiError(message, name, code="context_length_exceeded")
+    return lengths
+
+
 async def _in_slices(
-    service: Service,
-    work: Callable[[list[str]], NDArray[np.float32]],
-    name: str,
-    texts: list[str],
-    lengths: list[int],
+    service: Service, work: Callable[[list[str]], NDArray[np.float32]], texts: list[str], lengths: list[int]
 ) -> NDArray[np.float32]:
-    for index, length in enumerate(lengths):
-        _check_fits(service, name, index, length)
     results = []
     for part in _slices(lengths):
-        results.append(await asyncio.wrap_future(service.embedder.submit(work, texts[part])))
+        results.append(await anyio.to_thread.run_sync(work, texts[part], limiter=service.embedding_thread))
         service.metrics.prompt_tokens.inc(sum(lengths[part]))
     return np.concatenate(results)
-
-
-def _check_fits(service: Service, name: str, index: int, length: int) -> None:
-    if length > (size := service.model.context_size):
-        message = f"{name}[{index}] takes {length} tokens, and the model {size}. Split it, or set truncate"
-        raise ApiError(message, name, code="context_length_exceeded")
 
 
 def _slices(lengths: list[int]) -> Iterator[slice]:
