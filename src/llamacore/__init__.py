@@ -22,16 +22,7 @@ from llamacore.errors import (
 if TYPE_CHECKING:
     from llamacore import kernels
     from llamacore.chat import Chat
-    from llamacore.completion import (
-        Completion,
-        Reasoning,
-        Text,
-        Timings,
-        Token,
-        ToolCall,
-        ToolCallDelta,
-        Usage,
-    )
+    from llamacore.completion import Completion, Timings, Token, Usage
     from llamacore.context import Context
     from llamacore.hardware.devices import Device, devices, self_test
     from llamacore.hardware.placement import Placement
@@ -45,21 +36,13 @@ if TYPE_CHECKING:
     from llamacore.sampler import Sampler, SamplerState
     from llamacore.stream import AsyncStream, Stream
     from llamacore.system import system_info
-    from llamacore.tokenizer import Tokenizer
+    from llamacore.text.replies.events import Reasoning, Text, ToolCall, ToolCallDelta
+    from llamacore.text.tokenizer import Tokenizer
 else:
     # A module loads when one of its names is first used, so a program pays only for what it uses.
     _NAMES = {
         "chat": ["Chat"],
-        "completion": [
-            "Completion",
-            "Reasoning",
-            "Text",
-            "Timings",
-            "Token",
-            "ToolCall",
-            "ToolCallDelta",
-            "Usage",
-        ],
+        "completion": ["Completion", "Timings", "Token", "Usage"],
         "context": ["Context"],
         "header": ["ModelInfo", "TensorInfo", "model_info"],
         "lora": ["Lora"],
@@ -73,7 +56,8 @@ else:
         "sampler": ["Sampler", "SamplerState"],
         "stream": ["AsyncStream", "Stream"],
         "system": ["system_info"],
-        "tokenizer": ["Tokenizer"],
+        "text.replies.events": ["Reasoning", "Text", "ToolCall", "ToolCallDelta"],
+        "text.tokenizer": ["Tokenizer"],
     }
 
     def __getattr__(name: str) -> object:

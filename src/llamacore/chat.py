@@ -12,8 +12,8 @@ from llamacore.errors import ContextOverflowError
 from llamacore.runtime.request import CheckedRequest
 from llamacore.runtime.state import common_prefix
 from llamacore.stream import AsyncStream, Stream
-from llamacore.text.messages import Message, normalize_messages
 from llamacore.text.replies.tools import Tools, definitions
+from llamacore.text.templates.messages import Message, normalize_messages
 
 if TYPE_CHECKING:
     from llamacore.model import Model

@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Any, Literal, TypeAlias
 
 from llamacore.card import card
+from llamacore.text.replies.events import ReplyEvent, ToolCall
 
 FinishReason: TypeAlias = Literal["stop", "length", "tool_calls", "cancelled"]
 
@@ -21,46 +22,7 @@ class Token:
     """With `logprobs=n`, the `n` most likely ids and their log-probabilities, the best first."""
 
 
-@dataclass(frozen=True, slots=True)
-class Text:
-    """A piece of the text."""
-
-    text: str
-
-
-@dataclass(frozen=True, slots=True)
-class Reasoning:
-    """A piece of the reasoning."""
-
-    text: str
-
-
-@dataclass(frozen=True, slots=True)
-class ToolCallDelta:
-    """A piece of the call at `index`. Only its first has `id` and `name`."""
-
-    index: int
-    id: str | None
-    name: str | None
-    arguments: str
-    """A piece of JSON."""
-
-
-Event: TypeAlias = Token | Text | Reasoning | ToolCallDelta
-
-
-@dataclass(frozen=True)
-class ToolCall:
-    id: str
-    name: str
-    arguments: dict[str, Any] | None
-    """None if the call was cut short."""
-    arguments_json: str = field(repr=False)
-
-    def result(self, value: Any) -> dict[str, Any]:
-        """The message that answers this call. A value that is not a str is written as JSON."""
-        content = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
-        return {"role": "tool", "tool_call_id": self.id, "name": self.name, "content": content}
+Event: TypeAlias = Token | ReplyEvent
 
 
 @dataclass(frozen=True)

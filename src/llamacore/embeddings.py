@@ -85,7 +85,7 @@ def _pair(model: Model, query: str, document: str, limit: int | None) -> _Input:
     if not isinstance(template, str):
         ids, start = model.tokenizer.encode_pair(query, document, limit=limit)
         return _Input(ids, len(ids) - start)
-    return _Input(model.tokenizer._encode_form(template, query, document, limit))
+    return _Input(model.tokenizer.encode_pair(query, document, limit=limit, template=template)[0])
 
 
 def _pooled(

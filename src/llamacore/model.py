@@ -38,9 +38,9 @@ from llamacore.sampler import recommended_settings
 from llamacore.sources.location import locate
 from llamacore.sources.resolve import resolve
 from llamacore.stream import AsyncStream, Stream
-from llamacore.text.messages import Message
 from llamacore.text.replies.tools import Tools
-from llamacore.tokenizer import Tokenizer
+from llamacore.text.templates.messages import Message
+from llamacore.text.tokenizer import Tokenizer
 
 _MEMORY_SHARE = 0.8  # of what is free, for the weights and then for the cache
 

@@ -16,8 +16,8 @@ import numpy as np
 
 from llamacore import _core
 from llamacore.arguments import DefaultFloat, DefaultInt, integer, number, token_ids
-from llamacore.text.scheme import is_unicode
-from llamacore.tokenizer import Tokenizer
+from llamacore.text.tokenizer import Tokenizer
+from llamacore.text.tokenizers.scheme import is_unicode
 
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike, NDArray

@@ -8,10 +8,11 @@ import weakref
 from collections.abc import AsyncIterator, Callable, Iterator
 from typing import TYPE_CHECKING
 
-from llamacore.completion import Completion, Event, Text
+from llamacore.completion import Completion, Event
 from llamacore.runtime.generation import Generation
 from llamacore.runtime.request import CheckedRequest
 from llamacore.runtime.state import State
+from llamacore.text.replies.events import Text
 
 if TYPE_CHECKING:
     from llamacore.model import Model

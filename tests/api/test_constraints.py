@@ -19,7 +19,7 @@ from vocabularies import spm
 
 from llamacore import Model, Request
 from llamacore.runtime.request import CheckedRequest
-from llamacore.text.constraints import guide as guides
+from llamacore.text.constraints import matcher as matchers
 
 ASK = [{"role": "user", "content": "Ann is 31 and lives in Rome. Answer in JSON."}]
 
@@ -293,7 +293,7 @@ def test_an_interrupt_between_any_two_masks_loses_nothing(tiny, monkeypatch):
     guide = CheckedRequest(tiny, "x", {"regex": "abcdef"}).guide
     for count in range(6):
         with monkeypatch.context() as patch:
-            patch.setattr(guides, "_checked_mask", lambda _: (_ for _ in ()).throw(KeyboardInterrupt))
+            patch.setattr(matchers, "_checked_mask", lambda _: (_ for _ in ()).throw(KeyboardInterrupt))
             with pytest.raises(KeyboardInterrupt):
                 guide.mask(list(b"abcdef"[:count]))
         assert guide.masks(list(b"abcdef"[:count]), list(b"abcdeX"[count:])) == expected[count:]

@@ -13,7 +13,7 @@ from vocabularies import convert_vocabulary
 
 from llamacore import _core
 from llamacore.errors import ModelFileError, UnsupportedModelError
-from llamacore.tokenizer import Tokenizer
+from llamacore.text.tokenizer import Tokenizer
 
 transformers = pytest.importorskip("transformers")
 tokenizers = pytest.importorskip("tokenizers")

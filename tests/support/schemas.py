@@ -2,7 +2,7 @@
 
 import json
 
-from llamacore.text.constraints.guide import Guide
+from llamacore.text.constraints.matcher import Matcher
 
 # A random model would stay in a string or a number for ever.
 FINISHING = {"logit_bias": {ord(c): 3.5 for c in '"]},'} | {ord("<"): 2}, "top_k": 0, "top_p": 1, "min_p": 0}
@@ -53,5 +53,5 @@ def forcing(text):
 
 
 def accepts(guide, tokens, end):
-    fresh, whole = Guide(guide._start, None), [*tokens, end]
+    fresh, whole = Matcher(guide._start, None), [*tokens, end]
     return all(fresh.mask(whole[:i])[token // 8] >> token % 8 & 1 for i, token in enumerate(whole))

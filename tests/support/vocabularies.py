@@ -11,7 +11,7 @@ from gguf.vocab import bytes_to_unicode
 from llamacore.conversion.folder import read_json
 from llamacore.conversion.tokenizer_keys import add_tokenizer
 from llamacore.formats import writer
-from llamacore.tokenizer import Tokenizer
+from llamacore.text.tokenizer import Tokenizer
 
 DATA = Path(__file__).resolve().parents[3] / "shared" / "data"
 BYTE_CHARACTERS = bytes_to_unicode()

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from vocabularies import bpe, spell, spm
 
-from llamacore.tokenizer import Tokenizer
+from llamacore.text.tokenizer import Tokenizer
 
 MARKERS = ["<|im_start|>", "<|im_end|>"]
 CHATML = bpe(control=MARKERS, user=["<think>"])

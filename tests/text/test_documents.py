@@ -3,7 +3,7 @@
 import pytest
 from vocabularies import bpe, spm, wordpiece
 
-from llamacore.tokenizer import Tokenizer
+from llamacore.text.tokenizer import Tokenizer
 
 BERT = Tokenizer(wordpiece("▁a", "▁b"))
 A, B = 3, 4

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from vocabularies import bpe, outside, prefixed, real, spell, spm
 
 from llamacore import _core
-from llamacore.tokenizer import Tokenizer
+from llamacore.text.tokenizer import Tokenizer
 
 REAL = ["llama-spm", "gpt-2", "falcon", "mpt"]
 # SentencePiece spells a space as U+2581, so that one character cannot come back.

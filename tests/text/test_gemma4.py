@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from vocabularies import gemma4, spell, write_gguf
 
 from llamacore.errors import ModelFileError
-from llamacore.tokenizer import Tokenizer
+from llamacore.text.tokenizer import Tokenizer
 
 MERGES = ["▁ a", "a b", "▁ ▁", "b ▁a", "é é", "\n \n", "a \n", "▁a b"]
 SMALL = Tokenizer(gemma4(MERGES, normal=["\n\n\n"]))

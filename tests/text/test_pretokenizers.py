@@ -5,8 +5,8 @@ from functools import cache
 import pytest
 from vocabularies import bpe, word_revealing_bpe, write_gguf
 
-from llamacore.text.pretokenizers import PRE_TOKENIZERS
-from llamacore.tokenizer import Tokenizer
+from llamacore.text.tokenizer import Tokenizer
+from llamacore.text.tokenizers.pretokenizers import PRE_TOKENIZERS
 
 TEXTS = (
     "I'M he's 12345",

@@ -4,7 +4,7 @@ import pytest
 from gguf import TokenType
 from vocabularies import bpe, spell, spm
 
-from llamacore.tokenizer import Tokenizer
+from llamacore.text.tokenizer import Tokenizer
 
 
 def cut(metadata, text, **options):

@@ -6,7 +6,7 @@ import pytest
 from scripts import script
 from vocabularies import DATA, spm
 
-from llamacore.tokenizer import Tokenizer
+from llamacore.text.tokenizer import Tokenizer
 
 BIG = "{% set big = 'ab' * 500000 %}{% set ns = namespace(x=big) %}"
 RUNAWAYS = [

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from vocabularies import outside, prefixed, spm
 
-from llamacore.tokenizer import Tokenizer
+from llamacore.text.tokenizer import Tokenizer
 
 transformers = pytest.importorskip("transformers")
 

@@ -12,8 +12,8 @@ import pytest
 from vocabularies import bpe, spm, write_gguf
 
 from llamacore.errors import ModelFileError, UnsupportedModelError
-from llamacore.text.bpe import ByteLevelBpe
-from llamacore.tokenizer import Tokenizer
+from llamacore.text.tokenizer import Tokenizer
+from llamacore.text.tokenizers.bpe import ByteLevelBpe
 
 
 def test_load_opens_a_file_that_has_only_a_vocabulary(tmp_path):
@@ -142,7 +142,7 @@ def test_pickling_keeps_the_vocabulary_and_the_template():
 def run(program):
     prelude = (
         "import os, sys, threading\n"
-        "from llamacore.tokenizer import Tokenizer\n"
+        "from llamacore.text.tokenizer import Tokenizer\n"
         "keys = {'model': 'gpt2', 'tokens': ('a', 'b', 'ab'), 'merges': ('a b',)}\n"
         "tokenizer = Tokenizer({'tokenizer.ggml.' + key: value for key, value in keys.items()})\n"
     )

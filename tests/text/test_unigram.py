@@ -11,7 +11,7 @@ from sentencepiece import sentencepiece_model_pb2
 from vocabularies import spell, unigram
 
 from llamacore.errors import ModelFileError
-from llamacore.tokenizer import Tokenizer
+from llamacore.text.tokenizer import Tokenizer
 
 CORPUS = ["the other theory is that there are 12 rather thin threads", "a fine café in 中国 and 한국"]
 

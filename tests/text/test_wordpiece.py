@@ -6,8 +6,8 @@ from hypothesis import strategies as st
 from vocabularies import outside, real, spell, wordpiece
 
 from llamacore.errors import ModelFileError
-from llamacore.text.streaming import TextStream
-from llamacore.tokenizer import Tokenizer
+from llamacore.text.replies.detokenizer import Detokenizer
+from llamacore.text.tokenizer import Tokenizer
 
 
 def cut(metadata, text):
@@ -81,7 +81,7 @@ def test_a_text_is_framed_whatever_the_flags_say():
 def test_decoding_and_streaming_put_spaces_between_words():
     tokenizer = Tokenizer(wordpiece("▁a", "b", "▁,"))
     ids = tokenizer.encode("Ab,  a")
-    stream = TextStream(tokenizer, strip_prefix_space=True)
+    stream = Detokenizer(tokenizer, strip_prefix_space=True)
     assert tokenizer.decode(ids) == "".join(map(stream.push, ids)) == "ab , a"
 
 

@@ -4,7 +4,7 @@ import json
 
 from llamacore.conversion.folder import Json
 from llamacore.errors import UnsupportedModelError
-from llamacore.text.pretokenizers import PRE_TOKENIZERS
+from llamacore.text.tokenizers.pretokenizers import PRE_TOKENIZERS
 
 _CONVERTIBLE = ("gpt-2", "smollm", "llama-bpe", "qwen2", "qwen35", "tekken", "gpt-4o", "deepseek-coder")
 _PUNCTUATION = PRE_TOKENIZERS["falcon"].patterns[0]

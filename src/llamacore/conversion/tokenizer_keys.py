@@ -16,9 +16,9 @@ from llamacore.conversion.vocabulary import (
 )
 from llamacore.errors import UnsupportedModelError
 from llamacore.formats.text_file import read_text
-from llamacore.text.scheme import SPACE
-from llamacore.text.specials import PHI3_KEEPS_SPACES, PHI3_NAME
-from llamacore.text.vocabulary import END_SPELLINGS
+from llamacore.text.tokenizers.scheme import SPACE
+from llamacore.text.tokenizers.specials import PHI3_KEEPS_SPACES, PHI3_NAME
+from llamacore.text.tokenizers.vocabulary import END_SPELLINGS
 
 _ROLES = ("bos", "eos", "unk", "pad", "sep", "mask")
 _KEY_NAMES = {"unk": "unknown", "pad": "padding", "sep": "seperator"}  # as GGUF spells them

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from llamacore.conversion.folder import Json
 from llamacore.errors import UnsupportedModelError
-from llamacore.text.scheme import SPACE
+from llamacore.text.tokenizers.scheme import SPACE
 
 
 class Frame(NamedTuple):

@@ -19,10 +19,10 @@ from llamacore.conversion.tokenizer_steps import (
 )
 from llamacore.errors import ModelFileError, UnsupportedModelError
 from llamacore.formats.text_file import read_text
-from llamacore.text.pretokenizers import PRE_TOKENIZERS
-from llamacore.text.scheme import SPACE
-from llamacore.text.unigram import is_sound_charsmap
-from llamacore.text.wordpiece import LONGEST_WORD
+from llamacore.text.tokenizers.pretokenizers import PRE_TOKENIZERS
+from llamacore.text.tokenizers.scheme import SPACE
+from llamacore.text.tokenizers.unigram import is_sound_charsmap
+from llamacore.text.tokenizers.wordpiece import LONGEST_WORD
 
 _BYTE = re.compile(r"<0x[0-9A-F]{2}>")
 # vocab.json does not say how text is split, so that goes by the tokenizer's class.

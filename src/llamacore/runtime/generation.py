@@ -3,11 +3,12 @@
 from collections import deque
 from copy import copy
 
-from llamacore.completion import Completion, Event, FinishReason, Text, Timings, Token, Usage
+from llamacore.completion import Completion, Event, FinishReason, Timings, Token, Usage
 from llamacore.runtime.jobs import Drawing
 from llamacore.runtime.request import CheckedRequest
 from llamacore.runtime.scheduler import Scheduler
 from llamacore.runtime.state import State
+from llamacore.text.replies.events import Text
 
 
 class Generation:

@@ -20,7 +20,7 @@ from llamacore.runtime.drafts import Drafter
 from llamacore.runtime.state import State
 
 if TYPE_CHECKING:
-    from llamacore.text.constraints.guide import Guide
+    from llamacore.text.constraints.matcher import Matcher
 
 # How far drawing runs ahead of its reader. The cache can take back this many tokens even after a shift.
 LOOKAHEAD = _core.PAGE_TOKENS
@@ -146,7 +146,7 @@ class Drawing(Job):
         limit: int,
         drafter: Drafter | None,
         lora: Adapted | None,
-        guide: Guide | None,
+        guide: Matcher | None,
         *,
         logprobs: bool,
     ) -> None:
@@ -204,7 +204,7 @@ class Drawing(Job):
         if self._guide is None:
             return self._drafter.guess(self.tokens, most, least_chance)
         reply = self._reply
-        guesses = self._guide.certain(reply)[: max(most, 0)] or self._drafter.guess(
+        guesses = self._guide.forced_tokens(reply)[: max(most, 0)] or self._drafter.guess(
             self.tokens, most, least_chance
         )
         self._guess_masks = self._guide.masks(reply, guesses)

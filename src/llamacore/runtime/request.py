@@ -16,9 +16,9 @@ from llamacore.errors import ContextOverflowError
 from llamacore.runtime.drafts import Drafter, ModelDrafter, TextDrafter
 from llamacore.runtime.state import Shape
 from llamacore.sampler import FIELDS, Sampler
-from llamacore.text.messages import Message
 from llamacore.text.replies import plan
-from llamacore.text.streaming import TextStream
+from llamacore.text.replies.detokenizer import Detokenizer
+from llamacore.text.templates.messages import Message
 
 if TYPE_CHECKING:
     from llamacore.model import Model
@@ -51,7 +51,7 @@ class CheckedRequest:
         self.lora = model._adapters.get(options.get("lora"))
         self._plan = plan.ReplyPlan(tokenizer, options, is_chat=_is_chat(prompt))
         self.prompt = encode_prompt(model, prompt, options.get("parse_special"), self._plan.variables)
-        self.guide = self._plan.guide(self.prompt)
+        self.guide = self._plan.matcher(self.prompt)
         self.schema = options.get("schema")
 
         limit = options.get("max_tokens")
@@ -70,7 +70,7 @@ class CheckedRequest:
         # The first word of a reply, or of a text with nothing before it, has no space in front.
         opens_text = _is_chat(prompt) or self.prompt == [tokenizer.bos]
         strips = opens_text and self._plan.answer is None
-        self.text = TextStream(tokenizer, stops, strip_prefix_space=strips, shown=self._plan.shown)
+        self.text = Detokenizer(tokenizer, stops, strip_prefix_space=strips, shown=self._plan.shown)
 
         # An embedding table is often padded beyond the vocabulary, with rows that spell nothing.
         banned = {*tokenizer.suppressed_tokens, *range(len(tokenizer), model.vocab_size)}

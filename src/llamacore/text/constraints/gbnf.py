@@ -57,7 +57,7 @@ class _Parser:
             name = self._match(re.compile(r"([\w-]+)[ \t]*::=")) or self._fail(
                 "expected a rule, `name ::= ...`"
             )
-            rules[name[1]] = self._choice()
+            rules[name[1]] = self._alternatives()
         for missing in self._uses.keys() - rules.keys():
             self._at = self._uses[missing]
             self._fail(f"there is no rule {missing!r}")
@@ -67,7 +67,7 @@ class _Parser:
             raise ValueError(f"the grammar's rule {endless[0]!r} never ends, so no text can complete it")
         return rules
 
-    def _choice(self) -> Node:
+    def _alternatives(self) -> Node:
         parts = [self._series()]
         while self._take("|"):
             parts.append(self._series())
@@ -96,7 +96,7 @@ class _Parser:
         if self._take("."):
             return Characters((), negated=True)
         if self._take("("):
-            inner = self._choice()
+            inner = self._alternatives()
             return inner if self._take(")") else self._fail("expected `)`")
         if self._text.startswith(("<", "!<"), self._at):
             self._fail("tokens cannot be named in GBNF. Spell them as text, or use Lark")

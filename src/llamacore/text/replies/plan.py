@@ -1,4 +1,4 @@
-"""From a request's options to what its template gets, what it may draw, and how its reply is read."""
+"""From a request's options to what its template gets, what it may sample, and how its reply is read."""
 
 from __future__ import annotations
 
@@ -12,10 +12,10 @@ from llamacore.text.replies.format import Demand
 from llamacore.text.replies.formats import asks_for_unknown_calls, format_of
 from llamacore.text.replies.reply import Reply
 from llamacore.text.replies.tools import choose, definitions, schema_of
+from llamacore.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
-    from llamacore.text.constraints.guide import Guide
-    from llamacore.tokenizer import Tokenizer
+    from llamacore.text.constraints.matcher import Matcher
 
 CHAT_OPTIONS = ("tools", "tool_choice", "parallel_tool_calls", "thinking", "template_variables")
 OPTIONS = ("schema", "regex", "grammar", *CHAT_OPTIONS)
@@ -38,7 +38,7 @@ class ReplyPlan:
         self._several = _switch(options, "parallel_tool_calls") is not False
         self.constrains = bool(self.answer or self._tools)
 
-        source = tokenizer._template.source(tools=bool(self._tools))
+        source = tokenizer.template_source(tools=bool(self._tools))
         self._format = format_of(source)
         if self._tools and not self._must_call and asks_for_unknown_calls(source):
             raise ValueError(
@@ -55,7 +55,8 @@ class ReplyPlan:
             self.answer = None  # there will be no text for it
         self.variables = self._variables(options, source) | {"tools": tools if self._tools else None}
         shown = marks + self._format.call_marks if self.constrains else marks if is_chat else ()
-        self.shown = tokenizer._control_ids(shown)
+        ids = {tokenizer.special_tokens[mark] for mark in shown if mark in tokenizer.special_tokens}
+        self.shown = frozenset(token for token in ids - tokenizer.end_tokens if not tokenizer.piece(token))
 
     def _variables(self, options: Mapping[str, Any], source: str) -> dict[str, Any]:
         variables = options.get("template_variables")
@@ -80,17 +81,17 @@ class ReplyPlan:
             raise ValueError(f"thinking={thinking} cannot take effect: the chat template has no such switch")
         return variables
 
-    def guide(self, prompt: list[int]) -> Guide | None:
+    def matcher(self, prompt: list[int]) -> Matcher | None:
         if not self.constrains:
             return None
         try:
-            return self._guide(prompt, self._tools)
+            return self._matcher(prompt, self._tools)
         except ValueError:
             if not self._tools or self._must_call:
                 raise
         # Where a call is the model's own choice, a schema that cannot be enforced only describes it.
         loose = {f["name"]: {"type": "object"} for f in self._functions if not self._is_enforced(f)}
-        return self._guide(prompt, self._tools | loose)
+        return self._matcher(prompt, self._tools | loose)
 
     def reply(self, prompt: list[int], seed: int) -> Reply | None:
         """None if all of the reply is text."""
@@ -100,7 +101,9 @@ class ReplyPlan:
         salt = f"{seed} {prompt}" if self._tools else ""
         return Reply(read, self._tools, salt, has_answer=bool(self.answer) and not self._own_calls)
 
-    def _guide(self, prompt: list[int], tools: Mapping[str, Any]) -> Guide:
+    def _matcher(self, prompt: list[int], tools: Mapping[str, Any]) -> Matcher:
+        from llamacore.text.constraints.matcher import compile_grammar
+
         lark, start = Lark(), "@answer"
         if self._is_chat and not self._own_reasoning:
             demand = Demand(
@@ -113,12 +116,16 @@ class ReplyPlan:
                 opened=self._is_opened(prompt),
             )
             start = self._format.rule(lark, demand)
-        return self._tokenizer._compiler(self.shown).guide(lark.text(start), self.answer and self.answer.lark)
+        return compile_grammar(
+            self._tokenizer, self.shown, lark.text(start), self.answer and self.answer.lark
+        )
 
     def _is_enforced(self, function: Mapping[str, Any]) -> bool:
+        from llamacore.text.constraints.matcher import compile_grammar
+
         try:
             text = Lark().text(json_expression(self._tools[function["name"]]))
-            self._tokenizer._compiler(self.shown).guide(text, None)
+            compile_grammar(self._tokenizer, self.shown, text, None)
         except ValueError:
             return bool(function.get("strict"))
         return True

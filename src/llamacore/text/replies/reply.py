@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
-from llamacore.completion import Event, Reasoning, Text, ToolCall, ToolCallDelta
+from llamacore.text.replies.events import Reasoning, ReplyEvent, Text, ToolCall, ToolCallDelta
 from llamacore.text.replies.reader import Reader, Reading
 
 
@@ -30,10 +30,10 @@ class Reply(Reader):
         self.said: list[str] = []
         self.thought: list[str] = []
         self.calls: list[ToolCall] = []
-        self._events: list[Event] = []
+        self._events: list[ReplyEvent] = []
         self._reading = read(self)
 
-    def push(self, piece: str, *, last: bool, whole: bool) -> list[Event]:
+    def push(self, piece: str, *, last: bool, whole: bool) -> list[ReplyEvent]:
         self.text += piece
         self.ended, self.cut = last, last and not whole
         next(self._reading, None)

@@ -86,7 +86,7 @@ def _read_value(reply: Reply, schemas: list[Any], root: Mapping[str, Any]) -> Re
 
 
 def _fits(value: Any, schema: Any) -> bool:
-    from llamacore.text.constraints.guide import matches
+    from llamacore.text.constraints.matcher import matches
 
     try:
         return matches(f"start: {json_expression(schema)}", json.dumps(value, ensure_ascii=False))

@@ -3,10 +3,10 @@
 import re
 from collections.abc import Sequence
 
-from llamacore.text.merges import MergingScheme
-from llamacore.text.pieces import BYTE_SPELLINGS, byte_tokens, unescape
-from llamacore.text.scheme import Encode, is_unicode, load_pipeline
-from llamacore.text.vocabulary import Keys, Vocabulary, damaged
+from llamacore.text.tokenizers.merges import MergingScheme
+from llamacore.text.tokenizers.pieces import BYTE_SPELLINGS, byte_tokens, unescape
+from llamacore.text.tokenizers.scheme import Encode, is_unicode, load_pipeline
+from llamacore.text.tokenizers.vocabulary import Keys, Vocabulary, damaged
 
 _RUNS = re.compile("[^\n]+|\n+")
 

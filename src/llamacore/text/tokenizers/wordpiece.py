@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from llamacore.text.scheme import SPACE, Encode, Scheme, is_unicode, load_pipeline
-from llamacore.text.vocabulary import NORMAL, USER_DEFINED, Keys, Vocabulary, damaged
+from llamacore.text.tokenizers.scheme import SPACE, Encode, Scheme, is_unicode, load_pipeline
+from llamacore.text.tokenizers.vocabulary import NORMAL, USER_DEFINED, Keys, Vocabulary, damaged
 
 LONGEST_WORD = 100  # in characters; BERT takes a longer one as unknown
 _UNKNOWN = "[UNK]"  # no word is spelled so, since brackets are words of their own

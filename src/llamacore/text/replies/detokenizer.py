@@ -2,13 +2,11 @@
 
 from codecs import utf_8_decode
 from collections.abc import Collection, Sequence
-from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:
-    from llamacore.tokenizer import Tokenizer
+from llamacore.text.tokenizer import Tokenizer
 
 
-class TextStream:
+class Detokenizer:
     """The text of one reply. What `push` and `finish` return joins to the whole text, up to the first stop.
 
     `strip_prefix_space` drops the space that a SentencePiece vocabulary puts at the start of a text.
@@ -17,7 +15,7 @@ class TextStream:
 
     def __init__(
         self,
-        tokenizer: "Tokenizer",
+        tokenizer: Tokenizer,
         stop: Sequence[str] = (),
         *,
         strip_prefix_space: bool = False,

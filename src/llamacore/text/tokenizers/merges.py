@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from contextlib import suppress
 from functools import cached_property
 
-from llamacore.text.scheme import Encode, Scheme, TokenIndex
-from llamacore.text.vocabulary import BYTE, NORMAL, USER_DEFINED, Keys, Vocabulary, damaged
+from llamacore.text.tokenizers.scheme import Encode, Scheme, TokenIndex
+from llamacore.text.tokenizers.vocabulary import BYTE, NORMAL, USER_DEFINED, Keys, Vocabulary, damaged
 
 
 class MergingScheme(Scheme):

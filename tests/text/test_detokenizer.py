@@ -5,8 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from vocabularies import bpe, real, spm
 
-from llamacore.text.streaming import TextStream
-from llamacore.tokenizer import Tokenizer
+from llamacore.text.replies.detokenizer import Detokenizer
+from llamacore.text.tokenizer import Tokenizer
 
 BYTES = Tokenizer(bpe(["a b", "ab c", "b a"], control=["<c>"]))
 SPM = Tokenizer(spm({"a": 0.0, "▁a": 0.0}))
@@ -17,7 +17,7 @@ def pieces(stream, ids):
 
 
 def test_characters_come_whole():
-    streamed = pieces(TextStream(BYTES), BYTES.encode("🦙鱻é"))
+    streamed = pieces(Detokenizer(BYTES), BYTES.encode("🦙鱻é"))
     assert streamed == ["", "", "", "🦙", "", "", "鱻", "", "é", ""]
 
 
@@ -26,7 +26,7 @@ def test_a_reply_may_end_inside_a_character(name):
     tokenizer = real(name)
     ids = tokenizer.encode("🦙鱻é")
     texts = [
-        "".join(pieces(TextStream(tokenizer, strip_prefix_space=True), ids[:n])) for n in range(len(ids) + 1)
+        "".join(pieces(Detokenizer(tokenizer, strip_prefix_space=True), ids[:n])) for n in range(len(ids) + 1)
     ]
     assert texts == [tokenizer.decode(ids[:n]) for n in range(len(ids) + 1)]
     assert "🦙\ufffd" in texts
@@ -38,7 +38,7 @@ def test_a_reply_may_end_inside_a_character(name):
 def test_any_tokens_join_to_the_decoded_text(tokenizer, data):
     likely = st.sampled_from([*tokenizer.encode("a 🦙é a"), len(tokenizer) - 1])
     ids = data.draw(st.lists(likely | st.integers(0, len(tokenizer) - 1)))
-    assert "".join(pieces(TextStream(tokenizer, strip_prefix_space=True), ids)) == tokenizer.decode(ids)
+    assert "".join(pieces(Detokenizer(tokenizer, strip_prefix_space=True), ids)) == tokenizer.decode(ids)
 
 
 @given(
@@ -46,7 +46,7 @@ def test_any_tokens_join_to_the_decoded_text(tokenizer, data):
     words=st.lists(st.sampled_from(["a", "b", "c", "é", "ab", "abc", "ba"])),
 )
 def test_exactly_the_text_that_cannot_be_a_stop_is_released(stops, words):
-    stream, text, released = TextStream(BYTES, stops), "", ""
+    stream, text, released = Detokenizer(BYTES, stops), "", ""
     for word in words:
         text += word
         released += "".join(map(stream.push, BYTES.encode(word)))
@@ -62,22 +62,22 @@ def test_exactly_the_text_that_cannot_be_a_stop_is_released(stops, words):
 
 
 def test_one_stop_string_is_not_taken_letter_by_letter():
-    assert pieces(TextStream(BYTES, "xy"), b"yxxy") == ["y", "", "x", "", ""]
+    assert pieces(Detokenizer(BYTES, "xy"), b"yxxy") == ["y", "", "x", "", ""]
 
 
 def test_held_text_comes_before_a_cut_character():
-    assert pieces(TextStream(BYTES, ["xy"]), b"x\xf0") == ["", "", "x\ufffd"]
+    assert pieces(Detokenizer(BYTES, ["xy"]), b"x\xf0") == ["", "", "x\ufffd"]
 
 
 def test_the_prefix_space_is_dropped_once_and_only_where_one_is_added():
     ids = SPM.encode(" a a")
-    assert "".join(pieces(TextStream(SPM, strip_prefix_space=True), ids)) == " a a"
-    assert "".join(pieces(TextStream(SPM), ids)) == "  a a"
-    assert "".join(pieces(TextStream(BYTES, strip_prefix_space=True), b" a")) == " a"
+    assert "".join(pieces(Detokenizer(SPM, strip_prefix_space=True), ids)) == " a a"
+    assert "".join(pieces(Detokenizer(SPM), ids)) == "  a a"
+    assert "".join(pieces(Detokenizer(BYTES, strip_prefix_space=True), b" a")) == " a"
 
 
 def test_bad_stop_strings():
     with pytest.raises(ValueError, match="empty"):
-        TextStream(BYTES, [""])
+        Detokenizer(BYTES, [""])
     with pytest.raises(TypeError, match="not int"):
-        TextStream(BYTES, [2])
+        Detokenizer(BYTES, [2])

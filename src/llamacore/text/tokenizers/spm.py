@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
-from llamacore.text.pieces import byte_tokens, load_processor, unescape
-from llamacore.text.scheme import Encode, Scheme
-from llamacore.text.vocabulary import Keys, Vocabulary
+from llamacore.text.tokenizers.pieces import byte_tokens, load_processor, unescape
+from llamacore.text.tokenizers.scheme import Encode, Scheme
+from llamacore.text.tokenizers.vocabulary import Keys, Vocabulary
 
 
 class SentencePiece(Scheme):

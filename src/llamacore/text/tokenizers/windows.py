@@ -11,7 +11,7 @@ neighbours is. A window ends with a word where it can, so that a pre-tokenizer s
 import re
 from collections.abc import Iterator
 
-from llamacore.text.scheme import Encode
+from llamacore.text.tokenizers.scheme import Encode
 
 _OVERLAP = 512  # in characters: two of the longest tokens
 _LONGEST_WORD = 1 << 15

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
 from typing import Any
 
-from llamacore.text.vocabulary import NORMAL, Vocabulary
+from llamacore.text.tokenizers.vocabulary import NORMAL, Vocabulary
 
 Encode = Callable[[str], list[int]]
 

@@ -3,11 +3,11 @@
 import os
 import re
 import string
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from itertools import accumulate
 from typing import Any
 
-from llamacore.text.vocabulary import CONTROL, UNKNOWN, USER_DEFINED, Vocabulary
+from llamacore.text.tokenizers.vocabulary import CONTROL, UNKNOWN, USER_DEFINED, Vocabulary
 
 # Put after the first character of a spelling, this marks it as quoted on its way through a template. It is
 # all digits so that tojson, repr, upper and trim leave it alone, and random so that no text holds it.
@@ -62,9 +62,6 @@ class Specials:
                 done = gap.end()
         if done < len(text):
             yield text[done:]
-
-    def control_ids(self, spellings: Iterable[str]) -> frozenset[int]:
-        return frozenset(self._controls[text] for text in spellings if text in self._controls)
 
     def quote(self, value: Any) -> Any:
         """A copy of JSON-like data, whose control-token spellings `split` will take as plain text."""

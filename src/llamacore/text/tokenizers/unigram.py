@@ -5,9 +5,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from llamacore.text.pieces import byte_tokens, load_processor, unescape
-from llamacore.text.scheme import Encode, Scheme
-from llamacore.text.vocabulary import NORMAL, Keys, Vocabulary, damaged
+from llamacore.text.tokenizers.pieces import byte_tokens, load_processor, unescape
+from llamacore.text.tokenizers.scheme import Encode, Scheme
+from llamacore.text.tokenizers.vocabulary import NORMAL, Keys, Vocabulary, damaged
 
 
 class Unigram(Scheme):

@@ -10,7 +10,7 @@ from jinja2 import Template, TemplateError, TemplateSyntaxError, nodes
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 
-from llamacore.text.budget import BoundedEnvironment, budget
+from llamacore.text.templates.budget import BoundedEnvironment, budget
 
 _MOST_SOURCE = 200_000
 _MOST_OWN_TEXT = 1 << 20  # of a prompt, beside some times what the template was given

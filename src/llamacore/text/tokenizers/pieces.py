@@ -7,8 +7,8 @@ import re
 import struct
 from collections.abc import Iterable, Mapping, Sequence
 
-from llamacore.text.scheme import SPACE, Encode
-from llamacore.text.vocabulary import BYTE, NORMAL, UNKNOWN, Vocabulary, damaged
+from llamacore.text.tokenizers.scheme import SPACE, Encode
+from llamacore.text.tokenizers.vocabulary import BYTE, NORMAL, UNKNOWN, Vocabulary, damaged
 
 BYTE_SPELLINGS = tuple(f"<0x{byte:02X}>" for byte in range(256))
 

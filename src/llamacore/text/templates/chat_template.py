@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from llamacore.errors import ModelFileError
-from llamacore.text.replies.adapt import adapted
+from llamacore.text.templates.adapt import adapted
 
 _KEY = "tokenizer.chat_template"
 
@@ -44,14 +44,14 @@ class ChatTemplate:
 
     def prepare(self) -> None:
         """Compile ahead of the first use."""
-        from llamacore.text.jinja import compile_template
+        from llamacore.text.templates.jinja import compile_template
 
         compile_template(self._plain)
 
     def render(
         self, messages: list[dict[str, Any]], tools: list[dict[str, Any]] | None, variables: Mapping[str, Any]
     ) -> str:
-        from llamacore.text.jinja import compile_template, run
+        from llamacore.text.templates.jinja import compile_template, run
 
         source = self.source(tools=bool(tools))
         template = compile_template(source)

@@ -5,10 +5,10 @@ from codecs import charmap_decode
 from collections.abc import Sequence
 from typing import Any
 
-from llamacore.text.merges import MergingScheme
-from llamacore.text.pretokenizers import find_pre_tokenizer
-from llamacore.text.scheme import Encode, load_pipeline
-from llamacore.text.vocabulary import Keys, Vocabulary
+from llamacore.text.tokenizers.merges import MergingScheme
+from llamacore.text.tokenizers.pretokenizers import find_pre_tokenizer
+from llamacore.text.tokenizers.scheme import Encode, load_pipeline
+from llamacore.text.tokenizers.vocabulary import Keys, Vocabulary
 
 # GPT-2 spells a visible Latin-1 byte as itself, and the other 68 as U+0100 onwards.
 _HIDDEN_BYTES = (*range(0x21), *range(0x7F, 0xA1), 0xAD)

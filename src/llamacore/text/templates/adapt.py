@@ -4,15 +4,14 @@ import copy
 import json
 from typing import Any
 
-from llamacore.text.replies.json_formats import DeepSeek
-
 Dicts = list[dict[str, Any]]
 
-_EXAMPLES = {
-    False: '<tool_call>\n{"name": NAME, "arguments": {ARGUMENTS}}\n</tool_call>',
-    True: f"{DeepSeek.opener}{DeepSeek.begin}function{DeepSeek.separator}NAME\n"
-    f"```json\n{{ARGUMENTS}}\n```{DeepSeek.end}{DeepSeek.closer}",
-}
+_DEEPSEEK_CALLS = "<｜tool▁calls▁begin｜>"
+_DEEPSEEK_EXAMPLE = (
+    f"{_DEEPSEEK_CALLS}<｜tool▁call▁begin｜>function<｜tool▁sep｜>NAME\n"
+    "```json\n{ARGUMENTS}\n```<｜tool▁call▁end｜><｜tool▁calls▁end｜>"
+)
+_EXAMPLE = '<tool_call>\n{"name": NAME, "arguments": {ARGUMENTS}}\n</tool_call>'
 
 
 def adapted(source: str, messages: Dicts, tools: Dicts | None) -> tuple[Dicts, Dicts | None]:
@@ -34,11 +33,11 @@ def adapted(source: str, messages: Dicts, tools: Dicts | None) -> tuple[Dicts, D
     if not tools or "tools" in source:
         return messages, tools
     listing = "\n".join(json.dumps(tool.get("function", tool), ensure_ascii=False) for tool in tools)
-    example = _EXAMPLES[DeepSeek.opener in source]
-    guide = f"You can call these functions:\n{listing}\n\nTo call one, reply in this form:\n{example}"
+    example = _DEEPSEEK_EXAMPLE if _DEEPSEEK_CALLS in source else _EXAMPLE
+    usage = f"You can call these functions:\n{listing}\n\nTo call one, reply in this form:\n{example}"
     # In the first message, since not every template takes a system message.
     content = messages[0].get("content") or ""
-    content = f"{content}\n\n{guide}" if messages[0]["role"] == "system" else f"{guide}\n\n{content}"
+    content = f"{content}\n\n{usage}" if messages[0]["role"] == "system" else f"{usage}\n\n{content}"
     return [messages[0] | {"content": content}, *messages[1:]], None
 
 

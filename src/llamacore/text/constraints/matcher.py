@@ -10,12 +10,11 @@ from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import Future
 from functools import lru_cache, partial
 from types import SimpleNamespace
-from typing import TYPE_CHECKING
+from weakref import WeakKeyDictionary
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
-if TYPE_CHECKING:
-    from llamacore.tokenizer import Tokenizer
+from llamacore.text.tokenizer import Tokenizer
 
 _MOST_CHARACTERS = 2_000_000
 # llguidance recurses as deep as rules refer to each other, and an overflow would end the process.
@@ -23,39 +22,41 @@ _STACK_BYTES = 240 << 20
 _STARTING = threading.Lock()
 
 
-class Compiler:
-    """For one vocabulary, in which the `shown` control tokens count as their spellings."""
-
-    def __init__(self, tokenizer: Tokenizer, shown: Collection[int]) -> None:
-        ends, ids = sorted(tokenizer.end_tokens), range(len(tokenizer))
-        if not ends:
-            raise ValueError("the vocabulary has no token that ends a text, so no constraint can be enforced")
-        pieces = [tokenizer.piece(token, special=token in shown) for token in ids]
-        vocabulary = _Vocabulary(
-            eos_token_id=ends[0],
-            bos_token_id=None,
-            tokens=[piece or tokenizer.piece(token, special=True) for token, piece in enumerate(pieces)],
-            special_token_ids=[token for token in ids if not pieces[token] or token in tokenizer.end_tokens],
-        )
-        self._encode = partial(tokenizer.encode, add_special=False)
-        self._matcher = lru_cache(8)(
-            partial(_compiled, LLTokenizer(TokenizerWrapper(vocabulary), eos_token=ends))
-        )
-
-    def guide(self, main: str, answer: str | None) -> Guide:
-        """Two Lark grammars, of which the first may use the second as `@answer`."""
-        grammars = [{"lark_grammar": main}] + [{"name": "answer", "lark_grammar": answer}] * (
-            answer is not None
-        )
-        source = json.dumps({"grammars": grammars})
-        if len(source) > _MOST_CHARACTERS:
-            raise ValueError(
-                f"the constraint takes {len(source)} characters, and may take {_MOST_CHARACTERS}"
-            )
-        return Guide(self._matcher(source), self._encode)
+# For each tokenizer, a compiler for each set of control tokens that count as their spellings.
+_Compiler = Callable[[str], LLMatcher]
+_COMPILERS: WeakKeyDictionary[Tokenizer, dict[frozenset[int], _Compiler]] = WeakKeyDictionary()
 
 
-class Guide:
+def compile_grammar(tokenizer: Tokenizer, shown: frozenset[int], main: str, answer: str | None) -> Matcher:
+    """Two Lark grammars, of which the first may use the second as `@answer`.
+
+    The `shown` control tokens count as their spellings.
+    """
+    named = [] if answer is None else [{"name": "answer", "lark_grammar": answer}]
+    source = json.dumps({"grammars": [{"lark_grammar": main}, *named]})
+    if len(source) > _MOST_CHARACTERS:
+        raise ValueError(f"the constraint takes {len(source)} characters, and may take {_MOST_CHARACTERS}")
+    compilers = _COMPILERS.setdefault(tokenizer, {})
+    if shown not in compilers:
+        compilers[shown] = lru_cache(8)(partial(_compiled, _token_trie(tokenizer, shown)))
+    return Matcher(compilers[shown](source), partial(tokenizer.encode, add_special=False))
+
+
+def _token_trie(tokenizer: Tokenizer, shown: Collection[int]) -> LLTokenizer:
+    ends, ids = sorted(tokenizer.end_tokens), range(len(tokenizer))
+    if not ends:
+        raise ValueError("the vocabulary has no token that ends a text, so no constraint can be enforced")
+    pieces = [tokenizer.piece(token, special=token in shown) for token in ids]
+    table = _TokenTable(
+        eos_token_id=ends[0],
+        bos_token_id=None,
+        tokens=[piece or tokenizer.piece(token, special=True) for token, piece in enumerate(pieces)],
+        special_token_ids=[token for token in ids if not pieces[token] or token in tokenizer.end_tokens],
+    )
+    return LLTokenizer(TokenizerWrapper(table), eos_token=ends)
+
+
+class Matcher:
     """Follows one reply. Any call may be interrupted, and made again."""
 
     def __init__(self, start: LLMatcher, encode: Callable[[str], list[int]]) -> None:
@@ -63,20 +64,20 @@ class Guide:
         self._start, self._encode = start, encode
         self._place: tuple[LLMatcher, int, bytes] | None = None  # with its count of tokens, and its mask
 
-    def mask(self, drawn: Sequence[int]) -> bytes:
-        """A bit for each token that may follow. `drawn` only grows from call to call."""
-        return self._after(drawn)[1]
+    def mask(self, sampled: Sequence[int]) -> bytes:
+        """A bit for each token that may follow. `sampled` only grows from call to call."""
+        return self._after(sampled)[1]
 
-    def certain(self, drawn: Sequence[int]) -> list[int]:
+    def forced_tokens(self, sampled: Sequence[int]) -> list[int]:
         """The usual tokens of the text that must follow, without the last, which may yet grow."""
-        text = self._after(drawn)[0].compute_ff_bytes()[:256]
+        text = self._after(sampled)[0].compute_ff_bytes()[:256]
         return self._encode(text.decode(errors="ignore"))[:-1] if len(text) > 2 else []
 
-    def masks(self, drawn: Sequence[int], guesses: list[int]) -> list[bytes]:
-        """The next mask, and the one after each guess for as long as they are allowed."""
-        matcher, mask = self._after(drawn)
+    def masks(self, sampled: Sequence[int], draft: list[int]) -> list[bytes]:
+        """The next mask, and the one after each draft token for as long as they are allowed."""
+        matcher, mask = self._after(sampled)
         masks, place, self._place = [mask], self._place, None
-        for token in guesses:
+        for token in draft:
             if token >= 8 * len(mask) or not mask[token // 8] >> token % 8 & 1 or matcher.is_stopped():
                 break
             matcher.consume_token(token)
@@ -86,13 +87,13 @@ class Guide:
         self._place = place
         return masks
 
-    def _after(self, drawn: Sequence[int]) -> tuple[LLMatcher, bytes]:
+    def _after(self, sampled: Sequence[int]) -> tuple[LLMatcher, bytes]:
         matcher, count, mask = self._place or (self._start.deep_copy(), 0, b"")
-        if count < len(drawn) or not mask:
+        if count < len(sampled) or not mask:
             self._place, began = None, time.perf_counter()
-            matcher.consume_tokens(list(drawn[count:]))
+            matcher.consume_tokens(list(sampled[count:]))
             mask = _checked_mask(matcher)
-            self._place = matcher, len(drawn), mask
+            self._place = matcher, len(sampled), mask
             self.seconds += time.perf_counter() - began
         return matcher, mask
 
@@ -104,7 +105,7 @@ def matches(grammar: str, text: str) -> bool:
     return _compiled(vocabulary, grammar).validate_tokens(tokens) == len(tokens)
 
 
-class _Vocabulary(SimpleNamespace):
+class _TokenTable(SimpleNamespace):
     def __call__(self, text: bytes) -> list[int]:
         return []  # only forcing would cut text into tokens
 

@@ -10,25 +10,25 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from itertools import chain, islice
+from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
 
 from llamacore.arguments import integer, user_path
 from llamacore.errors import ContextOverflowError, UnsupportedModelError
-from llamacore.text.bpe import ByteLevelBpe
-from llamacore.text.gemma import CharacterBpe
-from llamacore.text.messages import Message, normalize_messages, normalize_tools
-from llamacore.text.scheme import Encode, Scheme
-from llamacore.text.specials import Specials
-from llamacore.text.spm import SentencePiece
-from llamacore.text.templates import ChatTemplate
-from llamacore.text.unigram import Unigram
-from llamacore.text.vocabulary import BYTE, NORMAL, UNUSED, USER_DEFINED, Keys
-from llamacore.text.windows import encode_in_windows
-from llamacore.text.wordpiece import WordPiece
+from llamacore.text.templates.chat_template import ChatTemplate
+from llamacore.text.templates.messages import Message, normalize_messages, normalize_tools
+from llamacore.text.tokenizers.bpe import ByteLevelBpe
+from llamacore.text.tokenizers.gemma import CharacterBpe
+from llamacore.text.tokenizers.scheme import Encode, Scheme
+from llamacore.text.tokenizers.specials import Specials
+from llamacore.text.tokenizers.spm import SentencePiece
+from llamacore.text.tokenizers.unigram import Unigram
+from llamacore.text.tokenizers.vocabulary import BYTE, NORMAL, UNUSED, USER_DEFINED, Keys
+from llamacore.text.tokenizers.windows import encode_in_windows
+from llamacore.text.tokenizers.wordpiece import WordPiece
 
 if TYPE_CHECKING:
-    from llamacore.text.bound import TokenBound
-    from llamacore.text.constraints.guide import Compiler
+    from llamacore.text.tokenizers.bound import TokenBound
 
 _SCHEMES: dict[str, Callable[[Keys], Scheme]] = {
     "llama": SentencePiece,
@@ -86,7 +86,6 @@ class Tokenizer:
         self._whole_encoder: Encode | None = None
         self._partial_budget = _PARTIAL_BUDGET if self._scheme.is_literal else 0
         self._bound: TokenBound | None = None
-        self._compilers: dict[frozenset[int], Compiler] = {}
 
     @classmethod
     def load(cls, gguf_path: str | os.PathLike[str], *, chat_template: str | None = None) -> "Tokenizer":
@@ -119,6 +118,11 @@ class Tokenizer:
     def suppressed_tokens(self) -> frozenset[int]:
         """The ids that must never be sampled."""
         return self._vocabulary.suppressed
+
+    @property
+    def special_tokens(self) -> Mapping[str, int]:
+        """The ids of the control and user-defined tokens, by their spelling."""
+        return MappingProxyType(self._specials.ids)
 
     def __len__(self) -> int:
         return len(self._vocabulary.tokens)
@@ -161,13 +165,20 @@ class Tokenizer:
             [*opening, *islice(ids, room), *closing] for ids in self._encode_lazily(texts, controls=False)
         ]
 
-    def encode_pair(self, first: str, second: str, *, limit: int | None = None) -> tuple[list[int], int]:
+    def encode_pair(
+        self, first: str, second: str, *, limit: int | None = None, template: str | None = None
+    ) -> tuple[list[int], int]:
         """The ids of a query and a document as one input, and the index at which the document starts.
 
         They are BOS, `first`, EOS, SEP, `second`, EOS, with only the special tokens that the vocabulary
         adds. The spellings of control tokens stay text. To fit in `limit` ids, the longer text loses its
         end first, as in transformers.
+
+        A reranker's `template`, with `{query}` and `{document}` in it, makes a prompt of one segment instead.
         """
+        if template is not None:
+            ids = self._encode_form(template, _checked(first), _checked(second), limit)
+            return ids, len(ids)
         vocabulary = self._vocabulary
         between = vocabulary.closing + ([vocabulary.ids["seperator"]] if vocabulary.add_sep else [])
         room = _room(limit, len(vocabulary.opening + between + vocabulary.closing))
@@ -215,6 +226,10 @@ class Tokenizer:
             return tokens[token].encode(errors="surrogateescape")
         return b""
 
+    def template_source(self, *, tools: bool = False) -> str:
+        """The Jinja source of the chat template that is used with or without `tools`."""
+        return self._template.source(tools=tools)
+
     def render(
         self,
         messages: Sequence[Message],
@@ -254,17 +269,6 @@ class Tokenizer:
         text = self._template.render(quote(messages), quote(tools), quoted)
         return self._encode_framed(self._vocabulary.opening, text, [], True, limit)
 
-    def _control_ids(self, spellings: Iterable[str]) -> frozenset[int]:
-        return self._specials.control_ids(spellings) - self.end_tokens
-
-    def _compiler(self, shown: frozenset[int]) -> "Compiler":
-        from llamacore.text.constraints.guide import Compiler
-
-        with _BUILD_LOCK:
-            if shown not in self._compilers:
-                self._compilers[shown] = Compiler(self, shown)
-            return self._compilers[shown]
-
     def _encode_form(self, form: str, query: str, document: str, limit: int | None) -> list[int]:
         """A reranker's prompt. To fit in `limit` ids, it loses what comes before its closing words."""
         texts = {"{query}": self._specials.quote(query), "{document}": self._specials.quote(document)}
@@ -287,7 +291,7 @@ class Tokenizer:
             return
         scheme = self._scheme
         if scheme.is_literal:
-            from llamacore.text.bound import TokenBound
+            from llamacore.text.tokenizers.bound import TokenBound
 
             if self._bound is None:
                 with _BUILD_LOCK:
