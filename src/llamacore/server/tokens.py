@@ -1,6 +1,6 @@
 """`/tokenize` and `/detokenize`, with llama.cpp's fields and defaults."""
 
-import asyncio
+from functools import cache, partial
 from typing import Any
 
 from pydantic import field_validator
@@ -8,6 +8,8 @@ from pydantic import field_validator
 from llamacore.server.exchange import Emit
 from llamacore.server.fields import Fields, Json
 from llamacore.server.service import Service
+
+_LONG = 1 << 16  # characters or tokens
 
 
 class TokenizeBody(Fields):
@@ -33,6 +35,7 @@ class DetokenizeBody(Fields):
 async def tokenize(service: Service, body: TokenizeBody, emit: Emit) -> Json:
     tokenizer = service.model.tokenizer
 
+    @cache
     def with_piece(token: int) -> Json:
         data = tokenizer.piece(token, special=True)
         try:
@@ -42,15 +45,11 @@ async def tokenize(service: Service, body: TokenizeBody, emit: Emit) -> Json:
 
     def work() -> list[Any]:
         ids = tokenizer.encode(body.content, add_special=body.add_special, parse_special=body.parse_special)
-        if not body.with_pieces:
-            return ids
-        entries = {token: with_piece(token) for token in set(ids)}
-        return [entries[token] for token in ids]
+        return [with_piece(token) for token in ids] if body.with_pieces else ids
 
-    return {"tokens": await asyncio.to_thread(work)}
+    return {"tokens": await service.in_thread(work, is_long=len(body.content) > _LONG)}
 
 
 async def detokenize(service: Service, body: DetokenizeBody, emit: Emit) -> Json:
-    return {
-        "content": await asyncio.to_thread(service.model.tokenizer.decode, body.tokens, special=body.special)
-    }
+    work = partial(service.model.tokenizer.decode, body.tokens, special=body.special)
+    return {"content": await service.in_thread(work, is_long=len(body.tokens) > _LONG)}

@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Annotated, Any, Literal
 
-import anyio
 import numpy as np
 from numpy.typing import NDArray
 from pydantic import Field, field_validator
@@ -103,7 +102,7 @@ async def _in_slices(
 ) -> NDArray[np.float32]:
     results = []
     for part in _slices(lengths):
-        results.append(await anyio.to_thread.run_sync(work, texts[part], limiter=service.embedding_thread))
+        results.append(await service.in_thread(partial(work, texts[part]), is_long=True))
         service.metrics.prompt_tokens.inc(sum(lengths[part]))
     return np.concatenate(results)
 
