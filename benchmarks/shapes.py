@@ -49,8 +49,10 @@ class _AnyWeights:
     def __contains__(self, name: str) -> bool:
         return name.endswith("experts.gate_up_proj")
 
-    def take(self, name: str, shape: tuple[int, ...], *, packed: bool = False) -> Weight:
-        return Weight(name, lambda: np.broadcast_to(np.float32(0), shape))
+    def take(self, name: str, shape: tuple[int, ...], *, packed: bool, reshape: tuple[int, ...]) -> Weight:
+        return Weight(
+            name, reshape or shape, lambda _, rows: np.zeros((len(rows), *shape[-2:][1:]), np.float32)
+        )
 
 
 def write_random(path: Path, shape: str, mix: str = "Q4_K_M") -> None:

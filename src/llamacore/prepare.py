@@ -5,11 +5,12 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from llamacore.arguments import user_path
+from llamacore.conversion.folder import Snapshot
 from llamacore.errors import ModelFileError
 from llamacore.formats.atomic import check_target
 from llamacore.progress import Progress
 from llamacore.sources.location import locate
-from llamacore.sources.resolve import resolve
+from llamacore.sources.resolve import fetch
 
 
 def convert(
@@ -34,18 +35,19 @@ def convert(
 
     recipe = Recipe(quantize, imatrix, overrides, threads)
     target = user_path(out)
-    check_target(target, recipe.imatrix.path if recipe.imatrix else None)
+    check_target(target, *recipe.files)
     place = locate(source, revision)
     if isinstance(place, Path) and place.is_dir():
-        folder, name = place, place.resolve().name
+        snapshot, name = Snapshot(place), place.resolve().name
     elif isinstance(place, Path) or place.names_file:
         raise ValueError(f"convert takes a checkpoint's folder or org/repo, and {source} names a file")
     else:
-        from llamacore.sources.hub import Repository, download_checkpoint
+        from llamacore.sources.hub import Repository, download_descriptions, download_weights
 
-        folder = download_checkpoint(Repository(place.repo, place.revision), progress)
-        name = place.model_name
-    convert_folder(folder, name, target, recipe, progress)
+        repository, name = Repository(place.repo, place.revision), place.model_name
+        snapshot = download_weights(repository, download_descriptions(repository), progress)
+    check_target(target, *snapshot.files)
+    convert_folder(snapshot, name, target, recipe, progress)
     return target
 
 
@@ -79,8 +81,8 @@ def quantize(
         raise ValueError(
             f"quantize takes a GGUF file, and {source} names none; for a checkpoint, use convert"
         )
-    path = resolve(source, progress=progress)
-    check_target(target, path, recipe.imatrix.path if recipe.imatrix else None)
+    path = fetch(place, None, threads, progress)
+    check_target(target, path, *recipe.files)
 
     keys, tensors = read_model(path)
     matrices = list(filter(is_matrix, tensors))

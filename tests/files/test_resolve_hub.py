@@ -5,13 +5,15 @@ import json
 import re
 import shutil
 import threading
+import time
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import gguf
 import huggingface_hub
 import pytest
+from families import add_sentence_files
 from huggingface_hub import constants
-from tiny_checkpoint import make_checkpoint, read_keys
+from tiny_checkpoint import age, edit, make_checkpoint, read_keys
 
 from llamacore.errors import LlamacoreError, UnsupportedModelError
 from llamacore.prepare import convert
@@ -29,15 +31,18 @@ class Handler(BaseHTTPRequestHandler):
         listing = re.fullmatch(r"/api/models/([^/]+/[^/]+)/revision/([^/?]+).*", self.path)
         download = re.fullmatch(r"/([^/]+/[^/]+)/resolve/([^/]+)/(.+)", self.path)
         match = listing or download
+        if answer := hub.fault(self):
+            return self.answer(*answer)
         if hub.status is AWAY:
             return None
         if hub.status != 200:
             return self.answer(hub.status)
         if not match or match[1] != "org/repo":
             return self.answer(404, {"X-Error-Code": "RepoNotFound"})
-        if match[2] not in hub.revisions:
+        commits = {hashlib.sha1(repr(files).encode()).hexdigest(): files for files in hub.revisions.values()}
+        files = (hub.revisions | commits).get(match[2])
+        if files is None:
             return self.answer(404, {"X-Error-Code": "RevisionNotFound"})
-        files = hub.revisions[match[2]]
         commit = hashlib.sha1(repr(files).encode()).hexdigest()
         if listing:
             info = {"id": match[1], "sha": commit, "siblings": [{"rfilename": name} for name in files]}
@@ -53,7 +58,7 @@ class Handler(BaseHTTPRequestHandler):
 
     def answer(self, status, headers=(), body=b""):
         self.send_response(status)
-        for name, value in dict(headers, **{"Content-Length": len(body)}).items():
+        for name, value in ({"Content-Length": len(body)} | dict(headers)).items():
             self.send_header(name, value)
         self.end_headers()
         if self.command == "GET":
@@ -67,10 +72,12 @@ class Hub(HTTPServer):
     def __init__(self):
         super().__init__(("127.0.0.1", 0), Handler)
         self.revisions, self.downloads, self.requests, self.status, self.gated = {}, [], 0, 200, False
+        self.fault = lambda request: None  # may give (status, headers, body) in place of the true answer
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
     def publish(self, names=(), folder=None, revision="main"):
-        files = {path.name: path.read_bytes() for path in folder.iterdir()} if folder else {}
+        paths = folder.rglob("*.*") if folder else []
+        files = {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths}
         self.revisions[revision] = files | {name: f"{name} at {revision}".encode() for name in names}
 
 
@@ -121,6 +128,35 @@ def test_only_the_gguf_asked_for_is_downloaded(hub, suffix, files):
     assert [part.read_text() for part in sorted(path.parent.iterdir())] == [f"{f} at main" for f in files]
 
 
+@pytest.mark.parametrize(
+    "other",
+    [
+        *(
+            f"{folder}{head}-m-Q8_0.gguf"
+            for head in ("mtp", "eagle3", "dflash", "dspark")
+            for folder in ("", "x/")
+        ),
+        "MTP/m-Q8_0.gguf",
+        "m-UD-Q8_0.gguf",
+        "UD-Q8_0/m-UD-Q8_0.gguf",
+    ],
+)
+def test_the_model_with_the_exact_name_wins(hub, other):
+    hub.publish([other, "m-Q8_0.gguf"])
+    assert resolve("org/repo:Q8_0").read_text() == "m-Q8_0.gguf at main"
+    assert resolve(f"org/repo/{other}").read_text() == f"{other} at main"
+
+
+def test_a_draft_head_never_stands_in_for_the_model(hub, tmp_path):
+    hub.publish(["mtp-m-Q8_0.gguf", "m-UD-Q4_K_M.gguf"])
+    with pytest.raises(LlamacoreError, match="no GGUF model named Q8_0"):
+        resolve("org/repo:Q8_0")
+    model = resolve("org/repo:Q4_K_M")
+    [record] = (tmp_path / "cache").rglob("*.json")
+    edit(record, files=[str(resolve("org/repo/mtp-m-Q8_0.gguf"))])  # as the first release could leave it
+    assert resolve("org/repo:Q4_K_M") == model
+
+
 def test_a_lone_model_needs_no_name(hub):
     hub.publish([*PARTS, "mmproj.gguf", "README.md"])
     assert resolve("org/repo").as_posix().endswith(PARTS[0])
@@ -161,6 +197,107 @@ def test_a_hub_that_refuses_or_is_away(hub, monkeypatch):
     fails("connection failed")
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     fails("HF_HUB_OFFLINE")
+
+
+PAGE = {"Content-Type": "text/html"}, b"<html>Please log in to the network</html>"
+
+
+@pytest.mark.parametrize(
+    ("request_line", "answer", "words"),
+    [
+        ("GET /api", (200, *PAGE), "proxy.*HTTPS_PROXY"),
+        ("GET /api", (200, {}, b"[]"), "proxy.*HTTPS_PROXY"),
+        ("GET /api", (403, *PAGE), "403.*proxy"),
+        ("HEAD /org", (200, *PAGE), "proxy.*HTTPS_PROXY"),
+        ("GET /org", (200, *PAGE), "wrong size; try again"),
+        ("GET /org", (200, {}, b"m.gg"), "wrong size; try again"),
+        ("GET /org", (200, {"Content-Length": 14}, b""), "connection failed.*try again"),
+        ("GET /api", (429, {"Retry-After": 42}), "rate limit.*in 42 seconds.*HF_TOKEN"),
+        ("HEAD /org", (429,), "rate limit.*few minutes"),
+        ("GET /org", (429,), "rate limit.*few minutes"),
+    ],
+)
+def test_a_failure_names_its_cause_and_a_second_try_works(hub, monkeypatch, request_line, answer, words):
+    monkeypatch.setattr(time, "sleep", lambda _: None)  # the client waits between its own tries
+    hub.publish(["m.gguf"])
+    hub.fault = lambda request: request.requestline.startswith(request_line) and answer
+    with pytest.raises(LlamacoreError, match=f"org/repo.*{words}"):
+        resolve("org/repo")
+    hub.fault = lambda request: None
+    assert resolve("org/repo").read_text() == "m.gguf at main"
+
+
+def test_a_failure_of_xet_says_how_to_do_without_it(hub, tmp_path, monkeypatch):
+    pytest.importorskip("hf_xet")
+    url = constants.ENDPOINT
+
+    def through_xet(request):
+        if request.command == "HEAD":
+            file = {"X-Repo-Commit": "c" * 40, "ETag": "e" * 64, "Content-Length": 14}
+            return 200, file | {"X-Xet-Hash": "a" * 64, "X-Xet-Refresh-Route": f"{url}/token"}
+        if request.path == "/token":
+            return 200, {"X-Xet-Cas-Url": url, "X-Xet-Access-Token": "t", "X-Xet-Token-Expiration": 2**40}
+        return None
+
+    hub.publish(["m.gguf"])
+    hub.fault = through_xet
+    monkeypatch.setenv("HF_XET_CACHE", str(tmp_path / "xet"))
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_XET", False)
+    with pytest.raises(LlamacoreError, match=r"Xet transfer failed.*HF_HUB_DISABLE_XET=1"):
+        resolve("org/repo")
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_XET", True)
+    assert resolve("org/repo").read_text() == "m.gguf at main"
+
+
+def test_what_a_progress_function_raises_comes_through(hub):
+    hub.publish(["m.gguf"])
+    with pytest.raises(ZeroDivisionError):
+        resolve("org/repo", progress=lambda done, total: 1 / (total - done))
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("downloaded", [True, False])
+def test_an_old_conversion_that_lacks_nothing_is_kept(hub, folder, tmp_path, downloaded):
+    hub.publish(folder=folder)
+    entry = age(resolve("org/repo"))
+    if not downloaded:
+        shutil.rmtree(tmp_path / "hub")
+    hub.requests, hub.downloads = 0, []
+    assert resolve("org/repo", progress=lambda *_: pytest.fail("converted again")) == entry
+    assert not any(name.endswith(".safetensors") for name in hub.downloads)
+    assert bool(hub.requests) != downloaded
+    hub.status = AWAY
+    assert resolve("org/repo") == entry
+
+
+@pytest.mark.parametrize("downloaded", [True, False])
+def test_an_old_conversion_that_lacks_its_window_is_made_again(hub, tmp_path, downloaded, recwarn):
+    hub.publish(folder=make_checkpoint(tmp_path / "tiny", model_type="mistral", sliding_window=64))
+    keys = read_keys(resolve("org/repo"))
+    entry = age(resolve("org/repo"))
+    hub.status = AWAY
+    if not downloaded:
+        shutil.rmtree(tmp_path / "hub")
+        with pytest.warns(UserWarning, match="may lack.*connection failed"):
+            assert read_keys(resolve("org/repo"))["llama.context_length"] == 64
+        hub.status = 200
+    assert resolve("org/repo") == entry
+    assert read_keys(entry) == keys
+    assert not [warning for warning in recwarn if "may lack" in str(warning.message)]
+
+
+def test_the_prompts_that_the_first_release_left_on_the_hub_are_fetched(hub, folder, tmp_path):
+    add_sentence_files(folder)
+    edit(folder / "config_sentence_transformers.json", prompts={"query": "ask: "})
+    hub.publish(folder=folder)
+    age(resolve("org/repo"))
+    for path in (tmp_path / "hub").rglob("config_sentence_transformers.json"):
+        path.unlink()
+    hub.status = AWAY
+    with pytest.warns(UserWarning, match="may lack"):
+        resolve("org/repo")
+    hub.status = 200
+    assert read_keys(resolve("org/repo"))["llamacore.embedding.prompts"] == ["ask: "]
 
 
 def test_a_checkpoint_is_fetched_and_converted_once(hub, folder, tmp_path, monkeypatch):

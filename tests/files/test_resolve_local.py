@@ -5,8 +5,10 @@ from pathlib import Path
 import gguf
 import numpy as np
 import pytest
-from tiny_checkpoint import edit, edit_weights, make_checkpoint, read_keys, read_tensors
+from families import add_sentence_files
+from tiny_checkpoint import age, edit, edit_weights, make_checkpoint, read_keys, read_tensors
 
+from llamacore.formats.writer import write_gguf
 from llamacore.sources.location import HubSource, locate
 from llamacore.sources.resolve import resolve
 
@@ -90,6 +92,21 @@ def test_a_changed_checkpoint_is_converted_again_in_place_of_the_old(folder, tmp
     assert list(tmp_path.rglob("*.gguf")) == [latest]
 
 
+def test_an_old_conversion_is_made_again_only_if_it_lacks_something(folder, tmp_path):
+    windowed = make_checkpoint(tmp_path / "windowed", model_type="mistral", sliding_window=64)
+    plain, lacking = age(resolve(folder)), age(resolve(windowed))
+    assert resolve(folder, progress=lambda *_: pytest.fail("converted again")) == plain
+    assert resolve(windowed) == lacking
+    assert read_keys(lacking)["llama.attention.sliding_window"] == 64
+
+
+def test_changed_prompts_are_converted(folder):
+    add_sentence_files(folder)
+    for prompts in ({"query": "ask: "}, {"query": "find: "}, {}):
+        edit(folder / "config_sentence_transformers.json", prompts=prompts)
+        assert read_keys(resolve(folder)).get("llamacore.embedding.prompts", []) == [*prompts.values()]
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="XDG_CACHE_HOME is Linux's convention")
 def test_the_default_cache_is_the_platform_s(folder, tmp_path, monkeypatch):
     monkeypatch.delenv("LLAMACORE_CACHE")
@@ -116,7 +133,11 @@ print(resolve(sys.argv[1], progress=slowly))
 def test_a_version_1_cache_opens_with_no_network_and_no_heavy_imports(folder, tmp_path, monkeypatch):
     repo = tmp_path / "cache" / "v1" / "hub" / "org--repo"
     repo.mkdir(parents=True)
-    (repo / "abc-Q8_0.gguf").touch()
+    write_gguf(
+        repo / "abc-Q8_0.gguf",
+        {"general.architecture": gguf.GGUFValue("gpt2", gguf.GGUFValueType.STRING)},
+        [],
+    )
     (repo / "a635f3105f930324.json").write_text('{"files": ["abc-Q8_0.gguf"]}')
     sources = ["org/repo", folder, resolve(folder)]
     script = """

@@ -9,6 +9,8 @@ import numpy as np
 from safetensors.numpy import load_file, save_file
 
 from llamacore import _core
+from llamacore.formats.reader import read_model
+from llamacore.formats.writer import write_gguf
 from llamacore.prepare import convert
 
 CONFIG = {
@@ -106,6 +108,18 @@ def edit_weights(folder, changes):
 
 def converted(folder, **options):
     return convert(folder, folder.with_suffix(".gguf"), **options)
+
+
+def age(entry):
+    """Make a cached conversion what the first release left: no stamp, window or embedding settings."""
+    keys, tensors = read_model(entry)
+    if window := keys.pop("llama.attention.sliding_window", None):
+        keys["llama.context_length"] = window
+    write_gguf(
+        entry, {key: value for key, value in keys.items() if not key.startswith("llamacore.")}, tensors
+    )
+    entry.with_suffix(".stamp").unlink()
+    return entry
 
 
 def read_keys(path):

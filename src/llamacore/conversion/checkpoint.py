@@ -11,6 +11,7 @@ from llamacore.conversion.folder import (
     CONFIG,
     GENERATION,
     Json,
+    Snapshot,
     count,
     names_in,
     number,
@@ -21,8 +22,9 @@ from llamacore.conversion.folder import (
 from llamacore.conversion.tokenizer_keys import add_tokenizer
 from llamacore.conversion.vocabulary import read_vocabulary
 from llamacore.conversion.weights import Weights
-from llamacore.errors import UnsupportedModelError
-from llamacore.formats.writer import Tensor
+from llamacore.errors import ModelFileError, UnsupportedModelError
+from llamacore.formats.reader import read_model
+from llamacore.formats.writer import Tensor, encode_value
 from llamacore.progress import Progress
 from llamacore.quantizing.encoder import write_model
 from llamacore.quantizing.recipe import Recipe
@@ -34,28 +36,58 @@ def check_convertible(folder: Path) -> None:
     read_vocabulary(folder)
 
 
-def convert_folder(folder: Path, name: str, out: Path, recipe: Recipe, progress: Progress) -> None:
-    """Write the checkpoint in `folder` to `out`, as the model `name`."""
+def is_converted(folder: Path, path: Path) -> bool:
+    """Whether the GGUF file has the keys that the checkpoint in `folder` would be given today."""
+    try:
+        stored, _ = read_model(path)
+    except (FileNotFoundError, ModelFileError):
+        return False
+    family = _family(folder)
+    _add_text_keys(family, folder, "model")
+    wanted, found = (
+        {key: encode_value(value) for key, value in keys.items() if not key.startswith("general.")}
+        for keys in (family.header.kv_data[0], stored)
+    )
+    return wanted == found
+
+
+def convert_folder(snapshot: Snapshot, name: str, out: Path, recipe: Recipe, progress: Progress) -> None:
+    """Write the checkpoint to `out` as the model `name`, from its files as they were in the snapshot."""
+    try:
+        _convert(snapshot, name, out, recipe, progress)
+    except Exception:
+        snapshot.check()  # a file that is being replaced can seem to have any fault
+        raise
+
+
+def _convert(snapshot: Snapshot, name: str, out: Path, recipe: Recipe, progress: Progress) -> None:
+    folder = snapshot.folder
     require_checkpoint(names_in(folder), folder)
     family = _family(folder)
-    weights = Weights(folder)
+    weights = Weights(snapshot)
     tensors = family.tensors(weights)
     if weights.unused:
         raise UnsupportedModelError(
             f"{folder} has tensors that the {family.header.arch} architecture has no place for: "
             f"{min(weights.unused)} ({len(weights.unused)} in all)"
         )
+    _add_text_keys(family, folder, name)
+    snapshot.check()  # from here on only weights are read, and each read checks its own file
+    # Weights that were trained in a format would only grow or lose in another. F32 alone decodes them.
+    if recipe.mix == "F32":
+        tensors = list(map(_decoded, tensors))
+    kept = {tensor.name for tensor in tensors if tensor.format != "F32"}
+    write_model(out, family.header.kv_data[0], tensors, recipe, progress, kept)
+
+
+def _add_text_keys(family: Family, folder: Path, name: str) -> None:
+    """Add the model's name, its sampling settings and its tokenizer."""
     family.header.add_type("model")
     family.header.add_name(name)
     generation = read_json(folder / GENERATION)
     with parsing(folder / GENERATION):
         _add_sampling(family.header, generation)
     add_tokenizer(family.header, folder, family.vocab_size, family.config, generation)
-    # Weights that were trained in a format would only grow or lose in another. F32 alone decodes them.
-    if recipe.mix == "F32":
-        tensors = list(map(_decoded, tensors))
-    kept = {tensor.name for tensor in tensors if tensor.format != "F32"}
-    write_model(out, family.header.kv_data[0], tensors, recipe, progress, kept)
 
 
 def _decoded(tensor: Tensor) -> Tensor:

@@ -1,8 +1,9 @@
 """The small files of a Hugging Face checkpoint folder, and which files a checkpoint consists of."""
 
 import json
-from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+import os
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -44,8 +45,49 @@ DESCRIPTIONS = (
 _PICKLES = ("pytorch_model*.bin", "*.pt", "*.pth", "*.ckpt")
 
 
+class Snapshot:
+    """The state of a checkpoint's files at one moment, by which a conversion notices that one changes."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        paths = {path for pattern in (*DESCRIPTIONS, "*.safetensors") for path in folder.glob(pattern)}
+        with suppress(ModelFileError):  # the conversion reports a bad index
+            paths |= {folder / shard for shard in shard_names(folder, names_in(folder))}
+        self.files: dict[Path, os.stat_result] = {}
+        for path in paths:
+            with suppress(FileNotFoundError):
+                self.files[path] = path.stat()
+
+    def read(self, path: Path, runs: Iterable[tuple[int, memoryview]]) -> None:
+        """Fill each buffer from its offset. The file is not mapped: if it shrank, that would raise SIGBUS."""
+        with path.open("rb") as file:
+            for offset, buffer in runs:
+                file.seek(offset)
+                file.readinto(buffer)
+            if _stamp(os.fstat(file.fileno())) != _stamp(self.files[path]):
+                raise _changed(path)
+
+    def check(self) -> None:
+        """Raise if a file has been changed, added or removed."""
+        now = Snapshot(self.folder).files
+        for path in sorted({*self.files, *now}):
+            if _stamp(self.files.get(path)) != _stamp(now.get(path)):
+                raise _changed(path)
+
+
+def _stamp(stat: os.stat_result | None) -> tuple[int, ...]:
+    # A copy may keep the modification time, but not the change time, which only POSIX systems have.
+    return (
+        (stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns * (os.name == "posix")) if stat else ()
+    )
+
+
+def _changed(path: Path) -> ModelFileError:
+    return ModelFileError(f"{path} changed while it was converted; try again once nothing writes to it")
+
+
 def names_in(folder: Path) -> list[str]:
-    """Without broken links."""
+    """The names of a folder's files, without broken links."""
     return [path.name for path in folder.iterdir() if path.exists()]
 
 

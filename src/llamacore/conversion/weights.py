@@ -4,36 +4,46 @@ import json
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from pathlib import Path
 
 import ml_dtypes
 import numpy as np
-from safetensors import SafetensorError, safe_open
 
-from llamacore.conversion.folder import CONFIG, Json, names_in, shard_names
+from llamacore.conversion.folder import CONFIG, Json, Snapshot, names_in, shard_names
 from llamacore.errors import ModelFileError, UnsupportedModelError
 from llamacore.formats.writer import CHUNK_VALUES, Rows, Tensor
 
 _FLOATS = ("F32", "F16", "BF16")
 _DTYPES = {"F32": np.float32, "F16": np.float16, "BF16": ml_dtypes.bfloat16, "U8": np.uint8}
+_LONGEST_HEADER = 100_000_000  # the format's own limit
 
 
 @dataclass(frozen=True)
 class Weight:
-    """A stored tensor, or a rearrangement of one. Nothing is read before `chunks` is called."""
+    """A stored tensor, or a rearrangement of one: a vector, a matrix or a stack of matrices.
+
+    `read(matrix, rows)` reads the given rows of one matrix. The rows of a vector are its values.
+    """
 
     origin: str
-    mapped: Callable[[], Rows]  # maps the file anew, so that the pages read earlier are given back
-    order: Rows | None = None
+    shape: tuple[int, ...]
+    read: Callable[[int, Rows], Rows]
     changes: tuple[Callable[[Rows], Rows], ...] = ()
 
-    def view(self, select: Callable[[Rows], Rows]) -> "Weight":
-        """A slice or a transpose. `select` must not copy."""
-        return replace(self, mapped=lambda: select(self.mapped()))
+    def select(self, rows: Rows | slice) -> "Weight":
+        """Take these rows of each matrix, in this order."""
+        stack, (height, *width) = self.shape[:-2], self.shape[-2:]
+        chosen = np.arange(height)[rows]
+        shape = (*stack, len(chosen), *width)
+        return replace(self, shape=shape, read=lambda matrix, rows: self.read(matrix, chosen[rows]))
 
-    def reorder(self, order: Rows) -> "Weight":
-        """Row i becomes the stored row `order[i]`."""
-        return replace(self, order=order)
+    def transpose(self) -> "Weight":
+        *stack, height, width = self.shape
+        shape = (*stack, width, height)
+        return replace(
+            self, shape=shape, read=lambda matrix, rows: self.read(matrix, np.arange(height)).T[rows]
+        )
 
     def change(self, function: Callable[[Rows], Rows]) -> "Weight":
         """Apply `function`, which keeps the shape, to each run of rows."""
@@ -41,28 +51,26 @@ class Weight:
 
     def chunks(self) -> Iterator[Rows]:
         """Runs of rows of one matrix, with floats as float32."""
-        shape = self.mapped().shape
-        stack, inner = shape[:-2], shape[-2:]
-        step = max(1, CHUNK_VALUES // math.prod(inner[1:]))
-        for matrix in np.ndindex(stack):
-            for start in range(0, inner[0], step):
-                run = slice(start, start + step)
-                rows = self.mapped()[matrix][run if self.order is None else self.order[run]]
-                rows = np.array(rows, np.uint8 if rows.dtype == np.uint8 else np.float32, order="C")
+        height, *width = self.shape[-2:]
+        step = max(1, CHUNK_VALUES // math.prod(width))
+        for matrix in range(math.prod(self.shape[:-2])):
+            for start in range(0, height, step):
+                rows = self.read(matrix, np.arange(start, min(start + step, height)))
+                rows = np.asarray(rows, np.uint8 if rows.dtype == np.uint8 else np.float32, order="C")
                 with np.errstate(all="ignore"):  # the writer names a weight that is not finite
                     for function in self.changes:
                         rows = function(rows)
                 yield rows
 
     def named(self, name: str) -> Tensor:
-        return Tensor(name, self.mapped().shape, self.chunks, self.origin)
+        return Tensor(name, self.shape, self.chunks, self.origin)
 
 
 class Weights:
     """A family takes the tensors that it knows; `unused` is then what it would ignore."""
 
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
+    def __init__(self, snapshot: Snapshot) -> None:
+        self._snapshot, folder = snapshot, snapshot.folder
         self._stored: dict[str, tuple[Path, int, Json]] = {}
         for shard in shard_names(folder, names_in(folder)):
             start, entries = _read_header(folder / shard)
@@ -75,31 +83,64 @@ class Weights:
     def __contains__(self, name: str) -> bool:
         return name in self._stored
 
-    def take(self, name: str, shape: tuple[int, ...], *, packed: bool = False) -> Weight:
+    def take(
+        self, name: str, shape: tuple[int, ...], *, packed: bool = False, reshape: tuple[int, ...] = ()
+    ) -> Weight:
         """The tensor `name`, which must have this shape, and hold floats or, if `packed`, bytes."""
-        origin = f"The tensor {name} in {self._folder}"
+        origin = f"The tensor {name} in {self._snapshot.folder}"
         if name not in self._stored:
             raise ModelFileError(f"{origin} is missing; the weights do not match {CONFIG}")
         shard, offset, entry = self._stored[name]
-        dtype, stored = entry["dtype"], tuple(entry["shape"])
+        dtype, stored = entry["dtype"], entry["shape"]
         if dtype not in (("U8",) if packed else _FLOATS):
             raise UnsupportedModelError(f"{origin} is {dtype}; use a checkpoint in F32, F16 or BF16")
         if stored != shape:
             raise ModelFileError(f"{origin} has the shape {stored}, but {CONFIG} implies {shape}")
+        begin, end = entry["data_offsets"]
+        if end - begin != math.prod(shape) * np.dtype(_DTYPES[dtype]).itemsize:
+            raise ModelFileError(f"{origin} has {end - begin} bytes, which do not fit its shape")
         self.unused.discard(name)
-        return Weight(origin, lambda: np.memmap(shard, _DTYPES[dtype], "r", offset, shape))
+        height, *width = (reshape or shape)[-2:]
+
+        def read(matrix: int, rows: Rows) -> Rows:
+            values = np.zeros((len(rows), *width), _DTYPES[dtype])
+            raw = values.view(np.uint8).reshape(len(rows), -1)
+            offsets = (offset + (matrix * height + rows.astype(np.int64)) * raw.shape[1]).tolist()
+            cuts = [0, *(np.flatnonzero(np.diff(rows) != 1) + 1).tolist(), len(rows)]
+            self._snapshot.read(shard, ((offsets[a], raw[a:b].data) for a, b in pairwise(cuts)))
+            return values
+
+        return Weight(origin, reshape or shape, read)
 
 
 def _read_header(shard: Path) -> tuple[int, dict[str, Json]]:
-    """Where the data starts, and each tensor's entry. The library checks them, but does not tell offsets."""
+    """Where the data starts, and each tensor's entry. The safetensors library would map the file."""
+    size = shard.stat().st_size
     try:
-        with safe_open(shard, framework="numpy") as checked:
-            names = checked.keys()
-    except SafetensorError as error:
+        with shard.open("rb") as file:
+            length = int.from_bytes(file.read(8), "little")
+            if length > min(size, _LONGEST_HEADER):
+                raise ValueError("its header does not fit")
+            stored = json.loads(file.read(length))
+        entries = {
+            name: {
+                "dtype": str(entry["dtype"]),
+                "shape": tuple(entry["shape"]),
+                "data_offsets": entry["data_offsets"],
+            }
+            for name, entry in stored.items()
+            if name != "__metadata__"
+        }
+        filled = 0
+        for begin, end in sorted(entry["data_offsets"] for entry in entries.values()):
+            if type(begin) is not int or begin != filled or end < begin:
+                raise ValueError("its tensors overlap or leave gaps")
+            filled = end
+        if 8 + length + filled != size:
+            raise ValueError(f"its header describes {8 + length + filled:,} bytes")
+    except (AttributeError, LookupError, RecursionError, TypeError, ValueError) as error:
         raise ModelFileError(
-            f"{shard} ({shard.stat().st_size:,} bytes) is cut short or not a safetensors file: {error}; "
+            f"{shard} ({size:,} bytes) is cut short or not a safetensors file: {error}; "
             "download it again (in a Git clone, with `git lfs pull`)"
         ) from error
-    with shard.open("rb") as file:
-        entries = json.loads(file.read(int.from_bytes(file.read(8), "little")))
-        return file.tell(), {name: entries[name] for name in names}
+    return 8 + length, entries

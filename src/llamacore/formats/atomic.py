@@ -9,19 +9,22 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-# A live writer touches its draft far more often than this.
+from llamacore.formats.split import part_names
+
+# A live writer touches its temporary file far more often than this.
 _ABANDONED_AFTER_SECONDS = 3600
-# The characters of its target's name that a draft's has. At four bytes each, it stays within 255 bytes.
-_NAME_IN_DRAFT = 56
+# How many characters of the target's name a temporary file takes. At four bytes each, 255 bytes suffice.
+_NAME_LENGTH = 56
 
 
 def check_target(target: Path, *inputs: Path | None) -> None:
-    """Raise if `target` cannot become a file, so that callers can fail before they do long work."""
+    """Raise if `target` cannot become a file, or is one of the `inputs` or another part of a split one."""
     if not target.parent.is_dir():
         raise FileNotFoundError(f"Cannot write {target}: the folder {target.parent} does not exist")
     if target.exists() and not target.is_file():
         raise ValueError(f"Cannot write {target}: it is a folder or a device; give the path of a file")
-    if target.exists() and any(path and path.exists() and target.samefile(path) for path in inputs):
+    parts = (path.with_name(name) for path in inputs if path for name in part_names(path.name))
+    if target.exists() and any(part.exists() and target.samefile(part) for part in parts):
         raise ValueError(
             f"Cannot write {target}: it is also an input, and would be lost; choose another path"
         )
@@ -30,9 +33,9 @@ def check_target(target: Path, *inputs: Path | None) -> None:
 @contextmanager
 def replacing(target: Path, size: int) -> Iterator[Path]:
     """Yield a path to write about `size` bytes to. It becomes `target` if the block ends normally."""
-    target = target.resolve()  # a link stays a link, and the draft is on the disk of the real file
+    target = target.resolve()  # a link stays a link, and we write on the disk of the real file
     check_target(target)
-    _remove_abandoned_drafts(target)
+    _remove_abandoned_files(target)
     free = shutil.disk_usage(target.parent).free
     if free < size:
         raise OSError(
@@ -40,32 +43,34 @@ def replacing(target: Path, size: int) -> Iterator[Path]:
             f"Cannot write {target}: it needs {size:,} bytes and the disk has {free:,} free; "
             "make room or choose another disk",
         )
-    draft = target.with_name(f".{target.name[:_NAME_IN_DRAFT]}.{os.urandom(6).hex()}.partial")
+    partial = target.with_name(f".{target.name[:_NAME_LENGTH]}.{os.urandom(6).hex()}.partial")
     try:
-        with _synced(draft) as path:
+        with _synced(partial) as path:
             yield path
-        draft.replace(target)
+        partial.replace(target)
     except OSError as error:
         if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
             message = f"Cannot write {target}: {error.strerror}; make room or choose another disk"
             raise OSError(error.errno, message) from error
         raise
     finally:
-        draft.unlink(missing_ok=True)
+        partial.unlink(missing_ok=True)
 
 
 @contextmanager
-def _synced(draft: Path) -> Iterator[Path]:
-    """Yield a path whose content is on the disk, under the name `draft`, after the block."""
-    nameless = _open_nameless(draft.parent)
-    descriptor = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666) if nameless is None else nameless
+def _synced(partial: Path) -> Iterator[Path]:
+    """Yield a path whose content is on the disk, under the name `partial`, after the block."""
+    nameless = _open_nameless(partial.parent)
+    descriptor = (
+        os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666) if nameless is None else nameless
+    )
     try:
-        path = draft if nameless is None else Path(f"/proc/self/fd/{nameless}")
+        path = partial if nameless is None else Path(f"/proc/self/fd/{nameless}")
         yield path
         os.fsync(descriptor)
         if nameless is not None:
             # Only with a src_dir_fd does Python use linkat, which follows the link in /proc.
-            os.link(path, draft, src_dir_fd=descriptor)
+            os.link(path, partial, src_dir_fd=descriptor)
     finally:
         os.close(descriptor)
 
@@ -78,8 +83,8 @@ def _open_nameless(folder: Path) -> int | None:
     return None
 
 
-def _remove_abandoned_drafts(target: Path) -> None:
-    for draft in target.parent.glob(f".{glob.escape(target.name[:_NAME_IN_DRAFT])}.*.partial"):
+def _remove_abandoned_files(target: Path) -> None:
+    for partial in target.parent.glob(f".{glob.escape(target.name[:_NAME_LENGTH])}.*.partial"):
         with suppress(OSError):
-            if time.time() - draft.stat().st_mtime > _ABANDONED_AFTER_SECONDS:
-                draft.unlink()
+            if time.time() - partial.stat().st_mtime > _ABANDONED_AFTER_SECONDS:
+                partial.unlink()

@@ -14,14 +14,20 @@ from llamacore.arguments import user_path
 
 def read_text(name: str | Path) -> str:
     with _opened(name) as file:
-        return file.read()
+        return _checked(file.read(), name)
 
 
 def read_lines(name: str | Path) -> Iterator[str]:
     """Each line as it arrives, without its end."""
     with _opened(name) as file:
         for line in file:
-            yield line.removesuffix("\n")
+            yield _checked(line, name).removesuffix("\n")
+
+
+def _checked(text: str, name: str | Path) -> str:
+    if "\0" in text:
+        raise ValueError(f"{name} is not UTF-8 text (it holds a NUL, as UTF-16 does); save it as UTF-8")
+    return text
 
 
 @contextmanager

@@ -53,7 +53,7 @@ def write_gguf(
     alignment = keys["general.alignment"].value if "general.alignment" in keys else 32
     header = bytearray(struct.pack("<4sIQQ", b"GGUF", _VERSION, len(tensors), len(keys)))
     for key, value in keys.items():
-        header += _string(key) + _value(value)
+        header += _string(key) + encode_value(value)
     offset = 0
     for tensor in tensors:
         rank, kind = len(tensor.shape), GGMLQuantizationType[tensor.format]
@@ -62,9 +62,9 @@ def write_gguf(
     header += bytes(-len(header) % alignment)
 
     with (
-        replacing(out, len(header) + offset) as draft,
+        replacing(out, len(header) + offset) as partial,
         report(progress, sum(tensor.nbytes for tensor in tensors), description, "B") as advance,
-        draft.open("wb") as file,
+        partial.open("wb") as file,
     ):
         file.write(header)
         for tensor in tensors:
@@ -73,7 +73,7 @@ def write_gguf(
             file.write(bytes(-tensor.nbytes % alignment))
 
 
-def _value(value: GGUFValue) -> bytes:
+def encode_value(value: GGUFValue) -> bytes:
     if value.type != GGUFValueType.ARRAY:
         return struct.pack("<I", value.type) + _items(value.type, [value.value])
     kind = GGUFValueType.get_type(value.value[0]) if value.sub_type is None else value.sub_type

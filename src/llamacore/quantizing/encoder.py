@@ -12,7 +12,7 @@ from llamacore import _core
 from llamacore.errors import ModelFileError, UnsupportedModelError
 from llamacore.formats.writer import Rows, Tensor, write_gguf
 from llamacore.progress import Progress
-from llamacore.quantizing.estimate import guess_importance
+from llamacore.quantizing.estimate import estimate_importance
 from llamacore.quantizing.mixes import EMBEDDINGS, FLOATS, FORMATS, file_type, head_of
 from llamacore.quantizing.recipe import Recipe
 
@@ -40,8 +40,8 @@ def write_model(
         inputs = [] if format in FLOATS else importance.get(tensor.name, [])
         # Q8_0 loses too little to be worth a second pass, and a table that is only looked up has no inputs.
         looked_up = tensor.name.endswith(EMBEDDINGS) and tensor.name != head_of(tensors)
-        guess = format not in (*FLOATS, "Q8_0") and not looked_up
-        chunks = partial(_encode, cpu, tensor, format, inputs, guess)
+        estimate = format not in (*FLOATS, "Q8_0") and not looked_up
+        chunks = partial(_encode, cpu, tensor, format, inputs, estimate)
         encoded.append(replace(tensor, format=format, chunks=chunks))
 
     labels = {
@@ -54,7 +54,9 @@ def write_model(
     write_gguf(out, {**keys, **labels}, encoded, progress, f"Converting to {recipe.mix}")
 
 
-def _encode(cpu: _core.Cpu, tensor: Tensor, format: str, inputs: list[Rows], guess: bool) -> Iterator[Rows]:
+def _encode(
+    cpu: _core.Cpu, tensor: Tensor, format: str, inputs: list[Rows], estimate: bool
+) -> Iterator[Rows]:
     """The tensor's chunks in `format`. `inputs` is what an imatrix knows, with a row for each expert."""
     if tensor.format not in FORMATS:
         yield from tensor.chunks()
@@ -63,8 +65,8 @@ def _encode(cpu: _core.Cpu, tensor: Tensor, format: str, inputs: list[Rows], gue
     def decode(rows: Rows) -> Rows:
         return rows if tensor.format == "F32" else cpu.dequantize(rows, tensor.format)
 
-    if not inputs and guess and format != tensor.format and tensor.nbytes:
-        inputs = [guess_importance(map(decode, tensor.chunks()), tensor.shape[-2])]
+    if not inputs and estimate and format != tensor.format and tensor.nbytes:
+        inputs = [estimate_importance(map(decode, tensor.chunks()), tensor.shape[-2])]
     done = 0
     for rows in tensor.chunks():
         values = decode(rows)

@@ -15,7 +15,7 @@ _POWER = 3
 _FARTHEST = 10
 
 
-def guess_importance(chunks: Iterable[Rows], height: int) -> Rows:
+def estimate_importance(chunks: Iterable[Rows], height: int) -> Rows:
     """`float32[matrices, columns]`, for a stack of matrices of `height` rows that comes in runs of rows."""
     sums: list[Rows] = []
     done = 0

@@ -38,6 +38,7 @@ class Recipe:
         self._overrides = [_override(*item) for item in (overrides or {}).items()]
         self._threads = thread_count(threads)
         self.imatrix = None if imatrix is None else ImportanceFile(user_path(imatrix))
+        self.files = [self.imatrix.path] if self.imatrix else []
 
     def cpu(self) -> _core.Cpu:
         return _core.Cpu(instruction_set(), self._threads)

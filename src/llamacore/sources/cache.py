@@ -1,50 +1,78 @@
-"""Where converted models are kept, and what each Hub id stood for.
+"""Where converted models are kept, and which files each Hub id resolved to.
 
 Later releases must open these caches, so a change to any name or hash here needs a new version folder and
 a fallback to this one. docs/models.md has the layout.
 """
 
 import json
-from collections.abc import Callable
+import os
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 
+from llamacore import _core
 from llamacore.cache_root import cache_root
-from llamacore.conversion.folder import DESCRIPTIONS
+from llamacore.conversion.folder import PROMPTS, Snapshot
+from llamacore.errors import ModelFileError
+from llamacore.formats.atomic import replacing
 from llamacore.sources.location import HubSource
+from llamacore.sources.selection import is_model
+
+# Raise this when the converter writes other keys for the same checkpoint, and extend `may_be_outdated`.
+_CONVERTER_VERSION = 2
 
 
-def local_entry(folder: Path, mix: str) -> Path:
+def local_entry(snapshot: Snapshot, mix: str) -> Path:
     """The place of a local checkpoint's conversion. It moves whenever one of the files changes."""
-    folder = folder.resolve()
-    files = {path for pattern in (*DESCRIPTIONS, "*.safetensors") for path in folder.glob(pattern)}
-    state = sorted(
-        (path.relative_to(folder).as_posix(), path.stat().st_size, path.stat().st_mtime_ns)
-        for path in files
-        if path.exists()
-    )
-    return cache_root() / "local" / _digest(str(folder)) / f"{_digest(state)}-{mix}.gguf"
+    state = [file for file in _state(snapshot) if file[0] != PROMPTS]  # this one counts in the stamp alone
+    return cache_root() / "local" / _digest(str(snapshot.folder.resolve())) / f"{_digest(state)}-{mix}.gguf"
 
 
 def drop_outdated(entry: Path) -> None:
     """Remove the conversions of a local checkpoint's earlier states."""
     state = entry.name.partition("-")[0]
-    for other in entry.parent.glob("*.gguf"):
+    for other in entry.parent.glob("[!.]*-*"):
         if not other.name.startswith(state):
-            other.unlink(missing_ok=True)
+            with suppress(OSError):  # Windows keeps a file that is open
+                other.unlink()
 
 
 def hub_entry(repo: str, commit: str, mix: str) -> Path:
     return _repo_folder(repo) / f"{commit}-{mix}.gguf"
 
 
-def fill(entry: Path, write: Callable[[], None]) -> None:
-    """Have `write` make the entry, unless another process or thread does so first."""
+def lock(entry: Path) -> AbstractContextManager[object]:
+    """Held while an entry is written, so that other processes and threads wait for it."""
     from filelock import FileLock
 
     entry.parent.mkdir(parents=True, exist_ok=True)
-    with FileLock(entry.parent / "lock"):
-        if not entry.exists():
-            write()
+    return FileLock(entry.parent / "lock")
+
+
+def is_current(entry: Path, snapshot: Snapshot | None = None) -> bool:
+    """Whether this version of the converter has written or checked the entry."""
+    try:
+        return entry.with_suffix(".stamp").read_bytes() == _stamp(entry, snapshot)
+    except OSError:
+        return False
+
+
+def mark_current(entry: Path, snapshot: Snapshot | None = None) -> None:
+    with suppress(OSError):  # a read-only cache is checked each time
+        entry.with_suffix(".stamp").write_bytes(_stamp(entry, snapshot))
+
+
+def may_be_outdated(entry: Path) -> bool:
+    """Whether the entry is a kind of model for which an earlier converter could leave something out."""
+    try:
+        keys = _core.Gguf(os.fsencode(entry)).metadata
+    except ModelFileError:
+        return True
+    architecture = keys.get("general.architecture")
+    return (
+        architecture in ("llama", "qwen2", "qwen3", "qwen3moe", "gpt-oss")  # sliding windows and YaRN
+        or f"{architecture}.pooling_type" in keys  # the length and the prompts
+        or (keys.get("tokenizer.ggml.model"), keys.get("tokenizer.ggml.add_space_prefix")) == ("llama", True)
+    )
 
 
 def recall(source: HubSource, quantize: str | None) -> Path | None:
@@ -52,20 +80,31 @@ def recall(source: HubSource, quantize: str | None) -> Path | None:
     record = _record(source, quantize)
     try:
         files = [record.parent.joinpath(name) for name in json.loads(record.read_bytes())["files"]]
+        if not (source.file or is_model(files[0].name)):  # earlier releases could choose a draft head
+            return None
         return files[0] if all(path.is_file() for path in files) else None
     except (OSError, LookupError, TypeError, ValueError):  # absent or damaged: ask the Hub again
         return None
 
 
 def remember(source: HubSource, quantize: str | None, files: list[Path]) -> None:
-    from llamacore.formats.atomic import replacing
-
     record = _record(source, quantize)
     # Our own files go by name alone, so that the cache can be moved or copied to another machine.
     text = json.dumps({"files": [path.name if path.parent == record.parent else str(path) for path in files]})
     record.parent.mkdir(parents=True, exist_ok=True)
-    with replacing(record, len(text)) as draft:
-        draft.write_text(text, encoding="ascii")
+    with replacing(record, len(text)) as partial:
+        partial.write_text(text, encoding="ascii")
+
+
+def _state(snapshot: Snapshot) -> list[tuple[str, int, int]]:
+    return sorted(
+        (path.relative_to(snapshot.folder).as_posix(), stat.st_size, stat.st_mtime_ns)
+        for path, stat in snapshot.files.items()
+    )
+
+
+def _stamp(entry: Path, snapshot: Snapshot | None) -> bytes:
+    return _digest([_CONVERTER_VERSION, entry.stat().st_size, snapshot and _state(snapshot)]).encode()
 
 
 def _record(source: HubSource, quantize: str | None) -> Path:

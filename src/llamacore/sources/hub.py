@@ -1,21 +1,34 @@
 """Listing and downloading a repository on the Hugging Face Hub, into the Hub client's own cache."""
 
+import errno
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from json import JSONDecodeError
 from pathlib import Path
+from traceback import walk_tb
 from typing import Any
 
 import huggingface_hub
 from huggingface_hub import constants, errors
 
-from llamacore.conversion.folder import DESCRIPTIONS, is_checkpoint, matching, require_checkpoint, shard_names
+from llamacore.conversion.folder import (
+    CONFIG,
+    DESCRIPTIONS,
+    Snapshot,
+    is_checkpoint,
+    matching,
+    require_checkpoint,
+    shard_names,
+)
 from llamacore.errors import LlamacoreError
 from llamacore.progress import Progress, report
 
 _TIMEOUT_SECONDS = 30
-# The base class in the client's HTTP library, which differs between its versions.
-_HTTP_ERROR: type[Exception] = errors.HfHubHTTPError.__bases__[0]
-_FAILURES = (_HTTP_ERROR, ConnectionError, TimeoutError, errors.EntryNotFoundError, errors.HFValidationError)
+_LOG_IN = "log in with `hf auth login` or set HF_TOKEN"
+_NOT_THE_HUB = (
+    "the answer did not come from the Hub, and may be the page of a proxy or a login portal; "
+    "check the network, HTTPS_PROXY and HF_ENDPOINT"
+)
 
 
 class Repository:
@@ -25,11 +38,12 @@ class Repository:
         self.name = name
         self._revision = revision
         self._folder: Path | None = None
+        self._callback_error: Exception | None = None
         self.unreachable: LlamacoreError | None = None  # why `files` may be incomplete
         try:
             with self._explaining():
                 info = huggingface_hub.HfApi().model_info(name, revision=revision, timeout=_TIMEOUT_SECONDS)
-            self.files = [sibling.rfilename for sibling in info.siblings or []]
+                self.files = [sibling.rfilename for sibling in info.siblings or []]
         except LlamacoreError as error:
             self.unreachable = error
             self.files = self._downloaded()
@@ -46,7 +60,7 @@ class Repository:
                     file,
                     revision=self._revision,
                     local_files_only=self.unreachable is not None,
-                    tqdm_class=_bar_class(progress, f"Downloading {file}", stack),
+                    tqdm_class=_bar_class(self._watched(progress), f"Downloading {file}", stack),
                 )
             folder = Path(path).absolute().parents[file.count("/")]
             if self._folder not in (None, folder):
@@ -65,44 +79,90 @@ class Repository:
                             return [file.file_path.relative_to(folder).as_posix() for file in cached.files]
         return []
 
+    def _watched(self, progress: Progress) -> Progress:
+        """Note what the user's function raises, so that it is not taken for a failure of the Hub."""
+        if not callable(progress):
+            return progress
+
+        def watched(done: int, total: int) -> None:
+            try:
+                progress(done, total)
+            except Exception as error:
+                self._callback_error = error
+                raise
+
+        return watched
+
     @contextmanager
     def _explaining(self) -> Iterator[None]:
         try:
             yield
-        except _FAILURES as error:
+        except Exception as error:  # the client also raises bare RuntimeErrors, OSErrors and JSON errors
+            if self._callback_error:
+                raise self._callback_error from None
             raise LlamacoreError(f"Cannot get {self.name} from the Hub: {self._cause(error)}") from error
 
     def _cause(self, error: BaseException) -> str:
-        log_in = "log in with `hf auth login` or set HF_TOKEN"
+        detail = str(error).partition("\n")[0] or type(error).__name__
+        in_xet = any(frame.f_code.co_name == "xet_get" for frame, _ in walk_tb(error.__traceback__))
         match error:
             case errors.LocalEntryNotFoundError() if error.__cause__:
                 return self._cause(error.__cause__)
             case errors.GatedRepoError():
-                return f"it is gated; accept its terms on its page, then {log_in}"
+                return f"it is gated; accept its terms on its page, then {_LOG_IN}"
             case errors.RepositoryNotFoundError() | errors.HFValidationError():
-                return f"there is no such repository, or it is private; check the name, or {log_in}"
+                return f"there is no such repository, or it is private; check the name, or {_LOG_IN}"
             case errors.RevisionNotFoundError():
                 return f"it has no revision {self._revision!r}; give one of its branches, tags or commits"
             case errors.OfflineModeIsEnabled():
                 return "it is not cached and HF_HUB_OFFLINE is set; unset that for the first download"
             case errors.HfHubHTTPError():
-                status = error.response.status_code
-                way_out = f"check the name, or {log_in}" if status in (401, 403, 404) else "try again later"
-                return f"the server answered with status {status}; {way_out}"
-        detail = str(error).partition("\n")[0] or type(error).__name__
+                return _explain_status(error.response)
+            case OSError(errno=errno.ENOSPC | errno.EDQUOT | errno.EACCES | errno.EROFS | errno.ENOTDIR):
+                return f"its cache cannot be written ({detail}); make room, or move HF_HUB_CACHE"
+            case _ if in_xet:
+                return f"the Xet transfer failed ({detail}); set HF_HUB_DISABLE_XET=1 to use plain HTTP"
+            case (
+                errors.FileMetadataError() | JSONDecodeError() | UnicodeError() | LookupError() | TypeError()
+            ):
+                return _NOT_THE_HUB
+            case OSError() if detail.startswith("Consistency check failed"):
+                return "a file arrived with the wrong size; try again, and check any proxy on the way"
         return f"it is not cached and the connection failed ({detail}); check the network and try again"
 
 
-def download_checkpoint(repository: Repository, progress: Progress) -> Path:
-    """Fetch just the files that conversion reads, the weights last and only if they can be converted."""
-    from llamacore.conversion.checkpoint import check_convertible
+def _explain_status(response: Any) -> str:
+    status = response.status_code
+    if status == 429:
+        wait = response.headers.get("Retry-After", "")
+        when = f"in {wait} seconds" if wait.isdigit() else "in a few minutes"
+        return f"its rate limit is reached (status 429); try again {when}, or for a higher limit {_LOG_IN}"
+    if status == 407 or (status < 500 and "html" in response.headers.get("Content-Type", "")):
+        return f"with status {status}, {_NOT_THE_HUB}"
+    way_out = f"check the name, or {_LOG_IN}" if status in (401, 403, 404) else "try again later"
+    return f"the server answered with status {status}; {way_out}"
 
+
+def download_descriptions(repository: Repository) -> Path:
+    """Fetch a checkpoint's small files, and return their folder."""
     if repository.unreachable and not is_checkpoint(repository.files):
         raise repository.unreachable
     require_checkpoint(repository.files, repository.name)
-    folder = repository.download(matching(repository.files, DESCRIPTIONS), progress=False)
+    return repository.download(matching(repository.files, DESCRIPTIONS), progress=False)
+
+
+def download_weights(repository: Repository, folder: Path, progress: Progress) -> Snapshot:
+    """Add the weights to the small files in `folder`, but only if they can be converted."""
+    from llamacore.conversion.checkpoint import check_convertible
+
     check_convertible(folder)
-    return repository.download(shard_names(folder, repository.files), progress)
+    return Snapshot(repository.download(shard_names(folder, repository.files), progress))
+
+
+def downloaded_folder(name: str, commit: str) -> Path | None:
+    """The folder of a checkpoint's commit in the client's cache, without asking the Hub."""
+    config = huggingface_hub.try_to_load_from_cache(name, CONFIG, revision=commit)
+    return Path(config).parent if isinstance(config, str) else None
 
 
 def _bar_class(progress: Progress, description: str, stack: ExitStack) -> Any:

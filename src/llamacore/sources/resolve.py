@@ -5,12 +5,22 @@ imported only when it is needed.
 """
 
 import os
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
+from llamacore.conversion.folder import MODULES, PROMPTS, Snapshot, is_checkpoint
 from llamacore.errors import LlamacoreError
 from llamacore.progress import Progress
 from llamacore.sources import cache
 from llamacore.sources.location import HubSource, locate
+from llamacore.sources.selection import choose, models
+
+if TYPE_CHECKING:
+    from llamacore.sources.hub import Repository
 
 _DEFAULT_MIX = "Q8_0"
 
@@ -23,73 +33,154 @@ def resolve(
     threads: int | None = None,
     progress: Progress = None,
 ) -> Path:
-    """The GGUF file for a path, a checkpoint folder or a Hub id, downloaded and converted if need be.
+    """The GGUF file for a path, a checkpoint folder or a Hub id, downloaded and converted if need be."""
+    return fetch(locate(source, revision), quantize, threads, progress)
+
+
+def fetch(place: Path | HubSource, quantize: str | None, threads: int | None, progress: Progress) -> Path:
+    """The same, for what `locate` has found.
 
     Links are not followed: the parts of a split model are found by their names, beside the path returned.
     """
     if quantize is not None and not isinstance(quantize, str):
         raise TypeError(f"quantize must be the name of a mix, such as {_DEFAULT_MIX!r}, not {quantize!r}")
     quantize = None if quantize is None else quantize.upper()
-    place = locate(source, revision)
     if isinstance(place, Path) and place.is_dir():
-        return _from_folder(place, _DEFAULT_MIX if quantize is None else quantize, threads, progress)
+        mix = _DEFAULT_MIX if quantize is None else quantize
+        return _Conversion(place.resolve().name, mix, threads, progress).of_folder(place)
     if quantize is not None and (isinstance(place, Path) or place.names_file):
-        raise ValueError(f"quantize applies only to a checkpoint, and {source} already names a GGUF model")
+        name = place if isinstance(place, Path) else f"{place.file or place.mix} in {place.repo}"
+        raise ValueError(f"quantize applies only to a checkpoint, and {name} already names a GGUF model")
     if isinstance(place, Path):
         return place
+    mix = (place.mix or _DEFAULT_MIX) if quantize is None else quantize
+    conversion = _Conversion(place.model_name, mix, threads, progress)
     if known := cache.recall(place, quantize):
+        commit = known.name.partition("-")[0]
+        if known == cache.hub_entry(place.repo, commit, mix) and not cache.is_current(known):
+            conversion.update(known, place.repo, commit)
         return known
-    files = _from_hub(place, quantize, threads, progress)
+    files = _from_hub(place, quantize, conversion)
     cache.remember(place, quantize, files)
     return files[0]
 
 
-def _from_folder(folder: Path, mix: str, threads: int | None, progress: Progress) -> Path:
-    entry = cache.local_entry(folder, mix)
-    if not entry.exists():
-        _convert(folder, folder.resolve().name, entry, mix, threads, progress)
-        cache.drop_outdated(entry)
-    return entry
+def input_files(place: Path | HubSource, path: Path) -> list[Path]:
+    """The user's files behind the GGUF file that `fetch` gave for `place`. No output may replace them."""
+    return [path, *Snapshot(place).files] if isinstance(place, Path) and place.is_dir() else [path]
 
 
-def _from_hub(source: HubSource, quantize: str | None, threads: int | None, progress: Progress) -> list[Path]:
+@dataclass(frozen=True)
+class _Conversion:
+    """Gets a checkpoint's conversion from the cache, and makes it if it is missing or outdated."""
+
+    name: str
+    mix: str
+    threads: int | None
+    progress: Progress
+
+    def of_folder(self, folder: Path) -> Path:
+        snapshot = Snapshot(folder)
+        entry = cache.local_entry(snapshot, self.mix)
+        if not cache.is_current(entry, snapshot):
+            with _falling_back_on(entry):
+                self._write(entry, folder, lambda: snapshot)
+                cache.mark_current(entry, snapshot)
+                cache.drop_outdated(entry)
+        return entry
+
+    def of_repository(self, repository: "Repository") -> Path:
+        from llamacore.sources.hub import download_descriptions, download_weights
+
+        folder = download_descriptions(repository)
+        entry = cache.hub_entry(repository.name, folder.name, self.mix)
+        if not cache.is_current(entry):
+            with _falling_back_on(entry):
+                self._write(entry, folder, lambda: download_weights(repository, folder, self.progress))
+                if repository.unreachable and _may_lack_prompts(folder):
+                    _warn(entry, repository.unreachable)
+                else:
+                    cache.mark_current(entry)
+        return entry
+
+    def update(self, entry: Path, repo: str, commit: str) -> None:
+        """Check an earlier converter's entry. The Hub is asked only if the files at hand leave a doubt."""
+        if cache.may_be_outdated(entry) and not _agrees_with_download(entry, repo, commit):
+            from llamacore.sources.hub import Repository
+
+            with _falling_back_on(entry):
+                self.of_repository(Repository(repo, commit))
+        else:
+            cache.mark_current(entry)
+
+    def _write(self, entry: Path, folder: Path, checkpoint: Callable[[], Snapshot]) -> None:
+        from llamacore.conversion.checkpoint import convert_folder, is_converted
+        from llamacore.quantizing.recipe import Recipe
+
+        recipe = Recipe(self.mix, threads=self.threads)  # first, so that a wrong mix costs no download
+        if not is_converted(folder, entry):
+            snapshot = checkpoint()
+            with cache.lock(entry):
+                if not is_converted(folder, entry):
+                    convert_folder(snapshot, self.name, entry, recipe, self.progress)
+
+
+def _from_hub(source: HubSource, quantize: str | None, conversion: _Conversion) -> list[Path]:
     """The files of the model, the one to open first."""
-    from llamacore.conversion.folder import is_checkpoint
-    from llamacore.quantizing.mixes import find_mix
-    from llamacore.sources.hub import Repository, download_checkpoint
-    from llamacore.sources.selection import choose, models
+    from llamacore.sources.hub import Repository
 
     repository = Repository(source.repo, source.revision)
     files = repository.files
     named = source.file in files or bool(source.mix and models(files, source.mix))
-    if named or source.file or (models(files) and not is_checkpoint(files)):
-        if repository.unreachable and not named:  # the files that happen to be here are no basis for a choice
-            raise repository.unreachable
-        if quantize is not None:
-            raise ValueError(
-                f"quantize applies only to a checkpoint, and {source.repo} holds GGUF files; "
-                f"ask for {source.repo}:{quantize}"
-            )
-        parts = choose(source, files)
-        if missing := sorted(set(parts) - set(files)):
-            raise repository.unreachable or LlamacoreError(
-                f"{source.repo} lacks {missing[0]}, a part of the model; choose another file"
-            )
-        folder = repository.download(parts, progress)
-        return [folder / part for part in parts]
-
-    mix = (source.mix or _DEFAULT_MIX) if quantize is None else quantize
-    if is_checkpoint(files):
-        find_mix(mix)  # a wrong name should not cost a download
-    folder = download_checkpoint(repository, progress)
-    entry = cache.hub_entry(source.repo, folder.name, mix)
-    _convert(folder, source.model_name, entry, mix, threads, progress)
-    return [entry]
+    if not (named or source.file) and (is_checkpoint(files) or not models(files)):
+        return [conversion.of_repository(repository)]
+    if repository.unreachable and not named:  # the files that happen to be here are no basis for a choice
+        raise repository.unreachable
+    if quantize is not None:
+        raise ValueError(
+            f"quantize applies only to a checkpoint, and {source.repo} holds GGUF files; "
+            f"ask for {source.repo}:{quantize}"
+        )
+    parts = choose(source, files)
+    if missing := sorted(set(parts) - set(files)):
+        raise repository.unreachable or LlamacoreError(
+            f"{source.repo} lacks {missing[0]}, a part of the model; choose another file"
+        )
+    folder = repository.download(parts, conversion.progress)
+    return [folder / part for part in parts]
 
 
-def _convert(folder: Path, name: str, entry: Path, mix: str, threads: int | None, progress: Progress) -> None:
-    from llamacore.conversion.checkpoint import convert_folder
-    from llamacore.quantizing.recipe import Recipe
+def _agrees_with_download(entry: Path, repo: str, commit: str) -> bool:
+    from llamacore.conversion.checkpoint import is_converted
+    from llamacore.sources.hub import downloaded_folder
 
-    recipe = Recipe(mix, threads=threads)
-    cache.fill(entry, lambda: convert_folder(folder, name, entry, recipe, progress))
+    folder = downloaded_folder(repo, commit)
+    try:
+        return folder is not None and not _may_lack_prompts(folder) and is_converted(folder, entry)
+    except LlamacoreError:  # some of its files have been deleted
+        return False
+
+
+def _may_lack_prompts(folder: Path) -> bool:
+    """Earlier releases did not download the file that holds an embedding model's prompts."""
+    return (folder / MODULES).exists() and not (folder / PROMPTS).exists()
+
+
+@contextmanager
+def _falling_back_on(entry: Path) -> Iterator[None]:
+    """If the block cannot bring an existing entry up to date, warn and go on with it."""
+    existed = entry.exists()
+    try:
+        yield
+    except (LlamacoreError, OSError) as error:
+        if not existed:
+            raise
+        _warn(entry, error)
+
+
+def _warn(entry: Path, cause: Exception) -> None:
+    warnings.warn(
+        f"The cached conversion {entry} may lack settings of its checkpoint, such as a sliding window "
+        f"or prompts. It is opened as it is, since it could not be brought up to date: {cause}",
+        stacklevel=2,
+    )

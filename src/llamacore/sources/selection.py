@@ -3,21 +3,28 @@
 import re
 
 from llamacore.errors import LlamacoreError
+from llamacore.formats.split import part_names
 from llamacore.sources.location import HubSource
 
-_PART = re.compile(r"-\d{5}-of-(\d{5})\.gguf$")
-_NOT_A_MODEL = re.compile(r"mmproj|(^|[/._-])imatrix\.gguf$", re.IGNORECASE)
+# Vision projectors, imatrices and draft heads are published beside the models, under the same mixes.
+_NOT_A_MODEL = re.compile(r"mmproj|(^|[/._-])imatrix\.gguf$|(^|/)(mtp|eagle3|dflash|dspark)[-_][^/]*$", re.I)
+# Words that mark a variant of a mix, such as Unsloth's UD-Q4_K_M, or a model with a draft head inside.
+_VARIANT = re.compile(r"(?<![a-z0-9])(ud|i1|mtp|eagle3|dflash|dspark)(?![a-z0-9])", re.I)
+
+
+def is_model(file: str) -> bool:
+    return file.lower().endswith(".gguf") and not _NOT_A_MODEL.search(file)
 
 
 def models(files: list[str], mix: str | None = None) -> list[str]:
-    """The GGUF models among the files, each by its first part; with `mix`, those named after it."""
-    ggufs = [file for file in files if file.lower().endswith(".gguf") and not _NOT_A_MODEL.search(file)]
-    found = sorted({_parts(file)[0] for file in ggufs})
+    """The GGUF models among the files, each by its first part; with `mix`, those that it names best."""
+    found = sorted({part_names(file)[0] for file in files if is_model(file)})
     if mix is None:
         return found
     # Q4_K must not find Q4_K_M, nor F16 find BF16.
-    pattern = re.compile(rf"(^|[/._-]){re.escape(mix)}[/.-]", re.IGNORECASE)
-    return [file for file in found if pattern.search(file)]
+    pattern = re.compile(rf"(^|[/._-]){re.escape(mix)}[/.-]", re.I)
+    marks = {file: len(_VARIANT.findall(file)) for file in found if pattern.search(file)}
+    return [file for file, count in marks.items() if count == min(marks.values())]
 
 
 def choose(source: HubSource, files: list[str]) -> list[str]:
@@ -31,11 +38,4 @@ def choose(source: HubSource, files: list[str]) -> list[str]:
             f"{source.repo} has {problem}{wanted}; choose with {source.repo}:MIX or "
             f"{source.repo}/FILE.gguf among its GGUF files: {choices}"
         )
-    return _parts(found[0])
-
-
-def _parts(file: str) -> list[str]:
-    split = _PART.search(file)
-    if not split or not int(split[1]):
-        return [file]
-    return [f"{file[: split.start()]}-{n:05}-of-{split[1]}.gguf" for n in range(1, int(split[1]) + 1)]
+    return part_names(found[0])

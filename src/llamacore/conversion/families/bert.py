@@ -50,7 +50,7 @@ class Bert(Family):
         at.copy("word_embeddings", "token_embd", self.vocab_size, width)
         at.copy("token_type_embeddings", "token_types", self._segments, width)
         positions = at.take("position_embeddings.weight", self._positions, width)
-        at.put("position_embd.weight", positions.view(lambda table: table[-self.context :]))
+        at.put("position_embd.weight", positions.select(slice(-self.context, None)))
         self._norm(at, "token_embd_norm")
         if self._labels:
             hidden, output = self.classifier

@@ -36,8 +36,8 @@ class Experts:
         inner, width = self.inner, self._width
         if "experts.gate_up_proj" in at:
             both = at.take("experts.gate_up_proj", self.count, 2 * inner, width)
-            at.put("ffn_gate_exps.weight", both.view(lambda stack: stack[:, :inner]))
-            at.put("ffn_up_exps.weight", both.view(lambda stack: stack[:, inner:]))
+            at.put("ffn_gate_exps.weight", both.select(slice(inner)))
+            at.put("ffn_up_exps.weight", both.select(slice(inner, None)))
             at.put("ffn_down_exps.weight", at.take("experts.down_proj", self.count, width, inner))
             return
         for old, new in zip(names, ("gate", "up", "down"), strict=True):

@@ -71,7 +71,7 @@ class Gpt2(_Gpt):
             ("mlp.c_fc", "ffn_up", self.inner, width),
             ("mlp.c_proj", "ffn_down", width, self.inner),
         ):
-            at.put(f"{new}.weight", at.take(f"{old}.weight", columns, rows).view(np.transpose))
+            at.put(f"{new}.weight", at.take(f"{old}.weight", columns, rows).transpose())
             at.put(f"{new}.bias", at.take(f"{old}.bias", rows))
 
 

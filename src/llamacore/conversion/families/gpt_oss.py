@@ -55,23 +55,25 @@ class GptOss(Decoder):
 
     def _stack(self, at: Scope, old: str, role: str, shape: tuple[int, int], rows: slice) -> None:
         experts, (height, width), new = self._experts.count, shape, f"ffn_{role}_exps"
-        at.put(f"{new}.bias", at.take(f"{old}_bias", experts, height).view(lambda stored: stored[:, rows]))
+        at.put(f"{new}.bias", at.take(f"{old}_bias", experts, height).transpose().select(rows).transpose())
         if f"{old}_blocks" not in at:
             weight = at.take(old, experts, width, height)
-            at.put(f"{new}.weight", weight.view(lambda stored: stored.swapaxes(1, 2)[:, rows]))
+            at.put(f"{new}.weight", weight.transpose().select(rows))
             return
         if width % _BLOCK:
             raise self.unsupported(f"has experts of {width} columns", f"packs them in blocks of {_BLOCK}")
         grid = (experts, height, width // _BLOCK)
-        codes = at.take(f"{old}_blocks", *grid, _BLOCK // 2, packed=True)
-        codes = codes.view(lambda stored: stored.reshape(experts, height, -1)[:, rows])
-        scales = at.take(f"{old}_scales", *grid, packed=True).view(lambda stored: stored[:, rows])
+        codes = at.take(
+            f"{old}_blocks", *grid, _BLOCK // 2, packed=True, reshape=(experts, height, width // 2)
+        )
+        scales = at.take(f"{old}_scales", *grid, packed=True)
+        chosen = np.arange(height)[rows]
 
         def chunks() -> Iterator[Rows]:
             for expert in range(experts):
-                yield _repack(codes.mapped()[expert], scales.mapped()[expert])
+                yield _repack(codes.read(expert, chosen), scales.read(expert, chosen))
 
-        full_shape = (experts, len(range(height)[rows]), width)
+        full_shape = (experts, len(chosen), width)
         at.tensors.append(Tensor(f"{at.new}{new}.weight", full_shape, chunks, codes.origin, "MXFP4"))
 
 

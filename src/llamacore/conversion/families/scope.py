@@ -29,8 +29,8 @@ class Scope:
         match = re.compile(f"{re.escape(self.old)}(?:{pattern})").match
         self.weights.unused -= {name for name in self.weights.unused if match(name)}
 
-    def take(self, old: str, *shape: int, packed: bool = False) -> Weight:
-        return self.weights.take(self.old + old, shape, packed=packed)
+    def take(self, old: str, *shape: int, packed: bool = False, reshape: tuple[int, ...] = ()) -> Weight:
+        return self.weights.take(self.old + old, shape, packed=packed, reshape=reshape)
 
     def rows(self, old: str, height: int, width: int) -> Rows:
         """The row numbers of a matrix, to make an order from. Its shape is checked before they are made."""
@@ -44,4 +44,4 @@ class Scope:
         """The weight of a linear layer, a table or a norm, and maybe its bias, with their rows in `order`."""
         for part, dims in [("weight", shape), ("bias", shape[:1])][: 1 + bias]:
             weight = self.take(f"{old}.{part}", *dims)
-            self.put(f"{new}.{part}", weight if order is None else weight.reorder(order))
+            self.put(f"{new}.{part}", weight if order is None else weight.select(order))
