@@ -9,11 +9,11 @@ namespace llamacore::cl {
 namespace {
 
 #if defined(__APPLE__)
-constexpr const char* kLibrary = "libclblast.1.dylib";
+constexpr const char* kClblastLibrary = "libclblast.1.dylib";
 #elif defined(_WIN32)
-constexpr const char* kLibrary = "clblast.dll";
+constexpr const char* kClblastLibrary = "clblast.dll";
 #else
-constexpr const char* kLibrary = "libclblast.so.1";
+constexpr const char* kClblastLibrary = "libclblast.so.1";
 #endif
 
 constexpr int kRowMajor = 101, kAsItIs = 111, kTransposed = 112;
@@ -26,7 +26,7 @@ using SgemmCall = Int (*)(int, int, int, size_t, size_t, size_t, float, Handle, 
 struct Clblast {
   Clblast() {
     const char* chosen = std::getenv("LLAMACORE_CLBLAST_LIBRARY");
-    const Library library(chosen != nullptr ? chosen : kLibrary);
+    const Library library(chosen != nullptr ? chosen : kClblastLibrary);
     sgemm = reinterpret_cast<SgemmCall>(library.symbol("CLBlastSgemm"));
     if (sgemm == nullptr)
       error = text("CLBlast cannot be loaded (", library ? "it has no CLBlastSgemm" : library.error(), ")");

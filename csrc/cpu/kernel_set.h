@@ -17,7 +17,7 @@ enum class Dots : uint8_t {
   kPairs,        // unsigned codes by signed inputs, two to an int16
   kQuads,        // the same, four to an int32
   kSignedQuads,  // signed codes, through `add_groups` (isa/sdot.h) in place of `dot4`
-  kSquares,      // the same, and `sum_squares` for prompts (isa/i8mm.cpp)
+  kSquares,      // the same, and `sum_squares` for prompts (isa/i8mm.h)
 };
 
 // A packed matrix is a run of panels of this many rows (panel_order.h).

@@ -10,7 +10,7 @@
 namespace llamacore {
 namespace {
 
-constexpr int kThreads = 256;
+constexpr int kRoutingThreads = 256;
 
 }  // namespace
 
@@ -20,10 +20,10 @@ void GpuBackend::route(const Experts& experts, Rows scores) {
   routed_ = {at(scores),    0, scores.width, experts.used, scores.count, 0, experts.scales.empty() ? 0 : 1,
              sorted ? 1 : 0};
   DeviceMemory* chosen = scratch(kChosen, all, 1).memory;
-  launch(device_.kernel({"route", kThreads}), scores.count, 1,
+  launch(device_.kernel({"route", kRoutingThreads}), scores.count, 1,
          {chosen, scratch(kWeights, all, 1).memory, scores.memory, vector(experts.scales)}, routed_);
   if (!sorted) return;
-  launch(device_.kernel({"sort_visits", kThreads}), 1, 1,
+  launch(device_.kernel({"sort_visits", kRoutingThreads}), 1, 1,
          {scratch(kStarts, scores.width + 1, 1).memory, scratch(kTokens, all, 1).memory,
           scratch(kVisits, all, 1).memory, chosen},
          routed_);
@@ -82,7 +82,7 @@ void GpuBackend::expert_sum(Rows out, const Experts& experts, Rows in) {
   multiply(std::array{Operand{results, experts.each[0].down.weight, biases(experts, &FeedForward::down)}},
            prepared, nullptr, routing(1));
   routed_.out = at(out), routed_.width = out.width;
-  launch(device_.kernel({"sum_visits", kThreads}), ceil_div<size_t>(out.size(), kThreads), 1,
+  launch(device_.kernel({"sum_visits", kRoutingThreads}), ceil_div<size_t>(out.size(), kRoutingThreads), 1,
          {out.memory, results.memory, scratch_[kWeights].last(), scratch_[kVisits].last()}, routed_);
 }
 

@@ -1,7 +1,7 @@
 // The products of signed bytes, on ARM's dot-product instructions.
 #pragma once
 
-#include "cpu/isa/neon.h"
+#include "cpu/isa/arm.h"
 
 namespace llamacore {
 namespace {

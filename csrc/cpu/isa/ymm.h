@@ -1,4 +1,4 @@
-// The primitives on 256-bit vectors, but for the integer products. They are described in scalar.cpp.
+// The primitives on 256-bit vectors, but for the integer products. They are described in scalar.h.
 #pragma once
 
 #include <immintrin.h>

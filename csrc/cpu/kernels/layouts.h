@@ -6,7 +6,7 @@
 // int16, half of them in each of a lane's two, so kRun is as long as kRun / 2 * |code - kZero| * 127 fits.
 #pragma once
 
-#include "cpu/kernels/vector.h"
+#include "cpu/kernels/entry_points.h"
 #include "cpu/panel_order.h"
 
 namespace llamacore {

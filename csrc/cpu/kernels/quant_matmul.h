@@ -5,8 +5,8 @@
 // output.
 #pragma once
 
-#include "cpu/kernels/codebook_layouts.h"
 #include "cpu/kernels/quant_tile.h"
+#include "cpu/kernels/stepped_layouts.h"
 
 namespace llamacore {
 namespace {

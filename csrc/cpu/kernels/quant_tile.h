@@ -1,4 +1,4 @@
-// The arithmetic of a quantized product: a block of a panel times a tile of tokens.
+// The arithmetic of a quantized matmul: a block of a panel times a tile of tokens.
 #pragma once
 
 #include "cpu/kernels/input.h"
@@ -14,7 +14,7 @@ constexpr int kSlabVectors = greater(kPanelVectors, 2), kSlabPanels = kSlabVecto
 
 using Totals = F32[kPanelVectors];
 
-// Only the instruction sets that need them define these (isa/sdot.h and isa/i8mm.cpp).
+// Only the instruction sets that need them define these (isa/sdot.h and isa/i8mm.h).
 template <int Groups, int Tokens, int Vectors>
 void add_groups(U32 (&sums)[Tokens][Vectors], const auto& codes, const auto& inputs);
 template <int Groups, int Tokens, int Vectors>

@@ -1,5 +1,5 @@
-// The vector types that the kernels are written in. An instruction set's file defines a few constants,
-// includes this, adds its few primitives, and then includes kernels/all.h.
+// The vector types that the kernels are written in. An instruction set's header in isa/ defines a few
+// constants, includes this, and adds its primitives.
 //
 // All of it has internal linkage and uses nothing inline from the standard library (see kernel_set.h).
 #pragma once

@@ -1,4 +1,6 @@
-// The kernels on AVX2 with AVX-VNNI.
+// The primitives on AVX2 with AVX-VNNI.
+#pragma once
+
 #include "cpu/kernel_set.h"
 
 namespace llamacore {
@@ -21,7 +23,3 @@ LLAMACORE_INLINE U32 dot2(U32 sums, U32 a, U32 b) {
 
 }  // namespace
 }  // namespace llamacore
-
-#include "cpu/kernels/all.h"
-
-constinit const llamacore::KernelSet llamacore::kAvxVnniKernels = kernel_set("avxvnni");

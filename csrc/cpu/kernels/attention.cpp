@@ -1,11 +1,9 @@
-// Streaming softmax over the paged cache, which is read as it is stored (kernel_set.h).
+// Streaming softmax over the paged KV cache, which is read as it is stored (kernel_set.h).
 //
 // Keys are taken in blocks aligned to absolute positions. A position that a query does not see adds an exact
 // zero, so the query's bits do not depend on which others share its tile.
-#pragma once
-
 #include "cpu/kernels/cache_codes.h"
-#include "cpu/kernels/curves.h"
+#include "cpu/kernels/exponential.h"
 
 namespace llamacore {
 namespace {
@@ -146,9 +144,10 @@ class Attender {
   alignas(F32) float weights_[Queries][kKeyBlock];
 };
 
-void attend(const AttentionTile& tile) {
+}  // namespace
+
+void LLAMACORE_FLOAT_ISA::attend(const AttentionTile& tile) {
   with_count<kMaxQueries>(tile.count, [&](auto n) { Attender<n.kValue>(tile).run(); });
 }
 
-}  // namespace
 }  // namespace llamacore

@@ -2,9 +2,7 @@
 //
 // Each lane is another row, so this reads as scalar code. It uses no fused multiply-add, and so gives the
 // same bytes on every instruction set.
-#pragma once
-
-#include "cpu/kernels/vector.h"
+#include "cpu/kernels/entry_points.h"
 #include "quant/block.h"
 
 namespace llamacore {
@@ -267,7 +265,10 @@ class BlockFit {
   F32 d_{}, min_{}, scales_[kMaxSubBlocks] = {}, mins_[kMaxSubBlocks] = {};
 };
 
-void fit(Block* out, const Grid& grid, const float* const* rows, const Column* columns, float* drifts) {
+}  // namespace
+
+void LLAMACORE_FLOAT_ISA::fit(Block* out, const Grid& grid, const float* const* rows, const Column* columns,
+                              float* drifts) {
   float weights[kMaxBlockValues], top = 0;
   for (int i = 0; i < grid.values; ++i) top = greater(columns[i].variance, top);
   for (int i = 0; i < grid.values; ++i) weights[i] = (top > 0 ? columns[i].variance / top : 1) + 1e-9F;
@@ -288,5 +289,4 @@ void fit(Block* out, const Grid& grid, const float* const* rows, const Column* c
   }
 }
 
-}  // namespace
 }  // namespace llamacore

@@ -1,5 +1,7 @@
-// The kernels on NEON with int8 matrix products, as in Apple's M2 and the Neoverse V1 and N2. The bits are
-// those of dotprod.cpp.
+// The primitives on NEON with int8 matrix products, as in Apple's M2 and the Neoverse V1 and N2. The bits are
+// those of dotprod.h.
+#pragma once
+
 #include "cpu/kernel_set.h"
 
 namespace llamacore {
@@ -65,7 +67,3 @@ LLAMACORE_INLINE void sum_squares(U32 (&sums)[Tokens][Vectors], const volatile U
 
 }  // namespace
 }  // namespace llamacore
-
-#include "cpu/kernels/all.h"
-
-constinit const llamacore::KernelSet llamacore::kI8mmKernels = kernel_set("i8mm");

@@ -1,14 +1,11 @@
 // The gated delta rule: S = decay S + k (beta (v - decay Sᵀk))ᵀ, and out = Sᵀq.
 //
 // Columns of S never meet, so a strip of them stays in the first-level cache for all of a pass's tokens.
-#pragma once
-
-#include "cpu/kernels/vector.h"
+#include "cpu/kernels/entry_points.h"
 
 namespace llamacore {
-namespace {
 
-void delta_rule(const DeltaStrip& strip) {
+void LLAMACORE_FLOAT_ISA::delta_rule(const DeltaStrip& strip) {
   constexpr int kVectors = kStrip / kLanes;
   constexpr int kChains = kVectors > 4 ? 1 : 2;  // of rows, for sums that do not wait for each other
   if (strip.before == nullptr) __builtin_memset(strip.after, 0, sizeof(float) * kStrip * strip.size);
@@ -53,5 +50,4 @@ void delta_rule(const DeltaStrip& strip) {
   }
 }
 
-}  // namespace
 }  // namespace llamacore

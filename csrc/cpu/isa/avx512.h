@@ -1,4 +1,6 @@
-// The kernels on AVX-512 with VNNI, and the same with AMX. The primitives are described in scalar.cpp.
+// The primitives on AVX-512 with VNNI. They are described in scalar.h.
+#pragma once
+
 #if !defined(__clang__)  // GCC 12 warns of the undefined vectors inside its own intrinsics
 #pragma GCC diagnostic ignored "-Wuninitialized"
 #pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
@@ -83,9 +85,3 @@ LLAMACORE_INLINE Pair look_up(const Book& book, U32 numbers) {
 
 }  // namespace
 }  // namespace llamacore
-
-#include "cpu/isa/amx.h"
-#include "cpu/kernels/all.h"
-
-constinit const llamacore::KernelSet llamacore::kAvx512Kernels = kernel_set("avx512");
-constinit const llamacore::KernelSet llamacore::kAmxKernels = kernel_set<AmxMatmul>("amx");

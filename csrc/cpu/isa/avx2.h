@@ -1,4 +1,6 @@
-// The kernels on AVX2 with FMA and F16C.
+// The primitives on AVX2 with FMA and F16C.
+#pragma once
+
 #include "cpu/kernel_set.h"
 
 namespace llamacore {
@@ -29,7 +31,3 @@ LLAMACORE_INLINE U32 dot2(U32 sums, U32 a, U32 b) {
 
 }  // namespace
 }  // namespace llamacore
-
-#include "cpu/kernels/all.h"
-
-constinit const llamacore::KernelSet llamacore::kAvx2Kernels = kernel_set("avx2");

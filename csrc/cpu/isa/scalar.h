@@ -1,4 +1,6 @@
-// The kernels in portable C++, for any processor. This file also states what each primitive must do.
+// The primitives in portable C++, for any processor. This file also states what each primitive must do.
+#pragma once
+
 #include "cpu/kernel_set.h"
 
 namespace llamacore {
@@ -76,7 +78,7 @@ LLAMACORE_INLINE U32 byte_pair(U32 x, uint32_t low, uint32_t high) {
 LLAMACORE_INLINE U32 spread_byte(U32 x, uint32_t i) { return (x >> 8 * i & 255) * 0x01010101U; }
 
 // Each byte of `codes`, from 0 to 15, becomes its entry in the table.
-U32 translate(const LevelTable& table, U32 codes) {
+[[maybe_unused]] U32 translate(const LevelTable& table, U32 codes) {
   U8 bytes = as<U8>(codes);
   for (int i = 0; i < 4 * kLanes; ++i) bytes[i] = table.of[bytes[i]];
   return as<U32>(bytes);
@@ -92,7 +94,3 @@ LLAMACORE_INLINE Pair look_up(const Book& book, U32 numbers) {
 
 }  // namespace
 }  // namespace llamacore
-
-#include "cpu/kernels/all.h"
-
-constinit const llamacore::KernelSet llamacore::kScalarKernels = kernel_set("scalar");

@@ -1,25 +1,15 @@
 // The functions in model/curve.h. Each number's result is the same wherever in a row it stands.
-#pragma once
-
-#include "cpu/kernels/elementwise.h"
+#include "cpu/kernels/exponential.h"
 
 namespace llamacore {
 namespace {
 
-LLAMACORE_INLINE F32 minus_size(F32 x) { return as<F32>(as<U32>(x) | 0x80000000U); }
 LLAMACORE_INLINE F32 within(F32 x, float limit) { return lesser(splat(limit), greater(splat(-limit), x)); }
 
 // x sigmoid(z)
 LLAMACORE_INLINE F32 times_sigmoid(F32 x, F32 z) {
   const F32 e = exp_negative(minus_size(z));
   return (z < 0.0F ? x * e : x) / (1.0F + e);
-}
-
-// limit tanh(x / limit)
-LLAMACORE_INLINE F32 soft_cap(F32 x, float limit) {
-  const F32 e = exp_negative(minus_size(x) * (2 / limit));
-  const F32 size = (1.0F - e) / (1.0F + e) * limit;
-  return x < 0.0F ? -size : size;
 }
 
 // With formula 7.1.26 of Abramowitz and Stegun, whose erf is within 1.5e-7.
@@ -49,7 +39,9 @@ LLAMACORE_INLINE void for_vectors(float* out, const float* in, const float* fact
   __builtin_memcpy(out + i, &x, bytes);
 }
 
-void curve(float* out, const float* in, const float* factor, Curve curve, int count) {
+}  // namespace
+
+void LLAMACORE_FLOAT_ISA::curve(float* out, const float* in, const float* factor, Curve curve, int count) {
   const float c = curve.c;
   const auto each = [&](const auto& f) {
     for_vectors(out, in, factor, count, [&](F32 x, F32 y) { return f(x) * y; });
@@ -81,5 +73,4 @@ void curve(float* out, const float* in, const float* factor, Curve curve, int co
   }
 }
 
-}  // namespace
 }  // namespace llamacore
