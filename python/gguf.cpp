@@ -32,7 +32,6 @@ Bytes read_rows(const Tensor& tensor, size_t first, size_t count) {
   if (first > rows || count > rows - first) throw py::index_error("the tensor has no such rows");
   Bytes out({count, row_bytes});
   tensor.file->read(out.mutable_data(), tensor.offset + first * row_bytes, count * row_bytes);
-  tensor.file->check_unchanged();
   return out;
 }
 

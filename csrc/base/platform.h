@@ -1,6 +1,7 @@
 // All that the engine asks of the operating system.
 #pragma once
 
+#include <atomic>
 #include <cstddef>
 #include <cstdint>
 #include <memory>
@@ -52,6 +53,10 @@ class Library {
 };
 
 // A read-only file, mapped whole. A path is the system's bytes, or UTF-8 on Windows.
+//
+// Another process may truncate or overwrite it at any time, which must end as a ModelFileError. `read` sees
+// to that by itself. The mapping is only for where a copy would be too slow, and is read in three steps:
+// `guard_mapping`, the reads, each inside a MappedRead, and `check_unchanged` before any result is used.
 class File {
  public:
   explicit File(std::string path);
@@ -66,16 +71,20 @@ class File {
   // Copies without touching the mapping, so the file's pages do not count towards this process.
   void read(uint8_t* out, size_t offset, size_t bytes) const;
 
-  // Throws if the file was rewritten in place. Reading the mapping would then give garbage or a signal.
+  void guard_mapping() const;
   void check_unchanged() const {
-    if (stamp() != std::pair(size_, modified_)) changed();
+    if (lost_ || rewritten()) changed();
   }
 
  private:
-  // The size and the time of the last change, now.
+  friend class MappedRead;
+
+  // The size and the time of the last change, now. Zeros if the system cannot tell.
   std::pair<size_t, int64_t> stamp() const;
+  bool rewritten() const { return stamp() != std::pair(size_, modified_); }
   [[noreturn]] void changed() const {
-    fail<ModelFileError>(path_, " changed while it was in use. Open the model again");
+    fail<ModelFileError>(path_,
+                         " changed while it was in use, or can no longer be read. Open the model again");
   }
 
   std::string path_;
@@ -83,6 +92,20 @@ class File {
   size_t size_ = 0;
   int64_t modified_ = 0;
   Memory mapping_;
+  mutable std::atomic<bool> lost_ = false;  // a read of the mapping faulted, and zeros have taken its place
+};
+
+// A scope in which this thread reads a file's mapping. If the file is gone from under it, the reads give
+// zeros where they would have raised SIGBUS. `file` may be null.
+class MappedRead {
+ public:
+  explicit MappedRead(const File* file);
+  ~MappedRead();
+  MappedRead(const MappedRead&) = delete;
+  MappedRead& operator=(const MappedRead&) = delete;
+
+  // For the signal handler: whether the fault was such a read, which can now go on.
+  static bool recover(const void* address, bool raised_again);
 };
 
 }  // namespace llamacore

@@ -1,5 +1,6 @@
 #include <dlfcn.h>
 #include <fcntl.h>
+#include <pthread.h>
 #include <sys/mman.h>
 #include <sys/resource.h>
 #include <sys/stat.h>
@@ -13,7 +14,9 @@
 #endif
 
 #include <algorithm>
+#include <array>
 #include <cerrno>
+#include <csignal>
 
 #include "base/bits.h"
 #include "base/error.h"
@@ -37,6 +40,60 @@ uint8_t* map_zeros(size_t bytes) {
   void* start = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   if (start == MAP_FAILED) fail<OutOfMemoryError>("the system refused ", bytes, " bytes of memory");
   return static_cast<uint8_t*>(start);
+}
+
+// The file whose mapping this thread is reading. A shared library's `thread_local` may allocate on first use,
+// which a signal handler must not.
+const pthread_key_t file_in_use = []() noexcept {
+  pthread_key_t key{};
+  pthread_key_create(&key, nullptr);
+  return key;
+}();
+
+// A handler that was installed after ours, such as Python's faulthandler, would report our faults as fatal.
+// So ours goes back on top before each pass. The other one still chains to ours, and to keep that from
+// becoming a loop, each handler that we displace is reached through an entry point of its own.
+struct Displaced {
+  enum State : uint8_t { kFree, kClaimed, kReady };
+  std::atomic<State> state = kFree;  // no lock, which a fork could leave held
+  struct sigaction action{};
+};
+std::array<Displaced, 8> displaced;
+
+void pass_on(const struct sigaction& next, siginfo_t* info, void* context) {
+  if (next.sa_handler == SIG_IGN && (info->si_code == SI_USER || info->si_code < 0)) return;
+  const bool fatal = next.sa_handler == SIG_DFL || next.sa_handler == SIG_IGN;
+  if (fatal || (next.sa_flags & SA_RESETHAND) != 0) signal(SIGBUS, SIG_DFL);
+  if (fatal) return static_cast<void>(raise(SIGBUS));
+  (next.sa_flags & SA_SIGINFO) != 0 ? next.sa_sigaction(SIGBUS, info, context) : next.sa_handler(SIGBUS);
+}
+
+template <size_t Index>
+void on_sigbus(int /*signal*/, siginfo_t* info, void* context) {
+  const int error = errno;
+  const bool ours = MappedRead::recover(info->si_addr, info->si_pid == getpid());
+  errno = error;
+  if (!ours) pass_on(displaced[Index].action, info, context);
+}
+
+constexpr std::array kHandlers{on_sigbus<0>, on_sigbus<1>, on_sigbus<2>, on_sigbus<3>,
+                               on_sigbus<4>, on_sigbus<5>, on_sigbus<6>, on_sigbus<7>};
+
+void install_sigbus_handler() {
+  struct sigaction action{};
+  sigaction(SIGBUS, nullptr, &action);
+  if (std::ranges::count(kHandlers, action.sa_sigaction) != 0) return;
+  for (size_t i = 0; i < displaced.size(); ++i) {
+    Displaced& entry = displaced[i];
+    if (auto free = Displaced::kFree; entry.state.compare_exchange_strong(free, Displaced::kClaimed))
+      entry.action = action, entry.state = Displaced::kReady;
+    if (entry.state != Displaced::kReady || entry.action.sa_handler != action.sa_handler) continue;
+    // The displaced handler keeps the mask and the stack that it asked for.
+    action.sa_sigaction = kHandlers[i];
+    action.sa_flags = SA_SIGINFO | (action.sa_flags & (SA_ONSTACK | SA_NODEFER | SA_RESTART));
+    sigaction(SIGBUS, &action, nullptr);
+    return;
+  }
 }
 
 }  // namespace
@@ -151,12 +208,33 @@ void File::read(uint8_t* out, size_t offset, size_t bytes) const {
     if (got < 0 && errno != EINTR) throw OsError(errno, path_);
     if (got > 0) done += static_cast<size_t>(got);
   }
+  check_unchanged();
 }
 
 std::pair<size_t, int64_t> File::stamp() const {
   struct stat status{};
-  if (fstat(static_cast<int>(descriptor_), &status) != 0) throw OsError(errno, path_);
+  if (fstat(static_cast<int>(descriptor_), &status) != 0) return {};
   return {status.st_size, modified_at(status)};
+}
+
+void File::guard_mapping() const {
+  check_unchanged();
+  install_sigbus_handler();
+}
+
+MappedRead::MappedRead(const File* file) { pthread_setspecific(file_in_use, file); }
+MappedRead::~MappedRead() { pthread_setspecific(file_in_use, nullptr); }
+
+// A handler that was installed in the middle of a pass sees the fault first, and may raise it again without
+// its address.
+bool MappedRead::recover(const void* address, bool raised_again) {
+  const auto* file = static_cast<const File*>(pthread_getspecific(file_in_use));
+  if (file == nullptr) return false;
+  const size_t offset = reinterpret_cast<uintptr_t>(address) - reinterpret_cast<uintptr_t>(file->data());
+  if (offset >= file->size_ && !(raised_again && file->rewritten())) return false;
+  file->lost_ = true;
+  return mmap(file->mapping_.get(), file->size_, PROT_READ, MAP_FIXED | MAP_PRIVATE | MAP_ANONYMOUS, -1, 0) !=
+         MAP_FAILED;
 }
 
 }  // namespace llamacore

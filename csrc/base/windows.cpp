@@ -28,9 +28,11 @@ std::wstring wide(const std::string& name) {
 [[noreturn]] void fail_on(const std::string& path) {
   const DWORD error = GetLastError();
   if (error == ERROR_NOT_ENOUGH_MEMORY) fail<OutOfMemoryError>("no address space left to map ", path);
+  if (error == ERROR_SHARING_VIOLATION)
+    fail<ModelFileError>(path, " is being written or is locked by another program. Let that finish first");
   if (error == ERROR_FILE_NOT_FOUND || error == ERROR_PATH_NOT_FOUND || error == ERROR_INVALID_NAME)
     throw OsError(ENOENT, path);
-  throw OsError(error == ERROR_ACCESS_DENIED || error == ERROR_SHARING_VIOLATION ? EACCES : EIO, path);
+  throw OsError(error == ERROR_ACCESS_DENIED ? EACCES : EIO, path);
 }
 
 HANDLE handle_of(intptr_t descriptor) { return std::bit_cast<HANDLE>(descriptor); }
@@ -105,10 +107,10 @@ void* Library::symbol(const char* name) const {
 
 File::File(std::string path) : path_(std::move(path)) {
   if (path_.find('\0') != std::string::npos) fail<std::invalid_argument>("a path cannot hold a NUL");
-  // Others may rename or delete the file, as elsewhere. The last flag lets a folder open, to be named as one.
-  HANDLE file =
-      CreateFileW(wide(path_).c_str(), GENERIC_READ, FILE_SHARE_READ | FILE_SHARE_WRITE | FILE_SHARE_DELETE,
-                  nullptr, OPEN_EXISTING, FILE_FLAG_BACKUP_SEMANTICS, nullptr);
+  // Others may rename or delete the file, as elsewhere. They may not write to it, since Windows may report
+  // the new time only once the writer has closed it. The last flag lets a folder open, to be named as one.
+  HANDLE file = CreateFileW(wide(path_).c_str(), GENERIC_READ, FILE_SHARE_READ | FILE_SHARE_DELETE, nullptr,
+                            OPEN_EXISTING, FILE_FLAG_BACKUP_SEMANTICS, nullptr);
   if (file == INVALID_HANDLE_VALUE) fail_on(path_);
   descriptor_ = std::bit_cast<intptr_t>(file);
   try {
@@ -145,13 +147,19 @@ void File::read(uint8_t* out, size_t offset, size_t bytes) const {
     if (got == 0) changed();
     done += got;
   }
+  check_unchanged();
 }
 
 std::pair<size_t, int64_t> File::stamp() const {
   BY_HANDLE_FILE_INFORMATION status{};
-  if (GetFileInformationByHandle(handle_of(descriptor_), &status) == 0) fail_on(path_);
+  if (GetFileInformationByHandle(handle_of(descriptor_), &status) == 0) return {};
   return {joined(status.nFileSizeHigh, status.nFileSizeLow),
           joined(status.ftLastWriteTime.dwHighDateTime, status.ftLastWriteTime.dwLowDateTime)};
 }
+
+// Windows lets nobody truncate a mapped file, so there is no fault to recover from.
+void File::guard_mapping() const { check_unchanged(); }
+MappedRead::MappedRead(const File* /*file*/) {}
+MappedRead::~MappedRead() = default;
 
 }  // namespace llamacore

@@ -54,6 +54,7 @@ Panels CpuBackend::panels(const Matrix& matrix, Group group, int thread) {
       continue;
     }
     uint8_t* panel = scratch_[thread].weights.get<uint8_t>(group.count * bytes) + p * bytes;
+    const MappedRead reading(matrix.file.get());
     pack_panel(panel, *matrix.format, matrix.source + index * bytes, rows_in_panel(matrix, index),
                matrix.row_bytes());
     out.start[p] = panel;
@@ -64,9 +65,11 @@ Panels CpuBackend::panels(const Matrix& matrix, Group group, int thread) {
 void CpuBackend::gather(Rows out, const Matrix& table, std::span<const int32_t> rows) {
   pool_.run(out.count, [&](int token, int thread) {
     const int row = rows[token];
-    if (table.packed == nullptr)
+    if (table.packed == nullptr) {
+      const MappedRead reading(table.file.get());
       return llamacore::dequantize(*table.format, out[token], table.source + row * table.row_bytes(),
                                    table.cols);
+    }
     auto* bytes = scratch_[thread].weights.get<uint8_t>(table.row_bytes());
     unpack_row(bytes, *table.format, table.packed + row / kPanelRows * panel_bytes(table), row % kPanelRows,
                table.row_bytes());

@@ -18,10 +18,10 @@ constexpr uint64_t kMaxNameBytes = 1 << 16;
 constexpr uint64_t kMaxValues = uint64_t{1} << 48;
 
 constexpr uint32_t kArray = 9;
+constexpr size_t kChunkBytes = 1 << 18;
 
 // Names what the file is, when it does not start as GGUF does.
-[[noreturn]] void reject(const File& file) {
-  const std::string_view head(reinterpret_cast<const char*>(file.data()), std::min<size_t>(file.size(), 256));
+[[noreturn]] void reject(const File& file, std::string_view head) {
   const size_t visible = head.find_first_not_of(" \t\r\n\xEF\xBB\xBF");
   const std::string_view words = head.substr(std::min(visible, head.size()));
   const char* what = "is not a GGUF file: it does not start with the bytes 'GGUF'";
@@ -67,7 +67,12 @@ class Parser {
 
   const uint8_t* take(uint64_t bytes) {
     if (bytes > file_.size() - at_) cut_short(text("at least ", at_ + bytes));
-    return file_.data() + std::exchange(at_, at_ + bytes);
+    if (part_.header.empty() || at_ + bytes > chunk_start_ + part_.header.back().size()) {
+      auto& chunk =
+          part_.header.emplace_back(std::max<size_t>(bytes, std::min(kChunkBytes, file_.size() - at_)));
+      file_.read(chunk.data(), chunk_start_ = at_, chunk.size());
+    }
+    return part_.header.back().data() + (std::exchange(at_, at_ + bytes) - chunk_start_);
   }
 
   template <class T>
@@ -89,8 +94,8 @@ class Parser {
 
   void read_version() {
     constexpr size_t kSmallestHeader = 16;
-    const size_t seen = std::min<size_t>(file_.size(), 4);
-    if (seen != 0 && std::memcmp(file_.data(), "GGUF", seen) != 0) reject(file_);
+    const std::string_view head(reinterpret_cast<const char*>(take(0)), std::min<size_t>(file_.size(), 256));
+    if (!std::string_view("GGUF").starts_with(head.substr(0, 4))) reject(file_, head);
     if (file_.size() < kSmallestHeader) cut_short(text("at least ", kSmallestHeader));
     take(4);
     part_.version = read<uint32_t>();
@@ -209,7 +214,7 @@ class Parser {
 
   const File& file_;
   Part part_;
-  size_t at_ = 0;
+  size_t at_ = 0, chunk_start_ = 0;
   uint64_t items_ = 0;
 };
 

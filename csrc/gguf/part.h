@@ -13,7 +13,7 @@
 
 namespace llamacore {
 
-// Strings point into the mapped file.
+// Strings point into Part::header.
 using Scalar = std::variant<uint64_t, int64_t, double, bool, std::string_view>;
 
 struct Entry {
@@ -34,6 +34,7 @@ struct Tensor {
 
 struct Part {
   std::shared_ptr<const File> file;
+  std::vector<std::vector<uint8_t>> header;  // a copy, in the chunks in which it was read
   uint32_t version = 0;
   std::vector<Entry> entries;
   std::vector<Tensor> tensors;
