@@ -53,28 +53,41 @@ void Dry::read(int32_t token) {
     whole |= tail_.find(breaker, known) != std::string::npos;
   }
   unbroken_ = ends_here ? 0 : unbroken_ + 1;
-  holds_breaker_.push_back(whole);
+  if (!whole) ++counts_[token];
   tail_.erase(0, tail_.size() - std::min(tail_.size(), longest_breaker_));
 }
 
+// The index answers without a pass over the history, but cannot forget. So once the window has begun to
+// slide, each call scans it.
+Continuations Dry::continuations(std::span<const int32_t> history) {
+  const size_t allowed = settings_.allowed_length;
+  if (settings_.last_n < 0 || std::ssize(history) <= settings_.last_n) {
+    for (const int32_t token : history.subspan(index_.size())) index_.append(token);
+    Continuations found = index_.continuations(allowed);
+    // The first token follows nothing, not even the empty suffix.
+    if (!history.empty() && counts_.contains(history[0]) && counts_[history[0]] == 1) found.erase(history[0]);
+    return found;
+  }
+  const std::vector<size_t> lengths = repeat_lengths(history.last(settings_.last_n));
+  Continuations found;
+  for (size_t d = 1; d < lengths.size(); ++d) {
+    if (lengths[d] < allowed) continue;
+    size_t& longest = found[history[history.size() - d]];
+    longest = std::max(longest, lengths[d]);
+  }
+  return found;
+}
+
 std::unordered_map<int32_t, double> Dry::penalties(std::span<const int32_t> history) {
-  for (const int32_t token : history.subspan(holds_breaker_.size())) read(token);
-  const size_t allowed = settings_.allowed_length, all = history.size();
+  for (; read_ < history.size(); ++read_) read(history[read_]);
+  const size_t allowed = settings_.allowed_length;
   if (unbroken_ < allowed) return {};
 
-  const size_t window = settings_.last_n < 0 ? all : std::min<size_t>(settings_.last_n, all);
-  const std::vector<size_t> lengths = repeat_lengths(history.last(window));
-  std::unordered_map<int32_t, size_t> longest;
-  for (size_t d = 1; d < window; ++d) {
-    const size_t length = std::min(lengths[d], unbroken_), next = all - d;
-    if (length < allowed || holds_breaker_[next]) continue;
-    size_t& best = longest[history[next]];
-    best = std::max(best, length);
-  }
-
   std::unordered_map<int32_t, double> amounts;
-  for (const auto& [token, length] : longest) {
-    const double growth = std::pow(settings_.base, static_cast<double>(length - allowed));
+  for (const auto& [token, length] : continuations(history)) {
+    if (!counts_.contains(token)) continue;
+    const double growth =
+        std::pow(settings_.base, static_cast<double>(std::min(length, unbroken_) - allowed));
     amounts[token] = std::min(settings_.multiplier * growth, kLargestPenalty);
   }
   return amounts;

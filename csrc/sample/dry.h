@@ -8,6 +8,8 @@
 #include <unordered_map>
 #include <vector>
 
+#include "sample/suffix_automaton.h"
+
 namespace llamacore {
 
 // What each token of a vocabulary spells.
@@ -31,17 +33,20 @@ class Dry {
   explicit Dry(DrySettings settings);
 
   // What to subtract from the logits of the tokens that would extend a repetition; always finite.
-  // `history` must extend that of the last call. The time is linear in the window.
+  // `history` must extend that of the last call.
   std::unordered_map<int32_t, double> penalties(std::span<const int32_t> history);
 
  private:
   void read(int32_t token);
+  Continuations continuations(std::span<const int32_t> history);
 
   DrySettings settings_;
   size_t longest_breaker_ = 0;
-  std::string tail_;                 // enough of the latest text to hold the start of any breaker
-  std::vector<bool> holds_breaker_;  // for each token read: it spells a whole breaker by itself
-  size_t unbroken_ = 0;              // the tokens after the one in which the latest breaker ends
+  std::string tail_;                            // enough of the latest text to hold the start of any breaker
+  size_t read_ = 0;                             // how many tokens of the history
+  std::unordered_map<int32_t, size_t> counts_;  // of each token read that is not a breaker by itself
+  size_t unbroken_ = 0;                         // the tokens after the one in which the latest breaker ends
+  SuffixAutomaton index_;
 };
 
 }  // namespace llamacore

@@ -76,17 +76,26 @@ float& Sampler::logit_of(int32_t token, const char* where) {
 void Sampler::penalize_seen() {
   const SamplerSettings& s = settings_;
   if (s.repeat_penalty == 1 && s.presence_penalty == 0 && s.frequency_penalty == 0) return;
-  const ptrdiff_t all = std::ssize(history_);
-  const ptrdiff_t recent = s.repeat_last_n < 0 ? all : std::min<ptrdiff_t>(s.repeat_last_n, all);
-  std::vector<int32_t> seen(history_.end() - recent, history_.end());
-  std::ranges::sort(seen);
-  for (auto run = seen.begin(); run != seen.end();) {
-    const auto next = std::upper_bound(run, seen.end(), *run);
-    float& logit = logit_of(*run, "the history");
-    const double scaled = logit > 0 ? logit / s.repeat_penalty : logit * s.repeat_penalty;
-    logit = to_logit(scaled - static_cast<double>(next - run) * s.frequency_penalty - s.presence_penalty);
-    run = next;
+  for (; counted_ < std::ssize(history_); ++counted_) {
+    count(history_[counted_], 1);
+    if (s.repeat_last_n >= 0 && counted_ >= s.repeat_last_n) count(history_[counted_ - s.repeat_last_n], -1);
   }
+  for (const auto& [token, times] : counts_) {
+    float& logit = logit_of(token, "the history");
+    const double scaled = logit > 0 ? logit / s.repeat_penalty : logit * s.repeat_penalty;
+    logit = to_logit(scaled - static_cast<double>(times) * s.frequency_penalty - s.presence_penalty);
+  }
+}
+
+void Sampler::count(int32_t token, int change) {
+  const auto [found, is_new] = count_index_.try_emplace(token, counts_.size());
+  if (is_new) counts_.emplace_back(token, 0);
+  const size_t index = found->second;
+  if ((counts_[index].second += change) != 0) return;
+  counts_[index] = counts_.back();
+  count_index_[counts_[index].first] = index;
+  counts_.pop_back();
+  count_index_.erase(token);
 }
 
 void Sampler::keep_allowed(std::string_view allowed) {

@@ -7,6 +7,7 @@
 #include <span>
 #include <stdexcept>
 #include <string_view>
+#include <unordered_map>
 #include <utility>
 #include <vector>
 
@@ -64,6 +65,7 @@ class Sampler {
   void adjust(std::span<const float> logits);
   float& logit_of(int32_t token, const char* where);
   void penalize_seen();
+  void count(int32_t token, int change);
   void keep_allowed(std::string_view allowed);
   void filter(bool exclude_top);
   void keep_top_k(size_t k);
@@ -78,6 +80,10 @@ class Sampler {
 
   SamplerSettings settings_;
   std::vector<int32_t> history_;
+  // Each token in the penalties' window with its count, and where it stands in that list.
+  std::vector<std::pair<int32_t, int>> counts_;
+  std::unordered_map<int32_t, size_t> count_index_;
+  ptrdiff_t counted_ = 0;  // how many tokens of the history
   std::optional<Dry> dry_;
   Mirostat mirostat_;
   uint64_t draws_ = 0;
