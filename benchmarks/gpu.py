@@ -1,4 +1,4 @@
-"""The LLaMA 7B shape on a GPU, through `llamacore bench`, with the memory that NVIDIA's driver reports."""
+"""Published shapes on a GPU, through `llamacore bench`, with the memory that NVIDIA's driver reports."""
 
 import json
 import os
@@ -9,16 +9,17 @@ import time
 
 from files import model_file
 
-# The mix, the kernels, and what `bench` gets.
+# The model, the kernels, and what `bench` gets.
 RUNS = [
-    ("Q4_0", "auto", "-p 512,4096 -n 128"),
-    ("Q4_0", "auto", "-p 0 -n 128 -d 4096"),
-    ("Q4_0", "auto", "-p 0 -n 128 -np 32"),
-    ("Q4_K_M", "auto", "-p 512 -n 128"),
-    ("F16", "auto", "-p 512 -n 128"),
-    ("Q4_0", "portable", "-p 512 -n 128"),
+    ("7B-Q4_0", "auto", "-p 512 -n 128"),
+    ("qwen3-8B-Q4_K_M", "auto", "-p 512 -n 128"),
+    ("qwen3-8B-Q4_K_M", "auto", "-p 512 -n 128 -d 16384"),
+    ("qwen3-8B-Q4_K_M", "auto", "-p 0 -n 128 -np 32"),
+    ("gemma3-4B-Q4_K_M", "auto", "-p 512 -n 128"),
+    ("qwen3moe-30B-Q4_K_M", "auto", "-p 512 -n 128"),
+    ("qwen35-9B-Q4_K_M", "auto", "-p 512 -n 128"),
+    ("7B-Q4_0", "portable", "-p 512 -n 128"),
 ]
-CACHE_BYTES = 2 * 32 * 4096 * 2  # of one token
 
 
 def used_bytes() -> int:
@@ -28,8 +29,8 @@ def used_bytes() -> int:
     return int(subprocess.check_output(query)) << 20
 
 
-def run(mix: str, kernels: str, flags: str) -> list[dict]:
-    command = [sys.executable, "-m", "llamacore", "bench", "-m", model_file(f"7B-{mix}"), "-dev", "opencl"]
+def run(model: str, kernels: str, flags: str) -> list[dict]:
+    command = [sys.executable, "-m", "llamacore", "bench", "-m", model_file(model), "-dev", "opencl"]
     environment = os.environ | {"LLAMACORE_KERNELS": kernels}
     peak = before = used_bytes()
     with subprocess.Popen(
@@ -39,18 +40,17 @@ def run(mix: str, kernels: str, flags: str) -> list[dict]:
             peak = max(peak, used_bytes())
             time.sleep(0.3)
         rows = json.loads(job.communicate()[0])
-    tokens = max(row["n_depth"] + row["n_prompt"] + row["n_gen"] * row["n_parallel"] for row in rows)
-    return [row | {"beyond": peak - before - row["model_size"] - tokens * CACHE_BYTES} for row in rows]
+    return [row | {"beyond": peak - before - row["model_size"]} for row in rows]
 
 
 def main() -> None:
-    print("| mix | kernels | work | tokens a second | MB beyond weights and cache |")
+    print("| model | kernels | work | tokens a second | MB beyond the weights |")
     print("| --- | --- | --- | --: | --: |")
-    for mix, kernels, flags in RUNS:
-        for row in run(mix, kernels, flags):
+    for model, kernels, flags in RUNS:
+        for row in run(model, kernels, flags):
             rate = f"{row['avg_ts']:,.0f} ± {row['stddev_ts']:,.0f}"
             beyond = f"{row['beyond'] / 1e6:.0f}" if shutil.which("nvidia-smi") else ""
-            print(f"| {mix} | {kernels} | {row['test']} | {rate} | {beyond} |", flush=True)
+            print(f"| {model} | {kernels} | {row['test']} | {rate} | {beyond} |", flush=True)
     print(row["devices"])
 
 

@@ -28,10 +28,15 @@ SHAPES = {
         "llama", 49152, 24, 2048, 8192, 32, max_position_embeddings=8192, rms_norm_eps=1e-5, **_TIED
     ),
     "qwen3-1.7B": _config("qwen3", 151936, 28, 2048, 6144, 16, num_key_value_heads=8, **_QWEN, **_TIED),
+    "qwen3-8B": _config("qwen3", 151936, 36, 4096, 12288, 32, num_key_value_heads=8, **_QWEN),
+    "qwen3moe-30B": _config("qwen3_moe", 151936, 48, 2048, 6144, 32, **_QWEN, **_EXPERTS),
     # Qwen3-30B-A3B with 7 of its 48 layers
     "qwen3moe-5B": _config("qwen3_moe", 151936, 7, 2048, 6144, 32, **_QWEN, **_EXPERTS),
     "qwen35-2B": _config(
         "qwen3_5", 248320, 24, 2048, 6144, 8, num_key_value_heads=2, linear_num_value_heads=16, **_TIED
+    ),
+    "qwen35-9B": _config(
+        "qwen3_5", 248320, 32, 4096, 12288, 16, num_key_value_heads=4, linear_num_value_heads=32
     ),
     "gemma3-1B": _config("gemma3", 262144, 26, 1152, 6912, 4, num_key_value_heads=1, sliding_window=512),
     "gemma3-4B": _config("gemma3", 262208, 34, 2560, 10240, 8, sliding_window=1024),
