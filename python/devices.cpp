@@ -30,12 +30,14 @@ py::list find_gpus(const std::string& backend) {
 }
 
 Gpu open_gpu(const std::string& backend, size_t index, const std::string& cache_folder,
-             const std::string& isa, int threads, bool tuned, std::optional<bool> library) {
+             const std::string& isa, int threads, bool tuned, std::optional<bool> library,
+             size_t host_spare) {
   const WithoutGil released;
   const auto sgemm = !library ? GpuOptions::kIfFaster : *library ? GpuOptions::kAlways : GpuOptions::kNever;
   const auto open = backend == "metal" ? mtl::open_device : cl::open_device;
-  return {
-      &open(index, std::u8string(cache_folder.begin(), cache_folder.end())), {tuned, sgemm, threads}, isa};
+  return {&open(index, std::u8string(cache_folder.begin(), cache_folder.end())),
+          {tuned, sgemm, threads, host_spare},
+          isa};
 }
 
 // How many times as fast as the CPU it multiplies, as the geometric mean for one token and for a prompt.
@@ -67,7 +69,9 @@ py::class_<Gpu> bind_devices(py::module_& module) {
   module.def("find_gpus", &find_gpus);
   return py::class_<Gpu>(module, "Gpu")
       .def(py::init(&open_gpu), py::arg("backend"), py::arg("index"), py::kw_only(), py::arg("cache_folder"),
-           py::arg("isa"), py::arg("threads"), py::arg("tuned"), py::arg("library"))
+           py::arg("isa"), py::arg("threads"), py::arg("tuned"), py::arg("library"),
+           py::arg("host_spare") = SIZE_MAX)
+      .def_property_readonly("shares_memory", [](const Gpu& gpu) { return gpu.device->info().shares_memory; })
       .def_property_readonly("used_bytes", [](const Gpu& gpu) { return gpu.device->used_bytes(); })
       .def("speedup", &speedup)
       .def("check_all", [](const Gpu& gpu) {

@@ -5,7 +5,6 @@
 #include <condition_variable>
 #include <exception>
 #include <mutex>
-#include <system_error>
 #include <thread>
 #include <utility>
 #include <vector>
@@ -90,7 +89,7 @@ class Pool::Crew {
     try {
       for (int thread = 1; thread < threads; ++thread)
         workers_.emplace_back([this, thread] { serve(thread); });
-    } catch (const std::system_error& error) {
+    } catch (const std::exception& error) {
       stop();
       fail<OutOfMemoryError>("cannot start ", threads, " threads (", error.what(), "). Ask for fewer");
     }

@@ -28,7 +28,8 @@ struct GpuOptions {
 
   bool tuned = true;  // kernels may use the device's own instructions
   Sgemm sgemm = kIfFaster;
-  int threads = 1;  // for packing weights
+  int threads = 1;               // for packing weights
+  size_t host_spare = SIZE_MAX;  // all that a device with unified memory may add to what it holds
 };
 
 // What was tested, and its fault or nothing.
@@ -51,6 +52,7 @@ class GpuBackend final : public Accelerator {
 
   // gpu_weights.cpp
   size_t bytes_for(const Stack& stack) const override;
+  bool shares_host_memory() const override { return info_.shares_memory; }
   size_t free_bytes() const override;
   void load(const std::vector<Stack>& stacks) override;
   void gather(Rows out, const Matrix& table, std::span<const int32_t> rows) override;
@@ -191,7 +193,7 @@ class GpuBackend final : public Accelerator {
   std::string expert_obstacle();
 
   Device& device_;
-  DeviceInfo info_;  // without what the options forbid
+  DeviceInfo info_;  // without the instructions and memory that the options forbid
   GpuOptions options_;
   std::shared_ptr<Backend> reference_;
   Pool pool_;

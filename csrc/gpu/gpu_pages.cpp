@@ -48,7 +48,7 @@ void for_pages(const Attention& attention, const Sequence& sequence, Positions a
 std::shared_ptr<PagePool> GpuBackend::page_pool(const std::vector<size_t>& layer_bytes) {
   const std::scoped_lock lock(mutex_);
   std::shared_ptr<PagePool> pool = pools_[layer_bytes].lock();
-  if (!pool) pools_[layer_bytes] = pool = std::make_shared<DevicePages>(device_, layer_bytes);
+  if (!pool) pools_[layer_bytes] = pool = std::make_shared<DevicePages>(device_, info_.memory, layer_bytes);
   if (pool != latest_pools_[0]) latest_pools_ = {pool, latest_pools_[0]};
   return pool;
 }

@@ -7,59 +7,86 @@
 namespace llamacore {
 namespace {
 
-// The pool doubles, but holds at most this much more than was asked for.
-constexpr size_t kMostSpare = size_t{192} << 20;
+// The pool doubles, but takes at most this much more than was asked for, or a sixteenth of the memory. It
+// shrinks once twice as much lies unused at its end.
+constexpr size_t kMostSpareBytes = size_t{192} << 20;
 constexpr size_t kFirstSlots = 16;
 
 }  // namespace
 
-DevicePages::DevicePages(Device& device, const std::vector<size_t>& layer_bytes) : device_(device) {
-  for (const size_t bytes : layer_bytes) layers_.push_back({kPageTokens * position_bytes(bytes), nullptr});
+DevicePages::DevicePages(Device& device, size_t memory, const std::vector<size_t>& layer_bytes)
+    : device_(device), memory_(memory) {
+  for (const size_t bytes : layer_bytes) {
+    layers_.push_back({kPageTokens * position_bytes(bytes), nullptr});
+    slot_bytes_ += layers_.back().slot_bytes;
+  }
+  most_spare_ = ceil_div(std::min(kMostSpareBytes, memory / 16), slot_bytes_);
 }
 
-// One layer moves at a time, so growing needs little more room than the result.
-void DevicePages::grow(size_t missing) {
-  size_t slot_bytes = 0, most = SIZE_MAX;
-  for (const Buffer& layer : layers_) {
-    slot_bytes += layer.slot_bytes;
-    most = std::min(most, device_.info().largest_buffer / layer.slot_bytes);
+// One layer moves at a time, so this needs little more memory than the larger of the two sizes.
+void DevicePages::reallocate(size_t slots) {
+  for (Buffer& layer : layers_) {
+    if (layer.memory && layer.memory->bytes == slots * layer.slot_bytes) continue;
+    std::shared_ptr<DeviceMemory> resized = device_.allocate(slots * layer.slot_bytes);
+    if (!taken_.empty()) device_.copy(*resized, 0, *layer.memory, 0, taken_.size() * layer.slot_bytes);
+    device_.wait();
+    layer.memory = std::move(resized);
   }
-  if (slots_ + missing > most) {
+}
+
+void DevicePages::grow(size_t missing) {
+  const size_t had = taken_.size();
+  const size_t most =
+      device_.info().largest_buffer / std::ranges::max(layers_, {}, &Buffer::slot_bytes).slot_bytes;
+  if (had + missing > most) {
     fail<OutOfMemoryError>("the device's largest buffer holds a layer's keys and values for ",
                            most * kPageTokens,
                            " tokens. Lower the context size, or use a quantized cache_type");
   }
-  const size_t left = device_.info().memory - std::min(device_.used_bytes(), device_.info().memory);
-  const size_t spare = std::min(std::max(slots_, kFirstSlots), std::min(kMostSpare, left / 2) / slot_bytes);
-  const size_t slots = std::min(slots_ + std::max(missing, spare), most);
-  for (Buffer& layer : layers_) {
-    if (layer.memory && layer.memory->bytes >= slots * layer.slot_bytes) continue;
-    std::shared_ptr<DeviceMemory> larger = device_.allocate(slots * layer.slot_bytes);
-    if (slots_ != 0) device_.copy(*larger, 0, *layer.memory, 0, slots_ * layer.slot_bytes);
-    device_.wait();
-    layer.memory = std::move(larger);
+  const size_t left = memory_ - std::min(device_.used_bytes(), memory_);
+  const size_t spare = std::min({std::max(had, kFirstSlots), most_spare_, left / 2 / slot_bytes_});
+  const size_t slots = std::min(had + std::max(missing, spare), most);
+  reallocate(slots);
+  taken_.resize(slots);
+  free_ += slots - had;
+}
+
+// Pages never change their slot, so only the end can go. `take` keeps it clear by giving out the lowest.
+void DevicePages::shrink(size_t wanted) {
+  const auto unused = static_cast<size_t>(std::find(taken_.rbegin(), taken_.rend(), 1) - taken_.rbegin());
+  if (unused <= wanted + 2 * most_spare_) return;
+  const size_t dropped = unused - wanted - most_spare_;
+  taken_.resize(taken_.size() - dropped);
+  free_ -= dropped;
+  try {
+    reallocate(taken_.size());
+  } catch (const OutOfMemoryError&) {  // NOLINT(bugprone-empty-catch): the larger buffers still serve
   }
-  free_.reserve(slots);
-  for (size_t slot = slots; slot-- > slots_;) free_.push_back(static_cast<int>(slot));
-  slots_ = slots;
 }
 
 void DevicePages::reserve(int slots) {
+  enter_driver();
   const std::scoped_lock lock(mutex_);
-  if (slots > std::ssize(free_)) grow(slots - free_.size());
+  const auto wanted = static_cast<size_t>(slots);
+  wanted > free_ ? grow(wanted - free_) : shrink(wanted);
 }
 
 int DevicePages::take() {
   const std::scoped_lock lock(mutex_);
-  if (free_.empty()) grow(1);
-  const int slot = free_.back();
-  free_.pop_back();
-  return slot;
+  if (free_ == 0) grow(1);
+  const auto slot = std::ranges::find(taken_, 0);
+  *slot = 1, --free_;
+  return static_cast<int>(slot - taken_.begin());
 }
 
+// A destructor calls this, so it can free buffers but cannot copy them.
 void DevicePages::give_back(int slot) {
+  if (drivers_inherited()) return;  // a thread of the parent may have held the lock
   const std::scoped_lock lock(mutex_);
-  free_.push_back(slot);
+  taken_[slot] = 0;
+  if (++free_ < taken_.size() || free_ <= 2 * most_spare_) return;
+  for (Buffer& layer : layers_) layer.memory = nullptr;
+  taken_.clear(), free_ = 0;
 }
 
 void DevicePages::copy(int to, int from) {

@@ -17,14 +17,15 @@ inline size_t position_bytes(size_t page_bytes) { return round_up<size_t>(page_b
 
 class DevicePages final : public PagePool {
  public:
-  DevicePages(Device& device, const std::vector<size_t>& layer_bytes);
+  // `memory` is how much of the device's may be in use, by this pool and all else.
+  DevicePages(Device& device, size_t memory, const std::vector<size_t>& layer_bytes);
 
   void reserve(int slots) override;
   int take() override;
   void give_back(int slot) override;
   void copy(int to, int from) override;
 
-  // Calls work(memory). Growing replaces the buffers, and waits for this.
+  // Calls work(memory). Resizing replaces the buffers, and waits for this.
   template <class Work>
   void with_layer(size_t layer, const Work& work) {
     const std::scoped_lock lock(mutex_);
@@ -38,12 +39,15 @@ class DevicePages final : public PagePool {
   };
 
   void grow(size_t missing);
+  void shrink(size_t wanted);
+  void reallocate(size_t slots);
 
   Device& device_;
+  size_t memory_, slot_bytes_ = 0, most_spare_ = 0;  // the last in slots
   std::mutex mutex_;
   std::vector<Buffer> layers_;
-  std::vector<int> free_;
-  size_t slots_ = 0;
+  std::vector<uint8_t> taken_;  // for each slot
+  size_t free_ = 0;
 };
 
 // Calls work(memory) with the buffer of the layer's keys and values.

@@ -183,6 +183,8 @@ class Accelerator : public Backend {
   virtual std::vector<std::string> faults() const = 0;
 
   virtual size_t bytes_for(const Stack& stack) const = 0;
+  // Whether what it takes is taken from the host.
+  virtual bool shares_host_memory() const = 0;
   // What is left for weights and pages.
   virtual size_t free_bytes() const = 0;
   // Makes each matrix `resident`. They may share memory, which goes with the last. Throws OutOfMemoryError.

@@ -50,7 +50,6 @@ Engine::Engine(const Gguf& file, std::unique_ptr<Host> host, std::unique_ptr<Acc
     const FloatMode mode;
     spec_ = build_spec(file);
   }
-  const std::vector<std::shared_ptr<const File>> files = files_of(*spec_);
   size_t done = 0;
   const auto advance = [&](size_t bytes) { options.progress(done += bytes); };
   placement_ = place(*spec_, gpu_.get(), options.offload, advance);
@@ -63,7 +62,6 @@ Engine::Engine(const Gguf& file, std::unique_ptr<Host> host, std::unique_ptr<Acc
                                          ? options.cache_bytes
                                          : default_cache_bytes(plan.cache_bytes, options.offload.types));
   if (plan.packed) packed_ = host_->pack(placement_.host_matrices, advance);
-  for (const auto& source : files) source->check_unchanged();
   if (plan.packed && options.lock) lock_in_memory(packed_.get(), packed_.get_deleter().bytes);
   mapped_ = files_of(*spec_);
   for (const auto& source : mapped_) {
@@ -113,6 +111,7 @@ size_t Engine::default_cache_bytes(size_t on_host, CacheTypes types) const {
   const PageShape& pages = layout.pages.bytes() != 0 ? layout.pages : layout.sliding_pages;
   if (pages.device_bytes == 0) return on_host;
   const size_t by_device = gpu_->free_bytes() / pages.device_bytes;
+  if (gpu_->shares_host_memory()) return std::min(on_host, by_device * pages.bytes());
   return pages.bytes() *
          (pages.host_bytes != 0 ? std::min(by_device, on_host / pages.host_bytes) : by_device);
 }
@@ -198,6 +197,7 @@ void Engine::check(const Span& span, Output kind) const {
 void Engine::run(float* out, Output kind, std::span<Span> spans, const std::function<void()>& poll,
                  Observations* seen) {
   const FloatMode mode;
+  for (const auto& file : mapped_) file->guard_mapping();
   size_t tokens = 0;
   for (const Span& span : spans) tokens += span.tokens.size();
   Batch batch(*spec_, tokens);
@@ -222,6 +222,7 @@ void Engine::run(float* out, Output kind, std::span<Span> spans, const std::func
     if (gpu_) drain(*gpu_);
     throw;
   }
+  for (const auto& file : mapped_) file->check_unchanged();
   for (const Span& span : spans) span.sequence->commit(static_cast<int>(span.tokens.size()));
 
   for (int row = 0; Span& span : spans) {
@@ -239,7 +240,6 @@ void Engine::step(float* out, Output kind, std::span<Span> spans, std::chrono::d
       fail<std::invalid_argument>("a sequence can have only one span in a step");
   }
   if (spans.empty()) return;
-  for (const auto& file : mapped_) file->check_unchanged();
   const auto start = std::chrono::steady_clock::now();
   const auto goes_on = [](const Span& span) {
     return span.draws != nullptr && span.outputs == 1 && !span.draws->ended() &&

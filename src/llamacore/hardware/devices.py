@@ -169,6 +169,7 @@ class DeviceChoice:
             threads=self._threads,
             tuned=self._tuned,
             library=None if self._gemm == "auto" else self._gemm == "clblast",
+            host_spare=available_memory(),
         )
         if (
             self._name == "auto"
