@@ -28,11 +28,11 @@ if TYPE_CHECKING:
     from llamacore.hardware.placement import Placement
     from llamacore.header import ModelInfo, TensorInfo, model_info
     from llamacore.lora import Lora
-    from llamacore.many import Request
     from llamacore.measure.importance import imatrix
     from llamacore.measure.quality import Perplexity, perplexity
     from llamacore.model import Model
     from llamacore.prepare import convert, quantize
+    from llamacore.runtime.batches import Request
     from llamacore.sampler import Sampler, SamplerState
     from llamacore.stream import AsyncStream, Stream
     from llamacore.system import system_info
@@ -46,7 +46,7 @@ else:
         "context": ["Context"],
         "header": ["ModelInfo", "TensorInfo", "model_info"],
         "lora": ["Lora"],
-        "many": ["Request"],
+        "runtime.batches": ["Request"],
         "measure.importance": ["imatrix"],
         "measure.quality": ["Perplexity", "perplexity"],
         "model": ["Model"],

@@ -55,13 +55,6 @@ def user_path(path: str | os.PathLike[str]) -> Path:
     return expanded.absolute() if str(expanded).startswith("~") else expanded
 
 
-def require_generator(name: str, model: Any) -> None:
-    """Raise unless `model` is a Model that can generate."""
-    if not hasattr(model, "_engine"):
-        raise TypeError(f"{name} must be a Model, not {type(model).__name__}; open it with llamacore.Model")
-    model._check_generates()
-
-
 def listed(name: str, items: Any) -> list[Any]:
     if isinstance(items, str | bytes | Mapping) or not isinstance(items, Iterable):
         raise TypeError(f"{name} must be a list of them, not one {type(items).__name__}")

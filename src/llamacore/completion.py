@@ -31,6 +31,8 @@ class Usage:
     cached_tokens: int = field(compare=False)
     """Those of the prompt's tokens that needed no computing. That depends on what ran before."""
     completion_tokens: int
+    dropped_tokens: int = 0
+    """How many of the conversation's tokens the model no longer saw when the reply ended."""
 
 
 @dataclass(frozen=True)

@@ -14,26 +14,26 @@ from typing import Any, Literal, overload
 import numpy as np
 from numpy.typing import NDArray
 
-from llamacore import _core, embeddings, many
+from llamacore import _core
 from llamacore.arguments import integer, one_of
 from llamacore.card import card
 from llamacore.chat import Chat
 from llamacore.completion import Completion
-from llamacore.context import KEEP
-from llamacore.errors import LlamacoreError, OutOfMemoryError, UnsupportedModelError
+from llamacore.errors import LlamacoreError
 from llamacore.formats.fingerprint import fingerprint
 from llamacore.hardware.devices import DeviceChoice
 from llamacore.hardware.placement import Placement
-from llamacore.hardware.resources import available_memory, instruction_set, thread_count
+from llamacore.hardware.resources import instruction_set, thread_count
 from llamacore.lora import Lora
-from llamacore.progress import Progress, report
-from llamacore.runtime.adapters import Adapters
+from llamacore.progress import Progress
+from llamacore.runtime import batches, embeddings
+from llamacore.runtime.batches import Request
 from llamacore.runtime.engine import Engine
-from llamacore.runtime.prefixes import Prefixes
-from llamacore.runtime.proxy import Proxy
+from llamacore.runtime.loaded import LoadedModel, Runtime
+from llamacore.runtime.loading import Loading
+from llamacore.runtime.reading import Reading
 from llamacore.runtime.request import CheckedRequest, Prompt, Tokens
-from llamacore.runtime.scheduler import Scheduler
-from llamacore.runtime.state import Shape, State, cache_types
+from llamacore.runtime.sequence import cache_types
 from llamacore.sampler import recommended_settings
 from llamacore.sources.location import locate
 from llamacore.sources.resolve import resolve
@@ -42,17 +42,15 @@ from llamacore.text.replies.tools import Tools
 from llamacore.text.templates.messages import Message
 from llamacore.text.tokenizer import Tokenizer
 
-_MEMORY_SHARE = 0.8  # of what is free, for the weights and then for the cache
 
-
-class Model:
+class Model(LoadedModel):
     """A language model. Immutable, safe to share between threads, and picklable by reference.
 
     `source` is a GGUF file, a checkpoint folder, or a Hub id: `org/repo`, `org/repo:Q4_K_M` or
     `org/repo/file.gguf`. A checkpoint is converted once, to the mix `quantize`, and cached.
 
     `weights="packed"` makes a private copy in the fastest layout, `"mapped"` uses the file's own pages, and
-    `"auto"` packs if that fits in memory. `cache_bytes` is the budget for all keys and values.
+    `"auto"` packs if that fits in memory. `cache_bytes` is the budget for the KV cache.
     `threads`, `weights` and `batch_size` change the speed, and never a result on the CPU.
 
     `device="auto"` takes a GPU that passes its self-test and is faster than the CPU. `gpu_layers` is how many
@@ -80,120 +78,75 @@ class Model:
         arguments = {
             name: value for name, value in locals().items() if name not in ("self", "source", "progress")
         }
-        self._threads = thread_count(threads)
-        choice = DeviceChoice(device, gpu_layers, self._threads)
-        self._isa = instruction_set()
-        one_of("weights", weights, ("auto", "packed", "mapped"))
-        self._cache_types = cache_types(cache_type)
-        self._progress = progress
-        context_size = None if context_size is None else integer("context_size", context_size, 1)
-        cache_bytes = None if cache_bytes is None else integer("cache_bytes", cache_bytes, 1, sys.maxsize)
+        threads = thread_count(threads)
+        loading = self._loading = Loading(
+            DeviceChoice(device, gpu_layers, threads),
+            instruction_set(),
+            threads,
+            one_of("weights", weights, ("auto", "packed", "mapped")),
+            bool(mlock),
+            cache_types(cache_type),
+            None if cache_bytes is None else integer("cache_bytes", cache_bytes, 1, sys.maxsize),
+            None if context_size is None else integer("context_size", context_size, 1),
+            progress,
+        )
         batch_size = None if batch_size is None else integer("batch_size", batch_size, 1)
 
-        self._path = resolve(
-            source, quantize=quantize, revision=revision, threads=self._threads, progress=progress
-        )
+        path = resolve(source, quantize=quantize, revision=revision, threads=threads, progress=progress)
         place = locate(source, revision)
         self._reopen = partial(Model, place.absolute() if isinstance(place, Path) else source, **arguments)
-        file = _core.Gguf(os.fsencode(self._path))
-        self._metadata = MappingProxyType(file.metadata)
-        self._recommended = recommended_settings(self._metadata)
+        file = _core.Gguf(os.fsencode(path))
+        metadata = MappingProxyType(file.metadata)
+        recommended = recommended_settings(metadata)
         self._weight_bytes = sum(tensor.nbytes for tensor in file.tensors)
 
-        # A fault in the weights is the one to report first.
-        self._tokenizer: Tokenizer | None = None
-        fault: LlamacoreError | None = None
-        if self._metadata.get("tokenizer.ggml.model", "none") not in ("none", "no_vocab"):
+        tokenizer, fault = None, None  # a fault in the weights is the one to report first
+        if metadata.get("tokenizer.ggml.model", "none") not in ("none", "no_vocab"):
             try:
-                self._tokenizer = Tokenizer(self._metadata, chat_template=chat_template)
+                tokenizer = Tokenizer(metadata, chat_template=chat_template)
             except LlamacoreError as error:
                 fault = error
-        core = choice.load(partial(self._load, file, choice, weights, bool(mlock), cache_bytes, context_size))
+        core = loading.choice.load(partial(loading.run, file))
         if fault:
             raise fault
-        self._device = choice.settle(core)
-
-        self._fingerprint = fingerprint(self._metadata, file.tensors)
-        self._name = str(self._metadata.get("general.name", self._path.stem))
-        self._engine = Engine(core, batch_size, self._isa)
-        self._scheduler = Scheduler(self._engine, Prefixes(modest=cache_bytes is None))
-        self._adapters = Adapters(self._engine)
-        self._proxy = Proxy(self._scheduler)
-        self._vocab_size, self._context_length = core.vocab_size, core.context_length
-        self._context_size = context_size or core.context_length
-        self._disposable_state()  # checks the size
-        logging.getLogger("llamacore").info("loaded %r from %s", self, self._path)
-
-    def _load(
-        self,
-        file: _core.Gguf,
-        choice: DeviceChoice,
-        weights: str,
-        lock: bool,
-        cache_bytes: int | None,
-        context_size: int | None,
-    ) -> _core.Engine:
-        def plan(size: int) -> tuple[bool, int]:
-            """For the weights that stay on the host: whether to pack them, and what the cache may take."""
-            free = available_memory()
-            packed = weights == "packed" or (weights == "auto" and size <= _MEMORY_SHARE * free)
-            if (packed or lock) and size > free:
-                raise OutOfMemoryError(
-                    f"the weights take {size} bytes, and {free} are free. "
-                    "Use weights='mapped' without mlock, or a smaller quantization"
-                )
-            self._weights = "packed" if packed else "mapped"
-            return packed, int(_MEMORY_SHARE * (free - size if packed or lock else free))
-
-        size = self._weight_bytes
-        with report(self._progress, size, "loading", "B") as advance:
-            shown = 0
-
-            def show(done: int) -> None:
-                nonlocal shown
-                done = min(done, size)  # a tied embedding may be loaded for two back ends
-                advance(done - shown)
-                shown = done
-
-            core = _core.Engine(
-                file,
-                isa=self._isa,
-                threads=self._threads,
-                lock=lock,
-                cache_bytes=cache_bytes or 0,
-                plan=plan,
-                progress=show,
-                gpu=choice.gpu,
-                gpu_layers=choice.layers,
-                types=self._cache_types,
-                context_size=min(context_size or 1 << 30, 1 << 30),
-            )
-            show(size)
-        return core
+        self._device = loading.choice.settle(core)
+        usual_size = min(core.context_length, embeddings.longest_text(metadata) or sys.maxsize)
+        self._runtime = Runtime(
+            path,
+            metadata,
+            fingerprint(metadata, file.tensors),
+            tokenizer,
+            recommended,
+            Engine(core, batch_size, loading.isa),
+            loading.context_size or usual_size,
+            loading.cache_types,
+            has_own_budget=cache_bytes is not None,
+        )
+        logging.getLogger("llamacore").info("loaded %r from %s", self, path)
 
     @property
     def metadata(self) -> Mapping[str, Any]:
         """The file's GGUF keys, read-only."""
-        return self._metadata
+        return self._runtime.metadata
 
     @property
     def architecture(self) -> str:
-        return str(self._metadata["general.architecture"])
+        return str(self._runtime.metadata["general.architecture"])
 
     @property
     def context_length(self) -> int:
         """The length that the model was trained for."""
-        return self._context_length
+        return self._runtime.context_length
 
     @property
     def context_size(self) -> int:
         """The size of this model's contexts, unless they ask for another."""
-        return self._context_size
+        return self._runtime.context_size
 
     @property
     def vocab_size(self) -> int:
         """The number of logits."""
-        return self._vocab_size
+        return self._runtime.vocab_size
 
     @property
     def device(self) -> Placement:
@@ -202,26 +155,22 @@ class Model:
 
     @property
     def threads(self) -> int:
-        return self._threads
+        return self._loading.threads
 
     @property
     def path(self) -> Path:
         """The GGUF file that was opened."""
-        return self._path
+        return self._runtime.path
 
     @property
     def tokenizer(self) -> Tokenizer:
-        if self._tokenizer is None:
-            raise UnsupportedModelError(
-                f"{self._path} has no vocabulary, so it can run only through Context.eval"
-            )
-        return self._tokenizer
+        return self._runtime.tokenizer
 
     def generate(self, prompt: Prompt, **options: Any) -> Completion:
         """Continue a text or token ids, or answer a list of OpenAI-style messages.
 
-        Options: `max_tokens`, `stop`, `ignore_eos`, `parse_special`, `logprobs`, `draft`, `lora`,
-        `schema`, `regex`, `grammar`, `tools`, `tool_choice`, `parallel_tool_calls`, `thinking`,
+        Options: `max_tokens`, `overflow`, `stop`, `ignore_eos`, `parse_special`, `logprobs`, `draft`, `lora`,
+        `cache_salt`, `schema`, `regex`, `grammar`, `tools`, `tool_choice`, `parallel_tool_calls`, `thinking`,
         `template_variables`, `sampler`, and a Sampler's fields.
         """
         with self.stream(prompt, **options) as stream:
@@ -229,9 +178,7 @@ class Model:
 
     def stream(self, prompt: Prompt, **options: Any) -> Stream:
         """Like `generate`, but yields the text in pieces."""
-        request = CheckedRequest(self, prompt, options)
-        request.check_fits(self._context_size)
-        return Stream(self, self._disposable_state(), request)
+        return Stream(Reading(self._runtime, CheckedRequest(self._runtime, prompt, options)))
 
     async def agenerate(self, prompt: Prompt, **options: Any) -> Completion:
         """`generate` for asyncio. Tasks share batches, and cancelling one stops its work."""
@@ -239,12 +186,12 @@ class Model:
 
     def astream(self, prompt: Prompt, **options: Any) -> AsyncStream:
         """`stream` for asyncio."""
-        return AsyncStream(self.stream(prompt, **options))
+        return AsyncStream(Reading(self._runtime, CheckedRequest(self._runtime, prompt, options)))
 
     @overload
     def generate_many(
         self,
-        prompts: Iterable[Prompt | many.Request],
+        prompts: Iterable[Prompt | Request],
         *,
         return_exceptions: Literal[False] = False,
         **options: Any,
@@ -252,47 +199,53 @@ class Model:
 
     @overload
     def generate_many(
-        self, prompts: Iterable[Prompt | many.Request], *, return_exceptions: bool, **options: Any
+        self, prompts: Iterable[Prompt | Request], *, return_exceptions: bool, **options: Any
     ) -> list[Completion | Exception]: ...
 
     def generate_many(
-        self, prompts: Iterable[Prompt | many.Request], *, return_exceptions: bool = False, **options: Any
+        self, prompts: Iterable[Prompt | Request], *, return_exceptions: bool = False, **options: Any
     ) -> list[Any]:
         """`generate` for each prompt, in shared batches. An item may be a `Request`, with its own options.
 
         All are checked before any runs. With `return_exceptions`, one that fails gives its exception, and
         the others go on. The option `progress` overrides the model's.
         """
-        progress = options.pop("progress", self._progress)
-        return many.generate_many(self, prompts, options, progress, return_exceptions=return_exceptions)
+        progress = options.pop("progress", self._loading.progress)
+        return batches.generate_many(
+            self._runtime, prompts, options, progress, return_exceptions=return_exceptions
+        )
 
     def score(
         self, prompt: Prompt, continuations: Iterable[str | Tokens], *, lora: Lora | None = None
     ) -> NDArray[np.float32]:
         """The log-probability of each continuation, a text or token ids. The prompt is computed once."""
-        return many.score(self, prompt, continuations, lora)
+        return batches.score(self._runtime, prompt, continuations, lora)
 
     def embed(
         self,
         texts: Iterable[str],
         *,
         pooling: Literal["mean", "cls", "last"] | None = None,
+        prompt_name: str | None = None,
         normalize: bool = True,
         truncate: bool = False,
         progress: Progress = None,
     ) -> NDArray[np.float32]:
         """A vector for each text, pooled as the file says unless `pooling` is given.
 
-        A text that is longer than `context_size` is an error, or with `truncate` loses its end.
+        The checkpoint's prompt `prompt_name` goes before each text: its default one if not given, and none
+        for "". A text that is longer than `context_size` is an error, or with `truncate` loses its end.
         `progress` overrides the model's.
         """
-        return embeddings.embed(self, texts, pooling, normalize, truncate, self._reporting(progress))
+        return embeddings.embed(
+            self._runtime, texts, pooling, prompt_name, normalize, truncate, self._reporting(progress)
+        )
 
     def rerank(
         self, query: str, documents: Iterable[str], *, truncate: bool = False, progress: Progress = None
     ) -> NDArray[np.float32]:
         """A score for each document, which is higher the better it answers the query."""
-        return embeddings.rerank(self, query, documents, truncate, self._reporting(progress))
+        return embeddings.rerank(self._runtime, query, documents, truncate, self._reporting(progress))
 
     def chat(self, system: str | None = None, *, messages: Sequence[Message] = (), tools: Tools = ()) -> Chat:
         """Start a conversation, or go on from earlier `messages`. Every turn may call the `tools`."""
@@ -300,8 +253,7 @@ class Model:
 
     def close(self) -> None:
         """Free the weights and threads. Calls in progress, and later ones, raise ValueError."""
-        self._scheduler.close()
-        self._adapters.clear()
+        self._runtime.close()
 
     def __enter__(self) -> Model:
         return self
@@ -313,29 +265,19 @@ class Model:
         return self._reopen, ()
 
     def _reporting(self, progress: Progress) -> Progress:
-        return self._progress if progress is None else progress
-
-    def _check_generates(self) -> None:
-        if not self._engine.traits.generates:
-            raise UnsupportedModelError(
-                f"{self._path} is an encoder and cannot generate. Use embed or rerank"
-            )
-
-    def _disposable_state(self) -> State:
-        shape = Shape(self._context_size, min(KEEP, self._context_size - 1), self._cache_types)
-        return State(self._engine, shape, shifts=True, disposable=True)
+        return self._loading.progress if progress is None else progress
 
     def _facts(self) -> dict[str, str]:
         return {
-            "name": repr(self._name),
+            "name": repr(self._runtime.name),
             "architecture": self.architecture,
-            "weights": f"{self._weight_bytes / 1e6:,.0f} MB {self._weights}",
-            "context": f"{self._context_size} tokens",
-            "device": f"{self._device} ({self._isa}, {self._threads} threads)",
+            "weights": f"{self._weight_bytes / 1e6:,.0f} MB {'packed' if self._loading.packed else 'mapped'}",
+            "context": f"{self._runtime.context_size} tokens",
+            "device": f"{self._device} ({self._loading.isa}, {self._loading.threads} threads)",
         }
 
     def __repr__(self) -> str:
         return f"<Model {', '.join(self._facts().values())}>"
 
     def _repr_html_(self) -> str:
-        return card("Model", (self._facts() | {"name": self._name}).items())
+        return card("Model", (self._facts() | {"name": self._runtime.name}).items())

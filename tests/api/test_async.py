@@ -115,4 +115,4 @@ def test_closing_from_another_thread_wakes_the_task(tiny_file):
     threading.Timer(0.05, stream.close).start()
     assert run(stream.finish()).finish_reason == "cancelled"
     time.sleep(0.1)
-    assert model._engine.turns.take(lambda: busy_bytes(model)) == 0
+    assert model._runtime.engine.lock.hold(lambda: busy_bytes(model)) == 0

@@ -49,7 +49,7 @@ def test_a_long_chat_keeps_its_system_message_and_recomputes_nothing(file):
         known = len(chat.context)
         assert chat.send(f"Question {turn}").usage.cached_tokens == known
     assert chat.context.dropped > 1000
-    kept = chat.context.tokens[: chat.context._state.shape.keep]
+    kept = chat.context.tokens[: chat.context._state.config.keep]
     assert model.tokenizer.decode(kept) == "system\nBe brief.\nuser\n"
 
 

@@ -101,7 +101,7 @@ def test_an_open_stream_holds_its_context(tiny):
 
 def test_a_shifting_context_keeps_its_memory_flat(tiny_file):
     model = Model(tiny_file, batch_size=16)
-    context, core = Context(model, size=64), model._engine.core
+    context, core = Context(model, size=64), model._runtime.engine.core
     assert core.cache_bytes_used == 0
     for _ in range(5):
         context.eval(TOKENS)

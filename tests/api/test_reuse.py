@@ -69,7 +69,7 @@ def test_prefixes_stay_modest_without_a_budget(model):
         model.generate([n, 1], max_tokens=1)
     assert used_bytes(model) == 32 * 32 * token_bytes(model)
     model.close()
-    assert model._scheduler._prefixes.evict() is False
+    assert model._runtime.scheduler.idle.prefixes.evict() is False
 
 
 def test_a_fork_shares_pages_until_it_writes(model):
@@ -99,7 +99,7 @@ def test_a_long_chat_recomputes_at_most_its_last_turn(tiny_file):
         chat.send(f"Question {turn}", max_tokens=40, ignore_eos=True, seed=turn, draft=None)
         assert sum(map(sum, steps)) < 256
     assert chat.context.dropped > 2000
-    fresh = Context(model, size=256, keep=chat.context._state.shape.keep)
+    fresh = Context(model, size=256, keep=chat.context._state.config.keep)
     assert np.array_equal(chat.context.eval([1]), fresh.eval(chat.context.tokens))
 
 

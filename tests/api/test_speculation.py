@@ -4,7 +4,7 @@ from tiny_model import TinyModel, reciter
 
 from llamacore import Context, Model
 from llamacore.runtime import engine
-from llamacore.runtime.drafts import TextDrafter
+from llamacore.runtime.drafts import NgramDrafter
 
 LONG = {"max_tokens": 200, "ignore_eos": True, "seed": 1}
 TEXT = "".join(map(chr, range(48, 123)))
@@ -64,11 +64,11 @@ def test_a_draft_model_that_misses_is_left_alone(tiny_file, tmp_path):
 
 
 def test_guessing_from_the_text_backs_off_and_comes_back():
-    drafter, tokens, guessed = TextDrafter(), [], []
+    drafter, tokens, guessed = NgramDrafter(), [], []
     misleading = [token for n in range(40) for token in (1, 2, 3, 4, 100 + n)]
     for token in misleading + list(range(200, 230)) * 3:
         tokens.append(token)
-        guessed.append(len(drafter.guess(tokens, 15, 0.35)))
+        guessed.append(len(drafter.propose(tokens, 15, 0.35)))
     assert [guessed[n] for n in range(153, 200, 5)] == [0] * 10  # after "1 2 3 4", where it always misses
     assert guessed[-1] == 15
 

@@ -131,7 +131,7 @@ def named(result):
 
 
 def allows(model, text, **options):
-    guide = CheckedRequest(model, ASK, options).guide
+    guide = CheckedRequest(model._runtime, ASK, options).matcher
     return accepts(guide, text.encode(), END)
 
 
@@ -338,7 +338,7 @@ def test_gpt_oss_shows_any_default_of_a_choice(load):
 
     choice = {"name": "f", "parameters": {"properties": {"a": {"oneOf": [INTEGER], "default": 7}}}}
     model = load(published("harmony"))
-    prompt = model.tokenizer.decode(CheckedRequest(model, ASK, {"tools": [plan, choice]}).prompt)
+    prompt = model.tokenizer.decode(CheckedRequest(model._runtime, ASK, {"tools": [plan, choice]}).prompt)
     assert re.findall(r"// default: (\w+)", prompt) == ["2", "null", "c", "7"]
     assert choice["parameters"]["properties"]["a"]["default"] == 7
 
@@ -462,7 +462,7 @@ def test_a_constraint_turns_reasoning_off_unless_it_is_asked_for(load):
 
 def description(load, tool, **options):
     model = load("{{ tools | tojson }}{# <tool_call> #}")
-    request = CheckedRequest(model, ASK, {"tools": [tool], **options})
+    request = CheckedRequest(model._runtime, ASK, {"tools": [tool], **options})
     return json.loads(bytes(token for token in request.prompt if token < 256))[0]["function"]
 
 

@@ -107,7 +107,7 @@ class Contexts(RuleBasedStateMachine):
     @invariant()
     def tokens_and_budget_hold(self):
         assert [context.tokens for context, _, _ in self.entries] == [tokens for _, _, tokens in self.entries]
-        assert used_bytes(self.model) <= self.model._engine.core.cache_bytes
+        assert used_bytes(self.model) <= self.model._runtime.engine.core.cache_bytes
 
     def teardown(self):
         self.entries.clear()

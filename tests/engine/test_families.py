@@ -163,7 +163,7 @@ def test_an_abandoned_pass_leaves_the_recurrent_state_alone(family):
         raise KeyboardInterrupt
 
     with pytest.raises(KeyboardInterrupt):
-        model._engine.step([engine._core.Span(context._state.sequence, TOKENS * 60, 1)], interrupt)
+        model._runtime.engine.step([engine._core.Span(context._state.sequence, TOKENS * 60, 1)], interrupt)
     assert len(context._state.sequence) == 50
     assert np.array_equal(context.eval(TOKENS[50:51]), Context(model).eval(TOKENS[:51]))
 

@@ -88,7 +88,7 @@ def test_a_shifted_window_matches_numpy(tiny, size, keep):
 
 def test_sequences_share_a_step_without_touching(mixed):
     model = Model(mixed)
-    engine = model._engine
+    engine = model._runtime.engine
     texts = [TOKENS[:50], TOKENS[50:51], TOKENS[60:200], TOKENS[200:203]]
     sequences = [engine.core.new_sequence(size, 4, F16) for size in (512, 512, 64, 512)]
     engine.step([_core.Span(sequences[2], texts[2][:100], 0)])
@@ -101,8 +101,8 @@ def test_sequences_share_a_step_without_touching(mixed):
 
 
 def test_a_step_refuses_spans_that_cannot_run(tiny, tiny_file):
-    engine = tiny._engine
-    own, foreign = (model._engine.core.new_sequence(8, 0, F16) for model in (tiny, Model(tiny_file)))
+    engine = tiny._runtime.engine
+    own, foreign = (model._runtime.engine.core.new_sequence(8, 0, F16) for model in (tiny, Model(tiny_file)))
     for spans, words in [
         ([(own, [VOCAB_SIZE], 1)], "outside the vocabulary"),
         ([(own, [1], 2)], "cannot have 2 outputs"),

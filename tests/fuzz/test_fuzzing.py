@@ -96,7 +96,7 @@ def test_models(tmp_path, tiny_file, family):
     def use(path, weights):
         with Model(path, threads=1, weights=weights, cache_bytes=1 << 26) as model:
             model.tokenizer.decode(model.tokenizer.encode("a cat, é"))
-            if model._engine.traits.generates:
+            if model._runtime.engine.traits.generates:
                 model.generate([{"role": "user", "content": "a"}], max_tokens=2, seed=0)
             else:
                 model.embed(["a cat"], pooling="mean")

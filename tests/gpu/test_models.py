@@ -95,10 +95,10 @@ def test_sequences_of_any_kind_share_a_step(gpu, tiny_file):
     model = Model(tiny_file, device=gpu.id)
     kinds = [(512, "f16"), (64, "f16"), (512, "q8_0"), (512, "f16")]
     texts = [TOKENS[:50], TOKENS[60:200], TOKENS[50:51], TOKENS[200:500]]
-    sequences = [model._engine.core.new_sequence(size, 4, (kind, kind)) for size, kind in kinds]
-    model._engine.step([_core.Span(sequences[3], texts[3][:-1], 0)])
+    sequences = [model._runtime.engine.core.new_sequence(size, 4, (kind, kind)) for size, kind in kinds]
+    model._runtime.engine.step([_core.Span(sequences[3], texts[3][:-1], 0)])
     spans = zip(sequences, [*texts[:3], texts[3][-1:]], [1, 2, 1, 1], strict=True)
-    logits = model._engine.step([_core.Span(*span) for span in spans])
+    logits = model._runtime.engine.step([_core.Span(*span) for span in spans])
     alone = [on_cpu(tiny_file, t, size=s, cache_type=k) for t, (s, k) in zip(texts, kinds, strict=True)]
     for row, (text, position) in zip(logits, [(0, -1), (1, -2), (1, -1), (2, -1), (3, -1)], strict=True):
         assert error(row, alone[text][position]) < (2**-6 if text == 2 else gpu.bound)

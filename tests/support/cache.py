@@ -8,12 +8,12 @@ def token_bytes(model, **options):
 
 
 def used_bytes(model):
-    return model._engine.core.cache_bytes_used
+    return model._runtime.engine.core.cache_bytes_used
 
 
 def busy_bytes(model):
     """What is left when the idle prefixes are evicted."""
-    while model._scheduler._prefixes.evict():
+    while model._runtime.scheduler.idle.prefixes.evict():
         pass
     return used_bytes(model)
 
@@ -23,11 +23,11 @@ def record_steps(model, hold=lambda: None):
 
     No step starts before `hold` returns.
     """
-    steps, scheduler = [], model._scheduler
+    steps, scheduler = [], model._runtime.scheduler
 
     def recording(shares, own):
         hold()
-        steps.append([share.count + len(share.guesses) for share in shares])
+        steps.append([share.count + len(share.draft) for share in shares])
         type(scheduler)._run(scheduler, shares, own)
 
     scheduler._run = recording

@@ -115,7 +115,7 @@ def test_an_interrupt_leaves_the_model_usable(kernel, tiny, work):
     assert cell["error"] in ("KeyboardInterrupt", "CancelledError")
     after = kernel.run("print(chat.messages, chat.send('b', max_tokens=9, seed=1).tokens, sep='\\n')")
     assert after["stdout"].endswith(f"\n{tiny.chat().send('b', max_tokens=9, seed=1).tokens}\n"), after
-    assert kernel.run("print(len(chat.messages), len(model._scheduler._jobs))") == printed("2 0\n")
+    assert kernel.run("print(len(chat.messages), len(model._runtime.scheduler._jobs))") == printed("2 0\n")
 
 
 def test_await_works_in_the_running_loop(kernel, tiny):

@@ -55,7 +55,7 @@ class Trial:
 
     def seconds(self) -> float:
         if self._work.sequences > 1:
-            return self._start._state.engine.turns.take(self._seconds_together)
+            return self._start._state.engine.lock.hold(self._seconds_together)
         context = self._start.fork()
         context._state.observer = self._observer
         calls = [self._draw(self._work.prompt)] if self._work.prompt else []
@@ -85,9 +85,9 @@ def demands(model: Model, work: Workload) -> tuple[int, int]:
     head = tensors.get("output.weight", tensors["token_embd.weight"])
     key = f"{model.architecture}.expert_"
     share = model.metadata.get(f"{key}used_count", 0) / (model.metadata.get(f"{key}count") or 1)
-    full, rest = divmod(work.prompt, model._engine.batch_size)
+    full, rest = divmod(work.prompt, model._runtime.engine.batch_size)
     passes = (
-        Counter({model._engine.batch_size: full})
+        Counter({model._runtime.engine.batch_size: full})
         + Counter({rest: bool(rest)})
         + Counter({work.sequences: work.steps})
     )
@@ -128,9 +128,9 @@ def bench(model: Model, work: Workload, repetitions: int, *, profile: bool = Fal
         "devices": str(model.device),
         "n_gpu_layers": model.device.gpu_layers,
         "n_threads": model.threads,
-        "n_batch": model._engine.batch_size,
-        "type_k": model._cache_types[0],
-        "type_v": model._cache_types[1],
+        "n_batch": model._runtime.engine.batch_size,
+        "type_k": model._runtime.cache_types[0],
+        "type_v": model._runtime.cache_types[1],
         "n_prompt": work.prompt,
         "n_gen": work.steps,
         "n_depth": work.depth,

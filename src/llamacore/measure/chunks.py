@@ -10,10 +10,11 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from llamacore import _core
-from llamacore.arguments import integer, require_generator, user_path
+from llamacore.arguments import integer, user_path
 from llamacore.formats.text_file import read_text
 from llamacore.model import Model
-from llamacore.runtime.state import Shape, State
+from llamacore.runtime.loaded import generator_of
+from llamacore.runtime.sequence import CacheConfig, SequenceState
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -24,7 +25,7 @@ _LOGITS_AT_ONCE = 1 << 24
 
 def cut(model: Model, text: str | os.PathLike[str], context: int, limit: int | None) -> list[list[int]]:
     """The text's first `limit` chunks of `context` tokens. Each starts with BOS if the model uses one."""
-    require_generator("model", model)
+    generator_of("model", model)
     context = integer("context", context, _SHORTEST_CONTEXT)
     limit = None if limit is None else integer("chunks", limit, 1)
     if not isinstance(text, str | os.PathLike):
@@ -53,9 +54,10 @@ def logits_from(
     model: Model, tokens: list[int], first: int, observer: _core.Observations | None = None
 ) -> Iterator[NDArray[np.float32]]:
     """The logits of the positions from `first` on, out of an empty cache, in pieces of bounded size."""
-    state = State(model._engine, Shape(len(tokens), 0, model._cache_types), shifts=False)
+    runtime = generator_of("model", model)
+    state = SequenceState(runtime.engine, CacheConfig(len(tokens), 0, runtime.cache_types), shifts=False)
     state.observer = observer
     step = max(1, _LOGITS_AT_ONCE // model.vocab_size)
     for start in range(first, len(tokens), step):
         end = min(start + step, len(tokens))
-        yield model._scheduler.evaluate(state, tokens[:end], end - start)
+        yield runtime.scheduler.evaluate(state, tokens[:end], end - start)

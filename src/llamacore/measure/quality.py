@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from llamacore.arguments import require_generator
 from llamacore.errors import ModelFileError
 from llamacore.measure.chunks import cut, logits_from
 from llamacore.model import Model
 from llamacore.progress import Progress, report_chunks
+from llamacore.runtime.loaded import generator_of
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -89,7 +89,7 @@ def perplexity(
 
 
 def _require_same_vocabulary(model: Model, reference: Model) -> None:
-    require_generator("reference", reference)
+    generator_of("reference", reference)
     ours, theirs = ((m.vocab_size, m.metadata.get("tokenizer.ggml.tokens")) for m in (model, reference))
     if ours != theirs:
         raise ValueError(

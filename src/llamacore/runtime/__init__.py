@@ -1,1 +1,1 @@
-"""What runs, and when: the steps of the engine and the resources that they may use."""
+"""A loaded model at work: requests become jobs, and one scheduler batches the jobs into the engine's steps."""

@@ -1,4 +1,4 @@
-"""The adapters that a model has loaded."""
+"""The LoRA adapters that a model has loaded."""
 
 import os
 from itertools import count
@@ -11,13 +11,13 @@ from llamacore.runtime.engine import Engine
 _MOST_KEPT = 16
 
 
-class Adapted(NamedTuple):
+class LoadedLora(NamedTuple):
     serial: int  # from 1, and never used twice by a model
     scale: float
     core: _core.Adapter
 
 
-class Adapters:
+class LoraCache:
     """Keeps the latest, so that calls with the same file share its weights and their prefixes."""
 
     def __init__(self, engine: Engine) -> None:
@@ -25,7 +25,7 @@ class Adapters:
         self._loaded: dict[tuple[Any, ...], tuple[int, _core.Adapter]] = {}
         self._serials = count(1)
 
-    def get(self, lora: Any) -> Adapted | None:
+    def get(self, lora: Any) -> LoadedLora | None:
         if lora is None:
             return None
         if not isinstance(lora, Lora):
@@ -41,8 +41,8 @@ class Adapters:
                     del self._loaded[next(iter(self._loaded))]
             return self._loaded[key]
 
-        serial, core = self._loaded.get(key) or self._engine.turns.take(load)
-        return Adapted(serial, lora.scale, core)
+        serial, core = self._loaded.get(key) or self._engine.lock.hold(load)
+        return LoadedLora(serial, lora.scale, core)
 
     def clear(self) -> None:
         self._loaded = {}

@@ -7,9 +7,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from llamacore import _core
-from llamacore.runtime.turns import Turns
+from llamacore.runtime.lock import EngineLock
 
-# Taking the GIL back can cost 5 ms, so a step that samples goes on for this long.
+# Taking the GIL back can cost 5 ms, so a step that samples goes on decoding for this long.
 _BURST_SECONDS = 0.02
 
 _BATCH_SIZE = 256
@@ -17,6 +17,8 @@ _LARGE_BATCH_SIZE = 512  # each expert sees only a few of the tokens, and a GPU 
 
 
 class Traits(NamedTuple):
+    """What the runtime must know about a model's architecture and placement."""
+
     width: int
     labels: int  # of a reranker's head
     causal: bool
@@ -25,17 +27,17 @@ class Traits(NamedTuple):
     forgets: bool  # it has sliding or recurrent layers, so a sequence cannot go back to every length
     experts: bool
     on_gpu: bool  # some of it, so the way that work is cut changes a result's last bits
-    short_context: int  # larger contexts have other rotary frequencies
+    short_context: int  # LongRoPE's original length, beyond which a text has other frequencies
 
 
 class Engine:
-    """A step, and any change to a sequence that a step may be using, needs the turn."""
+    """A step, and any change to a sequence that a step may be using, needs the `lock`."""
 
     def __init__(self, core: _core.Engine, batch_size: int | None, isa: str) -> None:
         self.traits = Traits(**core.traits)
         large = self.traits.experts or self.traits.on_gpu or isa == "amx"
         self.batch_size = batch_size or (_LARGE_BATCH_SIZE if large else _BATCH_SIZE)
-        self.turns = Turns()
+        self.lock = EngineLock()
         self._core: _core.Engine | None = core
 
     @property

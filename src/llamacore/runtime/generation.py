@@ -1,70 +1,55 @@
-"""One request's way from its prompt to its last token, as its reader sees it."""
+"""One request's way from its prompt to its last token: stop conditions, text, events and the result."""
 
 from collections import deque
 from copy import copy
 
 from llamacore.completion import Completion, Event, FinishReason, Timings, Token, Usage
-from llamacore.runtime.jobs import Drawing
+from llamacore.errors import ContextOverflowError
+from llamacore.runtime.jobs import DecodeJob
 from llamacore.runtime.request import CheckedRequest
 from llamacore.runtime.scheduler import Scheduler
-from llamacore.runtime.state import State
+from llamacore.runtime.sequence import SequenceState
 from llamacore.text.replies.events import Text
 
 
 class Generation:
-    """Tokens are drawn ahead but accepted one by one, so no result depends on the clock."""
+    """The job samples ahead, but tokens are accepted here one by one, so no result depends on the clock."""
 
-    def __init__(self, scheduler: Scheduler, state: State, request: CheckedRequest) -> None:
+    def __init__(self, scheduler: Scheduler, state: SequenceState, request: CheckedRequest) -> None:
         self.finish_reason: FinishReason | None = None
         self.events: deque[Event] = deque()
         self._scheduler, self._state, self._request = scheduler, state, request
-        self._limit = state.shape.size if request.max_tokens is None else request.max_tokens
-        self._tokens: list[Token] = []
+        self._limit = state.config.size if request.max_tokens is None else request.max_tokens
         self._reply = request.reply()
         self._pieces: list[str] = self._reply.said if self._reply else []
         self._whole = False  # the model ended it
-        # A context that cannot shift still draws once when it is full, since that token may end the text.
-        draws = self._limit if state.shifts else min(self._limit, state.shape.size - len(request.prompt) + 1)
-        self.job = Drawing(
-            state,
-            request.prompt,
-            request.draws(),
-            draws,
-            request.drafter(state.shape),
-            request.lora,
-            request.guide,
-            logprobs=request.logprobs is not None,
-        )
+        self._decoding = request.decoding()
+        self.job = self._first_job = self._job(request.prompt, [])
 
     def start(self) -> None:
-        self._state.claim(self)
-        self._state.tokens = list(self._request.prompt)
-
-    def release(self) -> None:
-        """Stop the work, and let others use the state."""
-        self._scheduler.withdraw(self.job)
-        self._state.release(self)
+        self._state.tokens, self._state.forgotten = list(self._request.prompt), self._request.forgotten
 
     def advance(self) -> bool:
-        """Accept one more token, or finish. Returns False if the job has to draw more first."""
+        """Accept one more token, or finish. Returns False if the job has to sample more first."""
         job, text = self.job, self._request.text
         error = job.error  # read first, since the tokens that came before it count
-        if len(self._tokens) == self._limit:
+        if job.accepted == self._limit:
             piece, reason = text.finish(), "length"
-        elif job.accepted == len(job.drawn):
+        elif job.accepted == job.sampled:
             if error:
                 raise copy(error)  # or its traceback would keep the job alive
             return False
-        elif (token := job.drawn[job.accepted]).id in self._request.end_tokens:
+        elif (token := job.tokens[job.prompt_length + job.accepted]) in self._request.end_tokens:
             piece, reason = text.finish(), "stop"
             self._whole = not text.stopped
+        elif len(self._state.tokens) >= self._state.config.size and not self._overflow():
+            piece, reason = text.finish(), "length"
         else:
-            self._state.check_fits(len(self._state.tokens) + 1)
-            self._state.tokens.append(token.id)
-            self._tokens.append(token)
-            self.events.append(token)
-            job.accepted += 1
-            piece, reason = text.push(token.id), None
+            logprobs = self._decoding.logprobs
+            self._state.tokens.append(token)
+            self.events.append(Token(token) if logprobs is None else logprobs[job.accepted])
+            self.job.accept()
+            piece, reason = text.push(token), None
         last = text.stopped or reason is not None
         if self._reply:
             self.events += self._reply.push(piece, last=last, whole=self._whole)
@@ -79,24 +64,50 @@ class Generation:
         return True
 
     def completion(self) -> Completion:
-        job, prompt, draws = self.job, len(self._request.prompt), len(self.job.drawn)
-        guiding = self._request.guide.seconds if self._request.guide else 0.0
+        job, prompt, cached = self.job, len(self._request.prompt), self._first_job.cached
+        _, matcher, logprobs, seconds = self._decoding
+        masking = matcher.seconds if matcher else 0.0
         return Completion(
             text="".join(self._pieces),
-            tokens=[token.id for token in self._tokens],
+            tokens=job.tokens[job.prompt_length : job.prompt_length + job.accepted],
             finish_reason=self.finish_reason or "cancelled",
             seed=self._request.seed,
-            usage=Usage(prompt, job.cached, len(self._tokens)),
+            usage=Usage(prompt, cached, job.accepted, self._state.dropped),
             timings=Timings(
-                *_timing(prompt - job.cached, job.prompt_seconds),
-                *_timing(draws - 1, job.generation_seconds + guiding),
-                *_timing(draws, job.sampling_seconds + guiding),
+                *_timing(prompt - cached, seconds["prefill"]),
+                *_timing(job.sampled - 1, seconds["decode"] + masking),
+                *_timing(job.sampled, seconds["sampling"] + masking),
             ),
-            logprobs=None if self._request.logprobs is None else list(self._tokens),
+            logprobs=None if logprobs is None else logprobs[: job.accepted],
             tool_calls=list(self._reply.calls) if self._reply else [],
             reasoning="".join(self._reply.thought if self._reply else ()) or None,
             _schema=self._request.schema if self._whole and self.finish_reason == "stop" else None,
         )
+
+    def _job(self, prompt: list[int], reply: list[int]) -> DecodeJob:
+        request, config, limit = self._request, self._state.config, self._limit
+        if request.overflow != "shift":  # a full context still samples once, since that may end the text
+            limit = min(limit, config.size - len(prompt) + 1)
+        drafter = request.drafter(config)
+        return DecodeJob(
+            self._state, prompt, reply, limit, self._decoding, drafter, request.lora, request.salt
+        )
+
+    def _overflow(self) -> bool:
+        """The context is full. Returns whether the reply goes on, by a shift or without a chat's old turns."""
+        state, request, job = self._state, self._request, self.job
+        if request.overflow == "error":
+            raise state.overflow_error(len(state.tokens) + 1)
+        if request.overflow == "shift" or request.refit is None:
+            return request.overflow == "shift"
+        reply = job.tokens[job.prompt_length :]
+        try:
+            prompt, state.forgotten = request.refit(state.config.size - len(reply))
+        except ContextOverflowError:
+            return False
+        self._scheduler.cancel(job)
+        self.job, state.tokens = self._job(prompt, reply), prompt + reply[:-1]
+        return True
 
 
 def _timing(tokens: int, seconds: float) -> tuple[float, float]:

@@ -1,48 +1,59 @@
-"""The kinds of work that the scheduler batches.
+"""The kinds of work that the scheduler batches. Only this module changes a job's state.
 
-Whichever thread has the engine's turn works on a job, and may be interrupted anywhere. So each method
-can be called again, and the job's owner touches only `closed` and `accepted`.
+Whichever thread holds the engine lock works on a job, and may be interrupted anywhere, so each method can be
+called again. The job's owner, who may not hold the lock, calls only `cancel`, `accept` and `prepare_draft`.
 """
 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from llamacore import _core
 from llamacore.completion import Token
-from llamacore.runtime.adapters import Adapted
+from llamacore.runtime.adapters import LoadedLora
 from llamacore.runtime.drafts import Drafter
-from llamacore.runtime.state import State
+from llamacore.runtime.prefixes import PrefixCache, whole_pages
+from llamacore.runtime.sequence import SequenceState
 
 if TYPE_CHECKING:
     from llamacore.text.constraints.matcher import Matcher
 
-# How far drawing runs ahead of its reader. The cache can take back this many tokens even after a shift.
+# How far decoding runs ahead of its reader. The cache can take back this many tokens even after a shift.
 LOOKAHEAD = _core.PAGE_TOKENS
-_MOST_GUESSES = 15
+_MOST_DRAFT_TOKENS = 15
 
 
 class Job(ABC):
-    """Brings a state's cache up to `tokens`. With `reuses`, it takes from and adds to the shared prefixes."""
+    """Brings a state's KV cache up to `tokens`. With `reuses`, it takes from and adds to the prefix cache."""
 
-    def __init__(self, state: State, tokens: list[int], lora: Adapted | None, *, reuses: bool) -> None:
-        self.state, self.tokens, self.lora, self.reuses = state, tokens, lora, reuses
-        self.stops: set[int] = set()  # for a model that forgets: lengths at which others may want its cache
-        self.closed = False  # its owner wants no more
+    output = "logits"
+
+    def __init__(
+        self,
+        state: SequenceState,
+        tokens: list[int],
+        lora: LoadedLora | None,
+        *,
+        reuses: bool,
+        salt: str | None = None,
+    ) -> None:
+        self.state, self.tokens, self.lora, self.reuses, self.salt = state, tokens, lora, reuses, salt
+        self.admitted = False
+        self.cancelled = False
         self.finished = False
         self.error: BaseException | None = None
-        self.admitted = False
         self.last_step = 0
         self.cached = 0  # of the first tokens, those that needed no computing
+        self._stops: set[int] = set()  # for a model that forgets: lengths at which others may want its cache
 
     @property
     def over(self) -> bool:
-        return self.closed or self.finished or self.error is not None
+        return self.cancelled or self.finished or self.error is not None
 
     def ready(self) -> bool:
         """Whether the owner has something to do."""
@@ -50,11 +61,12 @@ class Job(ABC):
 
     @property
     def paused(self) -> bool:
+        """Whether it is as far ahead of its reader as it may be."""
         return False
 
     @property
-    def streaming(self) -> bool:
-        """Whether someone is waiting for it token by token."""
+    def decoding(self) -> bool:
+        """Whether its prefill is done, so that someone waits for it token by token."""
         return False
 
     @property
@@ -64,195 +76,263 @@ class Job(ABC):
     @property
     @abstractmethod
     def next_output(self) -> int:
-        """The first position whose logits are still needed, so the most that the cache may hold."""
+        """The first position whose result is still needed, so the most that the cache may hold."""
+
+    def cancel(self) -> None:
+        self.cancelled = True
+
+    def fail(self, error: BaseException) -> None:
+        self.error = error.with_traceback(None)
+
+    def catch_up(self, prefixes: PrefixCache) -> None:
+        """Take all that the state's cache and the prefix cache already hold of its tokens."""
+        state = self.state
+        state.adapt(self.lora)
+        state.seek(self.tokens, self.next_output)
+        if self.reuses and (had := state.position) < self.next_output:
+            self.stop_near(prefixes.reuse(state, self.next_output - state.skipped, self.salt))
+            self.cached += 0 if self.decoding else state.position - had
+
+    def admit(self) -> None:
+        if not self.decoding:
+            self.cached = len(self.state.sequence)
+        self.admitted = True
+
+    def preempt(self) -> None:
+        """Give up its pages. It computes its tokens again when it is next admitted."""
+        self.admitted = False
+        self.state.evict()
+
+    def scheduled(self, step: int) -> None:
+        self.last_step = step
 
     def stop_near(self, length: int) -> None:
+        """End a step near this length, since sliding and recurrent layers cannot go back to it later."""
         if self.reuses and self.state.engine.traits.forgets:
-            self.stops.add(length // _core.PAGE_TOKENS * _core.PAGE_TOKENS)
+            self._stops.add(whole_pages(length))
 
     def until_stop(self) -> int:
         """The most tokens that its next step may have."""
         length = len(self.state.sequence)
-        return min([self.pending, *(stop - length for stop in self.stops if stop > length)])
+        return min([self.pending, *(stop - length for stop in self._stops if stop > length)])
+
+    def share(self, prefixes: PrefixCache, count: int) -> None:
+        """After a step of `count` tokens, offer its pages to others, unless that was a mere decode step."""
+        state, length = self.state, len(self.state.sequence)
+        if self._shares and (length in self._stops if state.engine.traits.forgets else count > 1):
+            prefixes.add(state, whole_pages(length), self.salt)  # or it would have to copy its last page
 
     def collect(self) -> None:  # noqa: B027
         """Take over what steps have left in the engine."""
 
-    def start(self) -> None:
-        """Its prefix is in the cache, and it is about to run."""
-        self.cached = len(self.state.sequence)
+    def prepare_draft(self, least_chance: float) -> None:  # noqa: B027
+        pass
 
-    def guess(self, most: int, least_chance: float) -> list[int]:
+    def draft(self, most: int, least_chance: float) -> list[int]:
         return []
 
     @abstractmethod
-    def span(self, count: int, guesses: list[int]) -> tuple[_core.Span, int]:
+    def span(self, count: int, draft: list[int]) -> tuple[_core.Span, int]:
         """The next `count` tokens, and the number of their outputs."""
 
     @abstractmethod
-    def deliver(self, logits: NDArray[np.float32], seconds: float) -> None: ...
+    def deliver(self, rows: NDArray[np.float32], seconds: float) -> None: ...
 
-    def end(self) -> None:
+    def end(self, prefixes: PrefixCache) -> None:
+        if self._shares:
+            prefixes.add(self.state, len(self.state.sequence), self.salt)
         if self.state.disposable:
-            self.state.vacate()
+            self.state.evict()
+
+    @property
+    def _shares(self) -> bool:
+        return self.reuses and self.state.shares and not self.state.engine.closed
 
 
-class Evaluation(Job):
-    """Hands the logits of the last `outputs` tokens to `take(index of the first, rows)`, chunk by chunk."""
+class PrefillJob(Job):
+    """Computes the `output` of the last `outputs` tokens: "logits", "hidden" states or a reranker's "scores".
+
+    The rows gather in `rows`, or go to `take(index of the first, rows)` chunk by chunk. `second` counts the
+    tokens of a pair's second text.
+    """
 
     def __init__(
         self,
-        state: State,
+        state: SequenceState,
         tokens: list[int],
         outputs: int,
-        take: Callable[[int, NDArray[np.float32]], object],
-        lora: Adapted | None = None,
         *,
+        take: Callable[[int, NDArray[np.float32]], object] | None = None,
+        output: str = "logits",
+        second: int = 0,
+        lora: LoadedLora | None = None,
         reuses: bool = False,
     ) -> None:
         super().__init__(state, tokens, lora, reuses=reuses)
+        self.output, self._second, self._take = output, second, take
+        self.rows = np.empty((0, 0), np.float32)
+        self._outputs = outputs
         self._first_output = self._next_output = len(tokens) - outputs
-        self._take = take
 
     @property
     def next_output(self) -> int:
         return min(self._next_output, len(self.tokens) - 1)
 
-    def span(self, count: int, guesses: list[int]) -> tuple[_core.Span, int]:
-        start = len(self.state.sequence)
-        outputs = max(0, self.state.position + count - self._next_output)
-        return _core.Span(self.state.sequence, self.state.content[start : start + count], outputs), outputs
+    def span(self, count: int, draft: list[int]) -> tuple[_core.Span, int]:
+        state, start = self.state, len(self.state.sequence)
+        outputs = max(0, state.position + count - self._next_output)
+        tokens = state.target[start : start + count]
+        return _core.Span(state.sequence, tokens, outputs, second=self._second), outputs
 
-    def deliver(self, logits: NDArray[np.float32], seconds: float) -> None:
-        if len(logits):
-            self._take(self._next_output - self._first_output, logits)
-            self._next_output += len(logits)
-        self.finished = self.state.position == len(self.tokens)
+    def deliver(self, rows: NDArray[np.float32], seconds: float) -> None:
+        if len(rows):
+            (self._take or self._gather)(self._next_output - self._first_output, rows)
+            self._next_output += len(rows)
+        self.finished = self.state.position == self._next_output == len(self.tokens)
 
-    def end(self) -> None:
+    def end(self, prefixes: PrefixCache) -> None:
         if not self.finished:
-            self.state.aim(self.state.tokens, len(self.state.tokens))
-        super().end()
+            self.state.seek(self.state.tokens, len(self.state.tokens))
+        super().end(prefixes)
+
+    def _gather(self, first: int, rows: NDArray[np.float32]) -> None:
+        if len(rows) == self._outputs and rows.base is not None and rows.base.size == rows.size:
+            self.rows = rows
+            return
+        if first == 0:
+            self.rows = np.empty((self._outputs, rows.shape[1]), np.float32)
+        self.rows[first : first + len(rows)] = rows
 
 
-class Drawing(Job):
-    """Draws up to `limit` tokens after a prompt, and appends them to `drawn` and `tokens`."""
+class Decoding(NamedTuple):
+    """How a reply is sampled. It lasts for the whole reply, which may take several jobs."""
+
+    samples: _core.Draws
+    matcher: Matcher | None
+    logprobs: list[Token] | None  # gains an entry for each sampled token, if they were asked for
+    seconds: dict[str, float]  # spent on "prefill", "decode" and "sampling"
+
+
+class DecodeJob(Job):
+    """Appends sampled tokens to the prompt, until the reply has `limit` of them or ends.
+
+    `reply` has those of an earlier job that this one goes on from, of which the last is not yet accepted.
+    """
 
     def __init__(
         self,
-        state: State,
+        state: SequenceState,
         prompt: list[int],
-        draws: _core.Draws,
+        reply: list[int],
         limit: int,
+        decoding: Decoding,
         drafter: Drafter | None,
-        lora: Adapted | None,
-        guide: Matcher | None,
-        *,
-        logprobs: bool,
+        lora: LoadedLora | None,
+        salt: str | None,
     ) -> None:
-        super().__init__(state, list(prompt), lora, reuses=True)
-        self.drawn: list[Token] = []
-        self.accepted = 0  # of `drawn`, by the reader
-        self.prompt_seconds = self.generation_seconds = self.sampling_seconds = 0.0
-        self._prompt_length = len(prompt)
-        self._draws, self._limit, self._drafter, self._logprobs = draws, limit, drafter, logprobs
-        self._guide = guide
-        self._guess_masks: list[bytes] = []
+        super().__init__(state, prompt + reply, lora, reuses=True, salt=salt)
+        self.prompt_length = len(prompt)
+        self.accepted = max(0, len(reply) - 1)  # of the sampled tokens, by the reader
+        self._inherited = len(reply)
+        self._limit, self._drafter = limit, drafter
+        self._samples, self._matcher, self._logprobs, self._seconds = decoding
+        self._draft_masks: list[bytes] = []
+
+    @property
+    def sampled(self) -> int:
+        return len(self.tokens) - self.prompt_length
 
     def ready(self) -> bool:
-        return self.over or len(self.drawn) > self.accepted
+        return self.over or self.sampled > self.accepted
 
     @property
     def paused(self) -> bool:
-        return len(self.drawn) >= self.accepted + LOOKAHEAD
+        return self.sampled >= self.accepted + LOOKAHEAD
 
     @property
-    def streaming(self) -> bool:
-        return bool(self.drawn)
+    def decoding(self) -> bool:
+        return self.sampled > self._inherited
 
     @property
     def next_output(self) -> int:
         return len(self.tokens) - 1
 
+    def accept(self) -> None:
+        self.accepted += 1
+
     def collect(self) -> None:
-        self.sampling_seconds = self._draws.seconds
-        self.drawn += [
-            Token(token, logprob, dict(best)) if self._logprobs else Token(token)
-            for token, logprob, best in self._draws.since(len(self.drawn))
-        ]
-        self.tokens += [token.id for token in self.drawn[len(self.tokens) - self._prompt_length :]]
-        if self._draws.ended or len(self.drawn) >= self._limit:
-            self.error = self._draws_error()
-            self.finished = True
-        elif self._guide and self.drawn and not self.over:
-            try:
-                self._guide.mask(self._reply)
-            except ValueError as error:  # which must end this job alone, and not a step
-                self.error = error.with_traceback(None)
+        self._seconds["sampling"] = self._samples.seconds
+        new = self._samples.since(self.sampled)
+        if self._logprobs is not None:
+            self._logprobs[self.sampled :] = [Token(id, logprob, dict(best)) for id, logprob, best in new]
+        self.tokens += [id for id, _, _ in new]
+        try:
+            if self._samples.ended or self.sampled >= self._limit:
+                self._samples.check()
+                self.finished = True
+            elif self._matcher and self.decoding and not self.over:
+                self._matcher.mask(self._reply)
+        except Exception as error:  # which must end this job alone, and not the step
+            self.fail(error)
 
-    def start(self) -> None:
-        if self.drawn:
-            return
-        super().start()
-        self.stop_near(self.next_output)
-        self._mark()
+    def admit(self) -> None:
+        super().admit()
+        if not self.decoding:
+            self.stop_near(self.next_output)
+            self._checkpoint()
 
-    def guess(self, most: int, least_chance: float) -> list[int]:
-        if self._drafter is None or not self.drawn:
+    def prepare_draft(self, least_chance: float) -> None:
+        if (drafter := self._drafter) and self.decoding and not self.paused:
+            drafter.prepare(self.tokens, self._most_draft_tokens(), least_chance)
+
+    def draft(self, most: int, least_chance: float) -> list[int]:
+        if self._drafter is None or not self.decoding:
             return []
-        most = min(most, _MOST_GUESSES, self._most_draws() - len(self.drawn) - 1, self.state.room - 1)
-        if self._guide is None:
-            return self._drafter.guess(self.tokens, most, least_chance)
+        most = min(most, self._most_draft_tokens(), self.state.room - 1)
+        if self._matcher is None:
+            return self._drafter.propose(self.tokens, most, least_chance)
         reply = self._reply
-        guesses = self._guide.forced_tokens(reply)[: max(most, 0)] or self._drafter.guess(
-            self.tokens, most, least_chance
-        )
-        self._guess_masks = self._guide.masks(reply, guesses)
-        return guesses[: len(self._guess_masks) - 1]
+        forced = self._matcher.forced_tokens(reply)[: max(most, 0)]
+        draft = forced or self._drafter.propose(self.tokens, most, least_chance)
+        self._draft_masks = self._matcher.masks(reply, draft)
+        return draft[: len(self._draft_masks) - 1]
 
-    def span(self, count: int, guesses: list[int]) -> tuple[_core.Span, int]:
+    def span(self, count: int, draft: list[int]) -> tuple[_core.Span, int]:
         sequence = self.state.sequence
-        tokens = self.state.content[len(sequence) : len(sequence) + count] + guesses
+        tokens = self.state.target[len(sequence) : len(sequence) + count] + draft
         if count < self.pending:
             return _core.Span(sequence, tokens, 0), 0
-        outputs = 1 + len(guesses)
-        most = min(self._most_draws(), len(self.drawn) + 1 + self.state.room - count)
-        if self._guide:
-            self._draws.allow(self._guess_masks if guesses else [self._guide.mask(self._reply)])
+        outputs = 1 + len(draft)
+        most = min(self._most_samples(), self.sampled + 1 + self.state.room - count)
+        if self._matcher:
+            self._samples.allow(self._draft_masks if draft else [self._matcher.mask(self._reply)])
             most = 0  # the step must not go on without a mask
-        return _core.Span(sequence, tokens, outputs, self._draws, most), outputs
+        return _core.Span(sequence, tokens, outputs, self._samples, most), outputs
 
-    def deliver(self, logits: NDArray[np.float32], seconds: float) -> None:
-        if self.drawn:
-            self.generation_seconds += seconds
-        else:
-            self.prompt_seconds += seconds
-            if self.pending == 0:
-                self._mark()
+    def deliver(self, rows: NDArray[np.float32], seconds: float) -> None:
+        self._seconds["decode" if self.sampled else "prefill"] += seconds
+        if not self.decoding and self.pending == 0:
+            self._checkpoint()
         self.collect()
 
-    def end(self) -> None:
-        self._drafter = self._guide = None
-        super().end()
+    def end(self, prefixes: PrefixCache) -> None:
+        self._drafter = self._matcher = None
+        super().end(prefixes)
 
     @property
     def _reply(self) -> list[int]:
-        return self.tokens[self._prompt_length :]
+        return self.tokens[self.prompt_length :]
 
-    def _mark(self) -> None:
+    def _checkpoint(self) -> None:
         """At both ends of the prompt: the next may differ from it, or spell the reply in other tokens."""
         state = self.state
-        may_shift = state.shifts and len(self.tokens) + self._limit > state.shape.size
+        may_shift = self.prompt_length + self._limit > state.config.size + 1
         if not state.disposable and (may_shift or state.engine.traits.forgets):
-            state.mark()
+            state.checkpoint()
 
-    def _most_draws(self) -> int:
+    def _most_samples(self) -> int:
         """The first token goes to its reader at once."""
-        return min(self._limit, self.accepted + LOOKAHEAD) if self.drawn else 1
+        return min(self._limit, self.accepted + LOOKAHEAD) if self.decoding else self.sampled + 1
 
-    def _draws_error(self) -> Exception | None:
-        try:
-            self._draws.check()
-        except Exception as error:
-            return error.with_traceback(None)
-        return None
+    def _most_draft_tokens(self) -> int:
+        return min(_MOST_DRAFT_TOKENS, self._most_samples() - self.sampled - 1)

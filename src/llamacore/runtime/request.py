@@ -4,31 +4,37 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, TypeAlias
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 from llamacore import _core
-from llamacore.arguments import integer, token_ids
+from llamacore.arguments import integer, one_of, token_ids
 from llamacore.errors import ContextOverflowError
-from llamacore.runtime.drafts import Drafter, ModelDrafter, TextDrafter
-from llamacore.runtime.state import Shape
+from llamacore.runtime.chat_window import Fitted
+from llamacore.runtime.draft_model import ModelDrafter, draft_runtime
+from llamacore.runtime.drafts import Drafter, NgramDrafter
+from llamacore.runtime.jobs import Decoding
+from llamacore.runtime.loaded import Runtime
+from llamacore.runtime.sequence import CacheConfig, SequenceState
 from llamacore.sampler import FIELDS, Sampler
 from llamacore.text.replies import plan
 from llamacore.text.replies.detokenizer import Detokenizer
+from llamacore.text.replies.reply import Reply
 from llamacore.text.templates.messages import Message
-
-if TYPE_CHECKING:
-    from llamacore.model import Model
-    from llamacore.text.replies.reply import Reply
 
 Tokens: TypeAlias = "Sequence[int] | NDArray[np.integer[Any]]"
 Prompt: TypeAlias = "str | Tokens | Sequence[Message]"
+# A chat's prompt for some template variables, in at most some number of tokens.
+Fit: TypeAlias = Callable[[Mapping[str, Any], int], Fitted]
 
+_LONGEST_SPELLING = 1024  # of a control token, in characters
 _OPTIONS = (
     "max_tokens",
+    "overflow",
     "sampler",
     "stop",
     "ignore_eos",
@@ -36,134 +42,171 @@ _OPTIONS = (
     "logprobs",
     "draft",
     "lora",
+    "cache_salt",
     *plan.OPTIONS,
 )
 
 
 class CheckedRequest:
-    def __init__(self, model: Model, prompt: Prompt, options: Mapping[str, Any]) -> None:
+    """`context` is the state of the Context or Chat that it runs in, if any. A chat passes `fit` too."""
+
+    def __init__(
+        self,
+        runtime: Runtime,
+        prompt: Prompt,
+        options: Mapping[str, Any],
+        context: SequenceState | None = None,
+        fit: Fit | None = None,
+    ) -> None:
         if unknown := [name for name in options if name not in _OPTIONS and name not in FIELDS]:
             raise TypeError(
                 f"unknown option {unknown[0]!r}; the options are {', '.join((*_OPTIONS, *FIELDS))}"
             )
-        model._check_generates()
-        tokenizer = model.tokenizer
-        self.lora = model._adapters.get(options.get("lora"))
-        self._plan = plan.ReplyPlan(tokenizer, options, is_chat=_is_chat(prompt))
-        self.prompt = encode_prompt(model, prompt, options.get("parse_special"), self._plan.variables)
-        self.guide = self._plan.matcher(self.prompt)
-        self.schema = options.get("schema")
-
+        runtime.check_generates()
+        self._runtime, tokenizer, is_chat = runtime, runtime.tokenizer, _is_chat(prompt)
+        self.lora = runtime.loras.get(options.get("lora"))
+        self.salt = options.get("cache_salt")
+        if not isinstance(self.salt, str | None):
+            raise TypeError(f"cache_salt must be a str, not {type(self.salt).__name__}")
         limit = options.get("max_tokens")
         self.max_tokens = None if limit is None else integer("max_tokens", limit, 0)
         count = options.get("logprobs")
-        self.logprobs = None if count is None else integer("logprobs", count, 0, model.vocab_size)
-        self._draft = options.get("draft", "auto")
-        self._shared_ids = _check_draft(model, self._draft)
-        if self._draft == "auto" and model._engine.traits.on_gpu:
-            self._draft = None  # checking guesses takes other kernels there, which could change the text
+        self._logprobs = None if count is None else integer("logprobs", count, 0, runtime.vocab_size)
+        self.overflow = _overflow(options.get("overflow"), None if is_chat else context)
+
+        draft = options.get("draft", "auto")
+        automatic = isinstance(draft, str) and draft == "auto"
+        self._draft_model = None if automatic or draft is None else draft_runtime(runtime, draft)
+        # On a GPU, verifying draft tokens takes other kernels, which could change the text.
+        self._looks_up = automatic and not runtime.engine.traits.on_gpu
+
+        self._plan = plan.ReplyPlan(tokenizer, options, is_chat=is_chat)
+        size = context.config.size if context else runtime.context_size
+        encode = partial(encode_prompt, runtime, prompt, options.get("parse_special"), self._plan.variables)
+        self.refit = partial(fit, self._plan.variables) if fit else None
+        self.forgotten = 0
+        if self.refit and not options.get("parse_special"):
+            ids, self.forgotten = self.refit(size)
+            self.prompt = token_ids("the prompt", ids, runtime.vocab_size)
+        elif context and context.tokens and self.overflow == "shift":
+            self.prompt = _extending(runtime, prompt, encode, context)
+        else:
+            self.prompt = encode(size)
+        self.matcher = self._plan.matcher(self.prompt)
+        self.schema = options.get("schema")
 
         stop = options.get("stop")
         if not isinstance(stop, Iterable | None):
             raise TypeError(f"stop must be a str or a sequence of them, not {stop!r}")
         stops = () if stop is None else (stop,) if isinstance(stop, str) else tuple(stop)
         # The first word of a reply, or of a text with nothing before it, has no space in front.
-        opens_text = _is_chat(prompt) or self.prompt == [tokenizer.bos]
-        strips = opens_text and self._plan.answer is None
+        strips = (is_chat or self.prompt == [tokenizer.bos]) and self._plan.answer is None
         self.text = Detokenizer(tokenizer, stops, strip_prefix_space=strips, shown=self._plan.shown)
-
-        # An embedding table is often padded beyond the vocabulary, with rows that spell nothing.
-        banned = {*tokenizer.suppressed_tokens, *range(len(tokenizer), model.vocab_size)}
-        if options.get("ignore_eos"):
-            if self.guide:
-                raise ValueError(
-                    "ignore_eos cannot take effect with a constraint or tools, which end the reply"
-                )
-            banned |= tokenizer.end_tokens
         # A control token adds no text, so a stop string that spells one has to match by id.
-        spelled = (tokenizer.encode(stop, add_special=False) for stop in stops)
+        spelled = (tokenizer.encode(stop[:_LONGEST_SPELLING], add_special=False) for stop in stops)
         self.end_tokens = tokenizer.end_tokens | {
             ids[0] for ids in spelled if len(ids) == 1 and not tokenizer.piece(ids[0])
         }
-        settings = _sampler(options)._settings(model._recommended, tokenizer)
-        token_ids("logit_bias", [token for token, _ in settings.logit_bias], model.vocab_size)
-        settings.logit_bias += [(token, -math.inf) for token in banned if token < model.vocab_size]
-        settings.end_tokens = list(self.end_tokens)
-        self.seed, self._settings = settings.seed, settings
-
-    def check_fits(self, size: int) -> None:
-        if len(self.prompt) > size:
-            raise ContextOverflowError(
-                f"the prompt has {len(self.prompt)} tokens, and the context holds {size}. "
-                "Shorten the prompt, or use a larger context"
-            )
+        self._settings = self._sampler_settings(options)
+        self.seed = self._settings.seed
 
     def reply(self) -> Reply | None:
         return self._plan.reply(self.prompt, self.seed)
 
-    def draws(self) -> _core.Draws:
-        return _core.Draws(_core.Sampler(self._settings, self.prompt), self.logprobs)
+    def decoding(self) -> Decoding:
+        samples = _core.Draws(_core.Sampler(self._settings, self.prompt), self._logprobs)
+        seconds = dict.fromkeys(("prefill", "decode", "sampling"), 0.0)
+        return Decoding(samples, self.matcher, None if self._logprobs is None else [], seconds)
 
-    def drafter(self, shape: Shape) -> Drafter | None:
-        if self._draft is None:
-            return None
-        return (
-            TextDrafter()
-            if self._draft == "auto"
-            else ModelDrafter(self._draft._engine, shape, self._shared_ids)
-        )
+    def drafter(self, config: CacheConfig) -> Drafter | None:
+        if self._draft_model:
+            return ModelDrafter(self._runtime, self._draft_model, config)
+        return NgramDrafter() if self._looks_up else None
+
+    def _sampler_settings(self, options: Mapping[str, Any]) -> _core.SamplerSettings:
+        tokenizer, vocab_size = self._runtime.tokenizer, self._runtime.vocab_size
+        # An embedding table is often padded beyond the vocabulary, with rows that spell nothing.
+        banned = {*tokenizer.suppressed_tokens, *range(len(tokenizer), vocab_size)}
+        if options.get("ignore_eos"):
+            if self.matcher:
+                raise ValueError(
+                    "ignore_eos cannot take effect with a constraint or tools, which end the reply"
+                )
+            banned |= tokenizer.end_tokens
+        sampler = options.get("sampler")
+        if not isinstance(sampler, Sampler | None):
+            raise TypeError(f"sampler must be a Sampler, not {sampler!r}")
+        fields = {name: options[name] for name in FIELDS if name in options}
+        sampler = dataclasses.replace(sampler or Sampler(), **fields)
+        settings = sampler._settings(self._runtime.recommended, tokenizer)
+        token_ids("logit_bias", [token for token, _ in settings.logit_bias], vocab_size)
+        settings.logit_bias += [(token, -math.inf) for token in banned if token < vocab_size]
+        settings.end_tokens = list(self.end_tokens)
+        return settings
 
 
-def _check_draft(model: Model, draft: Any) -> int:
-    """Returns the number of ids that a draft model shares with `model`."""
-    if draft is None or (isinstance(draft, str) and draft == "auto"):
-        return 0
-    if not hasattr(draft, "_engine"):
-        raise (ValueError if isinstance(draft, str) else TypeError)(
-            f"draft must be 'auto', None or a Model, not {draft!r}"
-        )
-    if draft._engine.closed:
-        raise ValueError("the draft model is closed")
-    draft._check_generates()
-    ours, theirs = (each.metadata.get("tokenizer.ggml.tokens", ()) for each in (model, draft))
-    shared = min(len(ours), len(theirs), model.vocab_size, draft.vocab_size)
-    if shared == 0 or ours[:shared] != theirs[:shared]:
-        raise ValueError(
-            f"the draft model {draft.path} has another vocabulary than {model.path}. "
-            "Use a smaller model of the same family"
-        )
-    return int(shared)
+def _overflow(option: Any, context: SequenceState | None) -> str:
+    """What the reply does at the context's end: "stop", "shift" or "error"."""
+    if option is not None:
+        return str(one_of("overflow", option, ("stop", "shift")))
+    return "stop" if context is None else "shift" if context.shifts else "error"
 
 
 def _is_chat(prompt: Any) -> bool:
     return isinstance(prompt, Sequence) and len(prompt) > 0 and isinstance(prompt[0], Mapping)
 
 
-def encode_prompt(
-    model: Model, prompt: Any, parse_special: bool | None, variables: Mapping[str, Any] | None = None
+def _extending(
+    runtime: Runtime, prompt: Prompt, encode: Callable[[int | None], list[int]], context: SequenceState
 ) -> list[int]:
-    if isinstance(prompt, str):
-        tokenizer = model.tokenizer
-        ids = tokenizer.encode(prompt, parse_special=parse_special is None or parse_special)
-        if not ids and tokenizer.bos is not None:
-            ids = [tokenizer.bos]
-    elif parse_special:
-        raise ValueError("parse_special applies only to a text prompt: in messages, control tokens stay text")
-    else:
-        ids = model.tokenizer.encode_chat(prompt, **variables or {}) if _is_chat(prompt) else prompt
+    """A prompt may be longer than a context that shifts, if it starts with all of the context's tokens."""
+    known, size = context.tokens, context.config.size
     try:
-        ids = token_ids("the prompt", ids, model.vocab_size)
+        ids = encode(len(known) + size)
+    except ContextOverflowError:
+        if isinstance(prompt, str):  # a huge text that starts otherwise is refused without being encoded
+            start = runtime.tokenizer.encode(prompt[:4096])
+            if any(ours != theirs for ours, theirs in zip(start[: len(start) // 2], known, strict=False)):
+                return encode(size)
+        ids = encode(None)
+    return ids if len(ids) <= size or ids[: len(known)] == known else encode(size)
+
+
+def encode_prompt(
+    runtime: Runtime, prompt: Any, parse_special: bool | None, variables: Mapping[str, Any], limit: int | None
+) -> list[int]:
+    """A text past `limit` tokens is refused without being encoded whole."""
+    try:
+        if isinstance(prompt, str):
+            tokenizer = runtime.tokenizer
+            ids = tokenizer.encode(prompt, parse_special=parse_special is None or parse_special, limit=limit)
+            if not ids and tokenizer.bos is not None:
+                ids = [tokenizer.bos]
+        elif parse_special:
+            raise ValueError(
+                "parse_special applies only to a text prompt: in messages, control tokens stay text"
+            )
+        else:
+            ids = (
+                runtime.tokenizer.encode_chat(prompt, limit=limit, **variables)
+                if _is_chat(prompt)
+                else prompt
+            )
+    except ContextOverflowError:
+        raise _too_long(f"more than {limit}", limit) from None
+    try:
+        ids = token_ids("the prompt", ids, runtime.vocab_size)
     except TypeError as error:
         raise TypeError(f"a prompt is one str, a list of messages, or token ids; {error}") from None
+    if limit is not None and len(ids) > limit:
+        raise _too_long(len(ids), limit)
     if not ids:
         raise ValueError("the prompt is empty, so there is nothing to continue")
     return ids
 
 
-def _sampler(options: Mapping[str, Any]) -> Sampler:
-    sampler = options.get("sampler")
-    if not isinstance(sampler, Sampler | None):
-        raise TypeError(f"sampler must be a Sampler, not {sampler!r}")
-    return dataclasses.replace(
-        sampler or Sampler(), **{name: options[name] for name in FIELDS if name in options}
+def _too_long(length: object, size: int | None) -> ContextOverflowError:
+    return ContextOverflowError(
+        f"the prompt has {length} tokens, and the context holds {size}. "
+        "Shorten the prompt, or use a larger context"
     )

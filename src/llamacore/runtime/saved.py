@@ -9,7 +9,7 @@ import struct
 from collections.abc import Iterator
 from itertools import chain
 from pathlib import Path
-from typing import IO, TYPE_CHECKING, Any
+from typing import IO, Any
 
 import numpy as np
 
@@ -17,10 +17,8 @@ from llamacore._core import PAGE_TOKENS
 from llamacore.arguments import integer, one_of, token_ids
 from llamacore.errors import ModelFileError, UnsupportedModelError
 from llamacore.formats.atomic import replacing
-from llamacore.runtime.state import Shape, State, cache_types
-
-if TYPE_CHECKING:
-    from llamacore.model import Model
+from llamacore.runtime.loaded import Runtime
+from llamacore.runtime.sequence import CacheConfig, SequenceState, cache_types
 
 _MAGIC = b"llamactx"
 _VERSION = 1
@@ -30,16 +28,16 @@ _LONGEST_HEADER = 1 << 16
 _LONGEST_NAME = 200
 
 
-def save(model: Model, state: State, path: Path) -> None:
+def save(runtime: Runtime, state: SequenceState, path: Path) -> None:
     """`state` is a fork that nothing else uses."""
     state.adapt(None)  # the file could not name an adapter, so only the tokens remain
     sequence = state.sequence
     header = {
-        "model": model._name[:_LONGEST_NAME],
-        "fingerprint": model._fingerprint,
-        "size": state.shape.size,
-        "keep": state.shape.keep,
-        "cache_type": state.shape.types,
+        "model": runtime.name[:_LONGEST_NAME],
+        "fingerprint": runtime.fingerprint,
+        "size": state.config.size,
+        "keep": state.config.keep,
+        "cache_type": state.config.types,
         "overflow": "shift" if state.shifts else "error",
         "tokens": len(state.tokens),
         "cached": len(sequence),
@@ -59,18 +57,18 @@ def save(model: Model, state: State, path: Path) -> None:
         file.write(digest.digest())
 
 
-def load(model: Model, path: Path) -> State:
+def load(runtime: Runtime, path: Path) -> SequenceState:
     with path.open("rb") as file:
         header, left = _read_header(file, path)
         try:
-            if header["fingerprint"] != model._fingerprint:
+            if header["fingerprint"] != runtime.fingerprint:
                 raise ModelFileError(
-                    f"{path} was saved with another model, {header['model']!r}, and this is {model._name!r} "
-                    f"from {model.path}. Open the same weights in the same quantization"
+                    f"{path} was saved with another model, {header['model']!r}, and this is {runtime.name!r} "
+                    f"from {runtime.path}. Open the same weights in the same quantization"
                 )
-            return _read_state(file, model, header, left - _DIGEST_BYTES)
+            return _read_state(file, runtime, header, left - _DIGEST_BYTES)
         except (KeyError, TypeError, ValueError) as error:
-            if model._engine.closed:
+            if runtime.engine.closed:
                 raise
             raise _damaged(path, str(error)) from None
 
@@ -100,20 +98,22 @@ def _read_header(file: IO[bytes], path: Path) -> tuple[Any, int]:
         raise _damaged(path, "its header is not JSON") from None
 
 
-def _read_state(file: IO[bytes], model: Model, header: Any, left: int) -> State:
+def _read_state(file: IO[bytes], runtime: Runtime, header: Any, left: int) -> SequenceState:
     size = integer("size", header["size"], 1)
-    shape = Shape(size, integer("keep", header["keep"], 0, size - 1), cache_types(header["cache_type"]))
+    config = CacheConfig(
+        size, integer("keep", header["keep"], 0, size - 1), cache_types(header["cache_type"])
+    )
     shifts = one_of("overflow", header["overflow"], ("shift", "error")) == "shift"
-    count = integer("tokens", header["tokens"], 0, left // 4 if shifts else min(size, left // 4))
+    count = integer("tokens", header["tokens"], 0, left // 4)
     cached = integer("cached", header["cached"], 0, count)
     gap_ends = integer("gap_end", header["gap_end"], 0), integer("gap", header.get("sliding_gap_end", 0), 0)
 
-    state = State(model._engine, shape, shifts=shifts)
+    state = SequenceState(runtime.engine, config, shifts=shifts)
     state.shares = False  # another processor's keys and values have other bits, which must stay in here
     tokens = file.read(4 * count)
     state.tokens = np.frombuffer(tokens, "<i4").tolist()
-    state.aim(state.tokens, count)
-    model._scheduler.allocate(lambda: state.sequence.restore(cached, gap_ends))
+    state.seek(state.tokens, count)
+    runtime.scheduler.allocate(lambda: state.sequence.restore(cached, gap_ends))
     if 4 * count + _cache_bytes(state) != left or state.position > count:
         raise ValueError("its size does not agree with its header")
     digest = hashlib.sha256(tokens)
@@ -126,11 +126,11 @@ def _read_state(file: IO[bytes], model: Model, header: Any, left: int) -> State:
     digest.update(recurrent.data)
     if file.read() != digest.digest():
         raise ValueError("its content does not match its checksum")
-    token_ids("it", state.tokens, model.vocab_size)
+    token_ids("it", state.tokens, runtime.vocab_size)
     return state
 
 
-def _runs(state: State) -> Iterator[tuple[int, int, int, int]]:
+def _runs(state: SequenceState) -> Iterator[tuple[int, int, int, int]]:
     """The positions that the file holds: each run's track, first, count and bytes."""
     length = len(state.sequence)
     for track, (token_bytes, _, gap_first, gap_end) in enumerate(state.sequence.tracks):
@@ -139,7 +139,7 @@ def _runs(state: State) -> Iterator[tuple[int, int, int, int]]:
             yield track, first, count, count * token_bytes
 
 
-def _cache_bytes(state: State) -> int:
+def _cache_bytes(state: SequenceState) -> int:
     return sum(run[3] for run in _runs(state)) + state.sequence.state.size
 
 

@@ -1,20 +1,24 @@
-"""Continuous batching. There is no loop of its own: a caller that waits runs steps for everyone."""
+"""Continuous batching. There is no background loop: a caller that waits runs steps for everyone."""
 
 import os
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Generator, Iterable
+from contextlib import closing
 from copy import copy
 from functools import partial
+from itertools import islice
+from typing import TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
-from llamacore._core import PAGE_TOKENS, Span
 from llamacore.runtime.engine import Engine
-from llamacore.runtime.jobs import Evaluation, Job
-from llamacore.runtime.planner import Planner, Share
-from llamacore.runtime.prefixes import Prefixes
-from llamacore.runtime.state import State
+from llamacore.runtime.idle import IdlePages
+from llamacore.runtime.jobs import Job, PrefillJob
+from llamacore.runtime.planner import MOST_RUNNING, Chunk, Planner, least_draft_chance
+from llamacore.runtime.sequence import SequenceState
+
+_J = TypeVar("_J", bound=Job)
 
 
 class _Abandoned(Exception):
@@ -26,10 +30,9 @@ def _any_ready(jobs: Collection[Job]) -> bool:
 
 
 class Scheduler:
-    def __init__(self, engine: Engine, prefixes: Prefixes) -> None:
-        self.engine = engine
-        self._planner = Planner(engine, prefixes)
-        self._prefixes = prefixes
+    def __init__(self, engine: Engine, idle: IdlePages) -> None:
+        self.engine, self.idle = engine, idle
+        self._planner = Planner(engine, idle)
         self._jobs: dict[Job, None] = {}  # in order of arrival
         self._process = os.getpid()
 
@@ -43,68 +46,90 @@ class Scheduler:
 
     def wait(self, jobs: Collection[Job]) -> None:
         """Run steps, or sleep through those of other threads, until one of the jobs is ready."""
-        self.engine.turns.refuse_reentry()
+        self.engine.lock.refuse_reentry()
         while not _any_ready(jobs):
             self.advance(jobs)
 
     def advance(self, jobs: Collection[Job]) -> None:
         """Run one step or sleep through one, unless one of the jobs is ready."""
         self.submit(jobs)
-        if not self.engine.turns.attempt(partial(self._step, jobs)):
-            self.engine.turns.sleep(unless=partial(_any_ready, jobs))
+        if (least_chance := least_draft_chance(len(jobs))) < 1:
+            for job in jobs:
+                job.prepare_draft(least_chance)
+        if not self.engine.lock.attempt(partial(self._step, jobs)):
+            self.engine.lock.sleep(unless=partial(_any_ready, jobs))
 
-    def withdraw(self, job: Job) -> None:
+    def cancel(self, job: Job) -> None:
         """Stop a job. This never waits: if a step is running, that gives back the job's pages."""
-        job.closed = True
-        turns = self.engine.turns
-        if job in self._jobs and (turns.reentered or not turns.attempt(self._sweep)):
-            turns.wake()
+        job.cancel()
+        lock = self.engine.lock
+        if job in self._jobs and (lock.reentered or not lock.attempt(self._retire)):
+            lock.wake()
 
-    def complete(self, jobs: Collection[Job]) -> None:
-        """Run the jobs to their ends."""
+    def run(self, jobs: Iterable[_J]) -> Generator[_J, None, None]:
+        """Run jobs side by side, taking more as there is room, and yield each when it has finished."""
+        waiting, running = iter(jobs), list[_J]()
         try:
-            while left := [job for job in jobs if not job.finished]:
-                for job in left:
+            while running := running + list(islice(waiting, MOST_RUNNING - len(running))):
+                self.wait(running)
+                for job in [job for job in running if job.over]:
                     if job.error:
                         raise copy(job.error)  # or its traceback would keep the job, and its pages, alive
-                self.wait(left)
+                    running.remove(job)
+                    yield job
         finally:
-            for job in jobs:
-                self.withdraw(job)
+            for job in running:
+                self.cancel(job)
 
-    def evaluate(self, state: State, tokens: list[int], outputs: int) -> NDArray[np.float32]:
+    def complete(self, jobs: Iterable[Job]) -> None:
+        with closing(self.run(jobs)) as finished:
+            for _ in finished:
+                pass
+
+    def evaluate(self, state: SequenceState, tokens: list[int], outputs: int) -> NDArray[np.float32]:
         """Bring the state's cache up to `tokens`, and return the logits of the last `outputs`."""
-        logits = np.empty((0, self.engine.core.vocab_size), np.float32)
-
-        def take(first: int, rows: NDArray[np.float32]) -> None:
-            nonlocal logits
-            if len(rows) == outputs and rows.base is not None and rows.base.size == rows.size:
-                logits = rows
-                return
-            if first == 0:
-                logits = np.empty((outputs, rows.shape[1]), np.float32)
-            logits[first : first + len(rows)] = rows
-
-        self.complete([Evaluation(state, tokens, outputs, take)])
-        return logits
+        job = PrefillJob(state, tokens, outputs)
+        self.complete([job])
+        return job.rows
 
     def allocate(self, take_pages: Callable[[], object]) -> None:
-        """Take pages outside any job, at the cost of idle prefixes."""
-        if error := self.engine.turns.take(lambda: self._planner.with_room(take_pages)):
+        """Take pages outside any job, at the cost of idle ones."""
+        if error := self.engine.lock.hold(lambda: self.idle.make_room(take_pages, self._jobs.copy())):
             raise copy(error)
-
-    def step_apart(self, spans: list[Span], output: str) -> NDArray[np.float32]:
-        """Run a step of sequences that no job holds, at the cost of idle prefixes."""
-        results = []
-        self.allocate(lambda: results.append(self.engine.step(spans, output=output)))
-        return results[0]
 
     def close(self) -> None:
         self.engine.close()
-        if not self.engine.turns.reentered:
-            self.engine.turns.attempt(self._sweep)
+        if not self.engine.lock.reentered:
+            self.engine.lock.attempt(self._retire)
 
-    def _sweep(self) -> list[Job]:
+    def _step(self, own: Collection[Job]) -> None:
+        try:
+            if not _any_ready(own) and (chunks := self._planner.plan(self._retire())):
+                self._run(chunks, own)
+        except _Abandoned:
+            pass
+        finally:
+            self._retire()
+
+    def _run(self, chunks: list[Chunk], own: Collection[Job]) -> None:
+        def check() -> None:
+            unwanted = sum(chunk.count if chunk.job.cancelled else -chunk.count for chunk in chunks)
+            if unwanted >= 0 or all(job.cancelled for job in own):
+                raise _Abandoned
+
+        # What an observer sees must be of its own job alone.
+        chunks = [chunk for chunk in chunks if chunk.job.state.observer][:1] or chunks
+        chunks = [chunk for chunk in chunks if chunk.job.output == chunks[0].job.output]
+        spans, outputs = zip(*(chunk.job.span(chunk.count, chunk.draft) for chunk in chunks), strict=True)
+        start = time.perf_counter()
+        results = self.engine.step(spans, check, chunks[0].job.state.observer, chunks[0].job.output)
+        seconds = time.perf_counter() - start
+        for chunk, rows in zip(chunks, outputs, strict=True):
+            chunk.job.deliver(results[:rows], seconds)
+            results = results[rows:]
+            chunk.job.share(self.idle.prefixes, chunk.count)
+
+    def _retire(self) -> list[Job]:
         """End the jobs that are over, and return the others."""
         jobs = []
         for job in self._jobs.copy():
@@ -112,42 +137,10 @@ class Scheduler:
             if not job.over:
                 jobs.append(job)
                 continue
-            self._share(job, len(job.state.sequence))
-            job.end()
+            job.end(self.idle.prefixes)
+            if not job.state.disposable:
+                self.idle.add_context(job.state)
             self._jobs.pop(job, None)
-        while self.engine.closed and self._prefixes.evict():
+        while self.engine.closed and self.idle.prefixes.evict():
             pass
         return jobs
-
-    def _share(self, job: Job, length: int) -> None:
-        if job.reuses and job.state.shares and not self.engine.closed:
-            self._prefixes.add(job.state, length)
-
-    def _step(self, own: Collection[Job]) -> None:
-        try:
-            if not _any_ready(own) and (shares := self._planner.plan(self._sweep())):
-                self._run(shares, own)
-        except _Abandoned:
-            pass
-        finally:
-            self._sweep()
-
-    def _run(self, shares: list[Share], own: Collection[Job]) -> None:
-        def check() -> None:
-            balance = sum(share.count if share.job.closed else -share.count for share in shares)
-            if balance >= 0 or all(job.closed for job in own):
-                raise _Abandoned
-
-        # What an observer sees must be of its own job alone.
-        shares = [share for share in shares if share.job.state.observer][:1] or shares
-        spans, outputs = zip(*(share.job.span(share.count, share.guesses) for share in shares), strict=True)
-        start = time.perf_counter()
-        logits = self.engine.step(spans, check, shares[0].job.state.observer)
-        seconds = time.perf_counter() - start
-        for share, rows in zip(shares, outputs, strict=True):
-            share.job.deliver(logits[:rows], seconds)
-            logits = logits[rows:]
-            length = len(share.job.state.sequence)
-            if length in share.job.stops if self.engine.traits.forgets else share.count > 1:
-                # Whole pages, or the job would have to copy the one that it goes on in.
-                self._share(share.job, length // PAGE_TOKENS * PAGE_TOKENS)

@@ -1,4 +1,4 @@
-"""One thread at a time works on an engine, and a fork waits for it."""
+"""The engine lock: one thread at a time works on an engine, and a fork waits for it."""
 
 from __future__ import annotations
 
@@ -16,10 +16,11 @@ _T = TypeVar("_T")
 _SLEEP_SECONDS = 0.25
 
 
-class Turns:
-    """A line of threads, in which a place is a lock that its thread holds.
+class EngineLock:
+    """A fair lock that a KeyboardInterrupt cannot leave locked.
 
-    `with` releases a lock whenever a KeyboardInterrupt comes, so the line cannot get stuck.
+    Threads wait in a line, in which a place is a plain lock that its thread holds in a `with` block. Python
+    releases that on any exception, and a place that is no longer locked does not count.
     """
 
     def __init__(self) -> None:
@@ -28,8 +29,8 @@ class Turns:
         with _forking:
             _all.add(self)
 
-    def take(self, work: Callable[[], _T]) -> _T:
-        """Wait for the turn, and do `work`."""
+    def hold(self, work: Callable[[], _T]) -> _T:
+        """Wait for the lock, and do `work` with it."""
         self.refuse_reentry()
         place = threading.Lock()
         try:
@@ -40,7 +41,7 @@ class Turns:
             self.wake()
 
     def attempt(self, work: Callable[[], object]) -> bool:
-        """Do `work` if the turn is free, or is this thread's already."""
+        """Do `work` if the lock is free, or is this thread's already."""
         if self._line and self._others_lead():
             return False
         place = threading.Lock()
@@ -57,7 +58,7 @@ class Turns:
                 self.wake()
 
     def sleep(self, unless: Callable[[], object] = lambda: False) -> None:
-        """Wait for another thread's turn to end, or for `wake`."""
+        """Wait for another thread to release the lock, or for `wake`."""
         bell: SimpleQueue[None] = SimpleQueue()
         self._sleepers.append(bell)
         if self._others_lead() and not unless():
@@ -94,34 +95,34 @@ class Turns:
         return list(line.values())
 
 
-# A fork takes every turn, so that the child inherits no half-done work.
-_all: weakref.WeakSet[Turns] = weakref.WeakSet()
+# A fork takes every lock, so that the child inherits no half-done work.
+_all: weakref.WeakSet[EngineLock] = weakref.WeakSet()
 _forking = threading.RLock()
-_held: list[tuple[Turns, threading.Lock]] = []
+_held: list[tuple[EngineLock, threading.Lock]] = []
 
 
 def _pause() -> None:
     _forking.acquire()
-    for turns in list(_all):
+    for lock in list(_all):
         place = threading.Lock()
-        _held.append((turns, place))
+        _held.append((lock, place))
         place.acquire()
-        turns._queue(place)
+        lock._queue(place)
 
 
 def _resume() -> None:
     while _held:
-        turns, place = _held.pop()
+        lock, place = _held.pop()
         if place.locked():
             place.release()
-        turns.wake()
+        lock.wake()
     _forking.release()
 
 
 def _resume_in_child() -> None:
-    for turns in _all:
-        turns._line = {place: id for place, id in turns._line.items() if id == threading.get_ident()}
-        turns._sleepers = []
+    for lock in _all:
+        lock._line = {place: id for place, id in lock._line.items() if id == threading.get_ident()}
+        lock._sleepers = []
     _resume()
 
 

@@ -1,4 +1,4 @@
-"""A thread that does the waiting, and so the stepping, for asyncio tasks. It lives only while some wait."""
+"""A thread that runs the scheduler for asyncio tasks. It lives only while some task waits."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from concurrent.futures import Future
 
 
-class Proxy:
+class AsyncDriver:
     def __init__(self, scheduler: Scheduler) -> None:
         self._scheduler = scheduler
         self._reset()
@@ -29,7 +29,7 @@ class Proxy:
         self._scheduler.submit([job])
         self._waiting[job] = future
         if self._serving.locked():
-            self._scheduler.engine.turns.wake()
+            self._scheduler.engine.lock.wake()
         else:
             threading.Thread(target=self._serve, name="llamacore steps", daemon=True).start()
         await asyncio.wrap_future(future)
