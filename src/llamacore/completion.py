@@ -2,7 +2,6 @@
 
 import json
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Any, Literal, TypeAlias
 
 from llamacore.card import card
@@ -62,7 +61,7 @@ class Completion:
     reasoning: str | None = field(default=None, repr=False)
     _schema: Any = field(default=None, repr=False, compare=False)
 
-    @cached_property
+    @property
     def parsed(self) -> Any:
         """With the option `schema`, the text as JSON or as an instance of the class. None if cut short.
 
@@ -70,7 +69,9 @@ class Completion:
         """
         if self._schema is None:
             return None
-        return getattr(self._schema, "model_validate_json", json.loads)(self.text)
+        if "_parsed" not in vars(self):  # cached_property has a lock, which a fork may inherit locked
+            vars(self)["_parsed"] = getattr(self._schema, "model_validate_json", json.loads)(self.text)
+        return vars(self)["_parsed"]
 
     @property
     def message(self) -> dict[str, Any]:

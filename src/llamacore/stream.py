@@ -23,8 +23,12 @@ class Stream:
         return self._reading.looped_by(self._pieces())
 
     def __next__(self) -> str:
-        self._reading.held()
-        return next(self._pieces())
+        try:
+            self._reading.held()
+            return next(self._pieces())
+        except KeyboardInterrupt:
+            self.close()
+            raise
 
     def events(self) -> Iterator[Event]:
         """Iterate each `Token` as sampled, and each `Text`, `Reasoning` or `ToolCallDelta` once certain."""

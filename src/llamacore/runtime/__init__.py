@@ -1,1 +1,1 @@
-"""A loaded model at work: requests become jobs, and one scheduler batches the jobs into the engine's steps."""
+"""A loaded model at work: requests become jobs, which one scheduler batches into the engine's steps."""

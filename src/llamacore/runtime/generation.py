@@ -94,7 +94,7 @@ class Generation:
         )
 
     def _overflow(self) -> bool:
-        """The context is full. Returns whether the reply goes on, by a shift or without a chat's old turns."""
+        """Whether the reply goes on in a full context: by a shift, or without a chat's oldest turns."""
         state, request, job = self._state, self._request, self.job
         if request.overflow == "error":
             raise state.overflow_error(len(state.tokens) + 1)

@@ -33,7 +33,7 @@ class Chunk:
 
 
 class Planner:
-    """Works under the engine lock. Jobs come oldest first, and an older one has the better claim to memory."""
+    """Needs the engine lock. Jobs come oldest first, and an older one has the better claim to memory."""
 
     def __init__(self, engine: Engine, idle: IdlePages) -> None:
         self._engine, self._idle = engine, idle
@@ -88,13 +88,14 @@ class Planner:
             if not self._idle.evict_elsewhere():
                 return OutOfMemoryError(
                     f"the KV cache of {tokens} tokens needs {needed} bytes, and its budget is "
-                    f"{core.cache_bytes}. Raise cache_bytes, or use a shorter prompt or a quantized cache_type"
+                    f"{core.cache_bytes}. Raise cache_bytes, or use a shorter text or a quantized cache_type"
                 )
         return None
 
     def _whole_texts(self, running: list[Job]) -> dict[Job, int]:
-        """An encoder attends in both directions, so it cannot take a text in chunks. A large one goes alone."""
-        counts, room = {}, self._engine.batch_size
+        """An encoder attends in both directions, so it takes each text whole. A long one goes alone."""
+        counts: dict[Job, int] = {}
+        room = self._engine.batch_size
         for job in running:
             if counts and job.pending > room:
                 break

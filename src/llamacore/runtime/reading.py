@@ -29,8 +29,8 @@ class Reading(Owner):
         self.result: Completion | None = None
         self._runtime, self._state, self._on_end = runtime, state or runtime.disposable_state(), on_end
         self._lock = threading.RLock()
-        self._reading_in: int | None = None  # the process in which a call is advancing it
-        self._cancelled = self._awaited = False
+        self._process = os.getpid()
+        self._busy = self._awaited = self._cancelled = False
         self._loop: tuple[int, weakref.ref[object]] | None = None  # the thread and iterator of a `for` loop
         self._on_drop: weakref.finalize[[], object] | None = None
         self._generation = Generation(runtime.scheduler, self._state, request)
@@ -61,14 +61,15 @@ class Reading(Owner):
         """It is being read without a loop."""
         self._loop = None
 
-    def give_way(self) -> None:
+    def give_way(self) -> bool:
         """Ctrl-C in a loop's body never reaches the stream, but the loop drops its iterator.
 
         So when the same thread then starts another call, it has left this one behind.
         """
-        if self._loop and self._loop[0] == threading.get_ident() and self._loop[1]() is None:
-            if self._reading_in is None and not self._awaited:
-                self.close()
+        left = self._loop is not None and self._loop[0] == threading.get_ident() and self._loop[1]() is None
+        if left and not (self._busy or self._awaited):
+            self.close()
+        return self.result is not None
 
     def pop(self) -> Event | None:
         try:
@@ -78,14 +79,17 @@ class Reading(Owner):
 
     def advance(self, *, to_end: bool, waits: bool = True) -> bool:
         """Go on to the next event, or to the end. Returns False if that would need a wait."""
-        process, generation = os.getpid(), self._generation
-        if self._reading_in not in (None, process):
-            raise RuntimeError("another thread was reading this stream when the process forked")
+        generation = self._generation
+        if self._process != os.getpid():
+            if not self._lock.acquire(blocking=False):
+                raise RuntimeError("another thread was reading this stream when the process forked")
+            self._process = os.getpid()
+            self._lock.release()
         with self._lock:
-            if self._reading_in is not None:
+            if self._busy:
                 raise RuntimeError("a stream cannot be read by a signal handler that interrupted it")
             try:
-                self._reading_in = process
+                self._busy = True
                 while not (self._cancelled or generation.finish_reason) and (to_end or not generation.events):
                     if generation.advance():
                         continue
@@ -96,7 +100,7 @@ class Reading(Owner):
                 self._cancelled = True
                 raise
             finally:
-                self._reading_in = None
+                self._busy = False
                 if self._cancelled or generation.finish_reason:
                     self._end()
         if self._cancelled:  # perhaps while this call still held the lock
@@ -123,7 +127,7 @@ class Reading(Owner):
         self._runtime.scheduler.cancel(self.job)
         if self._lock.acquire(blocking=False):
             try:
-                if self._reading_in is None:
+                if not self._busy:
                     self._end()
             finally:
                 self._lock.release()

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import sys
-import threading
 import weakref
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
+from contextlib import suppress
+from itertools import takewhile
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from llamacore import _core
@@ -39,7 +40,7 @@ def common_prefix(a: Sequence[object], b: Sequence[object]) -> int:
 
 
 class CacheConfig(NamedTuple):
-    """A sequence's attention window, which after a context shift has the first `keep` tokens and the latest."""
+    """After a context shift, the `size` tokens in view are the first `keep` and the latest."""
 
     size: int
     keep: int
@@ -49,8 +50,9 @@ class CacheConfig(NamedTuple):
 class Owner:
     """The call or stream that has claimed a sequence."""
 
-    def give_way(self) -> None:
-        """Another call wants the sequence. An owner that nobody waits for any more may release it."""
+    def give_way(self) -> bool:
+        """Another call wants the sequence. Returns whether this owner has released it."""
+        return False
 
 
 class SequenceState:
@@ -87,8 +89,7 @@ class SequenceState:
         self.sequence = self.new_sequence(None, False)
         self.observer: _core.Observations | None = None
         self.checkpoints: list[tuple[_core.Sequence, list[int]]] = []
-        self._claiming = threading.RLock()
-        self._owner: Callable[[], Owner | None] = lambda: None
+        self._claims: list[weakref.ref[Owner]] = []  # the first that is alive holds
 
     @property
     def cache_key(self) -> CacheKey:
@@ -129,19 +130,21 @@ class SequenceState:
 
         The claim also ends when the owner is gone, since a KeyboardInterrupt can cut any release short.
         """
-        if (earlier := self._owner()) is not None:
-            earlier.give_way()
-        with self._claiming:
-            if self._owner() is not None:
+        claim = weakref.ref(owner)
+        self._claims.append(claim)
+        for other in takewhile(lambda each: each is not claim, self._claims.copy()):
+            if (earlier := other()) is not None and not earlier.give_way():
+                self.release(owner)
                 raise RuntimeError(
                     "the context is in use by another call or an open stream. "
                     "Close the stream, or give each thread a context of its own"
                 )
-            self._owner = weakref.ref(owner)
 
     def release(self, owner: Owner) -> None:
-        if self._owner() is owner:
-            self._owner = lambda: None
+        for claim in self._claims.copy():
+            if claim() in (owner, None):
+                with suppress(ValueError):
+                    self._claims.remove(claim)
 
     def alone(self, work: Callable[[], _T]) -> _T:
         """Do `work` with the state claimed."""
