@@ -3,6 +3,7 @@ import json
 
 import pytest
 import sentencepiece
+import tokenizers
 from gguf import TokenType
 from tiny_checkpoint import (
     BOS,
@@ -18,6 +19,7 @@ from tiny_checkpoint import (
     read_keys,
 )
 
+from llamacore import Tokenizer
 from llamacore.errors import ModelFileError, UnsupportedModelError
 
 TEXT = "the other theory is that there are 12 rather thin threads in the weather, é and 🦙"
@@ -242,6 +244,20 @@ def test_sentencepiece_as_json_keeps_the_order_of_merges(folder):
     edit(folder / "tokenizer.json", model=model | {"merges": model["merges"][1:]})
     with pytest.raises(UnsupportedModelError, match="never merges"):
         converted(folder)
+
+
+@pytest.mark.parametrize("scheme", ["first", "always"])
+def test_the_space_after_a_special_token_is_the_original_s(folder, scheme):
+    use_sentencepiece(folder)
+    replace_model_by_json(folder)
+    metaspace = {"type": "Metaspace", "replacement": "▁", "prepend_scheme": scheme, "split": False}
+    edit(folder / "tokenizer.json", pre_tokenizer=metaspace, normalizer=None)
+    original, ours = (
+        tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json")),
+        Tokenizer.load(converted(folder)),
+    )
+    for text in ("the", " the", "the</s>the", "the</s> the", "</s>the</s>"):
+        assert ours.encode(text) == original.encode(text).ids
 
 
 @pytest.mark.parametrize("kind", ["byte-level", "model", "json"])

@@ -168,7 +168,7 @@ def _add_tokens(
         if settings.get("add_prefix_space") is not None:
             flags["add_space_prefix"] = bool(settings["add_prefix_space"])
     for key, value in flags.items():
-        header.add_bool(f"tokenizer.ggml.{key}", value)
+        header.add_key_value(f"tokenizer.ggml.{key}", value, GGUFValueType.get_type(value))
 
 
 def _special_ids(tokens: list[Token], roles: dict[str, str], config: Json) -> dict[str, int]:

@@ -2,11 +2,17 @@
 
 import base64
 import json
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from llamacore.conversion.folder import Json
 from llamacore.errors import UnsupportedModelError
+from llamacore.text.tokenizers.pretokenizers import PRE_TOKENIZERS
 from llamacore.text.tokenizers.scheme import SPACE
+
+Flags: TypeAlias = dict[str, bool | str]  # keys under "tokenizer.ggml."
+
+_CONVERTIBLE = "gpt-2 smollm falcon bloom llama-bpe qwen2 qwen35 tekken gpt-4o deepseek-coder"
+_NAMES = {PRE_TOKENIZERS[name].patterns: name for name in _CONVERTIBLE.split()}
 
 
 class Frame(NamedTuple):
@@ -54,28 +60,66 @@ def _around_texts(template: list[Json]) -> list[list[str]]:
     return runs
 
 
-def has_space_prefix(steps: list[Json]) -> bool:
-    """For BPE on characters, whose steps may do nothing but mark spaces."""
-    prefix = marks_spaces = False
+def pretokenizer_name(steps: list[Json], ignore_merges: bool) -> str:
+    """The name under which GGUF knows a byte-level tokenizer's way of splitting text."""
+    name = _NAMES.get(tuple(pattern for step in steps for pattern in _patterns(step)))
+    if name is None:
+        raise UnsupportedModelError(
+            f"tokenizer.json has a pre-tokenizer that is none of {', '.join(_NAMES.values())}, "
+            f"so a GGUF file would split text wrongly: {json.dumps(steps)}"
+        )
+    if name == "llama-bpe" and not ignore_merges:
+        return "dbrx"
+    # GPT-4o's vocabulary is published with either setting, under the one name.
+    if ignore_merges != PRE_TOKENIZERS[name].whole_words and name != "gpt-4o":
+        raise UnsupportedModelError(
+            f"tokenizer.json sets ignore_merges to {ignore_merges}, "
+            f"and GGUF implies the opposite for the {name} pre-tokenizer"
+        )
+    return name
+
+
+def _patterns(step: Json) -> list[str]:
+    match step:
+        case {"type": "ByteLevel", "add_prefix_space": False}:
+            return list(PRE_TOKENIZERS["gpt-2"].patterns) if step.get("use_regex", True) else []
+        case {"type": "Digits"}:
+            return [r"\p{N}" if step.get("individual_digits") else r"\p{N}+"]
+        case {"type": "Punctuation", "behavior": "Contiguous"}:
+            return [PRE_TOKENIZERS["falcon"].patterns[0]]
+        case {"type": "Split", "pattern": {"Regex": str(pattern)}} if (
+            # Keeping only the matches is the same as isolating them, for patterns that match all text.
+            step["behavior"] == "Isolated" or (step["behavior"] == "Removed" and step["invert"])
+        ):
+            return [pattern.replace("\r", r"\r").replace("\n", r"\n")]
+    return ["unknown"]
+
+
+def read_bpe_steps(steps: list[Json]) -> Flags:
+    """The flags of a BPE on characters, whose steps may do nothing but mark spaces."""
+    flags: Flags = {"add_space_prefix": False}
+    marks_spaces = False
     for step in steps:
         if step == {"type": "Prepend", "prepend": SPACE}:
-            prefix = True
+            flags["add_space_prefix"] = True
         elif step == {"type": "Replace", "pattern": {"String": " "}, "content": SPACE}:
             marks_spaces = True
         elif step["type"] == "Metaspace" and step["replacement"] == SPACE and not step.get("split"):
             marks_spaces = True
-            prefix |= _prepends(step)
+            if _prepends(step) and not flags["add_space_prefix"]:
+                flags = {"add_space_prefix": True, "prepend_scheme": step.get("prepend_scheme") or "always"}
         # Gemma cuts at spaces when none is left.
         elif not (marks_spaces and step["type"] == "Split" and step["pattern"] == {"String": " "}):
             raise unsupported_step(step)
     if not marks_spaces:
         raise _unmarked_spaces()
-    return prefix
+    return flags
 
 
-def read_unigram_steps(steps: list[Json]) -> tuple[dict[str, bool], bytes]:
+def read_unigram_steps(steps: list[Json]) -> tuple[Flags, bytes]:
     """The flags and the character map, from the steps that transformers makes of a SentencePiece model."""
-    flags, charsmap = {"remove_extra_whitespaces": False}, b""
+    flags: Flags = {"remove_extra_whitespaces": False}
+    charsmap = b""
     for step in steps:
         match step:
             case {"type": "Precompiled"} if not charsmap:

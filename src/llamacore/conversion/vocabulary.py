@@ -8,11 +8,12 @@ from typing import Any
 from gguf import TokenType
 
 from llamacore.conversion.folder import CONFIG, TOKENIZER_CONFIG, Json, parsing, read_json
-from llamacore.conversion.pretokenizers import pretokenizer_name
 from llamacore.conversion.tokenizer_steps import (
+    Flags,
     Frame,
     flatten,
-    has_space_prefix,
+    pretokenizer_name,
+    read_bpe_steps,
     read_frame,
     read_unigram_steps,
     unsupported_step,
@@ -44,7 +45,7 @@ class CheckpointVocabulary:
     tokens: dict[int, Token]
     pre: str | None = None  # the pre-tokenizer of byte-level BPE
     merges: list[str] = field(default_factory=list)
-    flags: dict[str, bool] = field(default_factory=dict)  # further keys, after "tokenizer.ggml."
+    flags: Flags = field(default_factory=dict)
     charsmap: bytes = b""  # how Unigram normalizes text
     added: list[Json] = field(default_factory=list)  # as in tokenizer.json
     frame: Frame | None = None  # if stated
@@ -125,7 +126,7 @@ def _bpe(model: Json, steps: list[Json], folder: Path) -> CheckpointVocabulary:
     if any(step["type"] == "ByteLevel" for step in steps):
         composes, whole_words = steps[0]["type"] == "NFC", bool(model.get("ignore_merges"))
         pre = pretokenizer_name(steps[composes:], whole_words)
-        flags = {"normalizer.nfc": True} if composes else {}
+        flags: Flags = {"normalizer.nfc": True} if composes else {}
         if whole_words != PRE_TOKENIZERS[pre].whole_words:
             flags["ignore_merges"] = whole_words
         return CheckpointVocabulary(
@@ -141,7 +142,7 @@ def _bpe(model: Json, steps: list[Json], folder: Path) -> CheckpointVocabulary:
             token.kind = TokenType.BYTE
         elif token.text == (model.get("unk_token") or "<unk>"):
             token.kind = TokenType.UNKNOWN
-    flags = {"add_space_prefix": has_space_prefix(steps)}
+    flags = read_bpe_steps(steps)
     if not _model_type(folder).startswith("gemma4") or flags["add_space_prefix"]:
         return CheckpointVocabulary("llama", tokens, merges=merges, flags=flags)
     if mixed := [token.text for token in tokens.values() if "\n" in token.text and token.text.strip("\n")]:
@@ -221,7 +222,7 @@ def _wordpiece(model: Json, steps: list[Json], folder: Path) -> CheckpointVocabu
         for text, index in model["vocab"].items()
     }
     tokens[model["vocab"][model["unk_token"]]] = Token(model["unk_token"], TokenType.UNKNOWN)
-    flags = {
+    flags: Flags = {
         "normalizer.lowercase": lowercase,
         "normalizer.strip_accents": lowercase if strip_accents is None else bool(strip_accents),
     }
@@ -287,6 +288,8 @@ def _from_sentencepiece(path: Path) -> CheckpointVocabulary:
     tokens = dict(enumerate(Token(piece.piece, TokenType(piece.type), piece.score) for piece in proto.pieces))
     flags = {"add_space_prefix": normalizer.add_dummy_prefix}
     if merges:
+        if normalizer.add_dummy_prefix and read_settings(path.parent).get("legacy") is False:
+            flags["prepend_scheme"] = "first"
         return CheckpointVocabulary("llama", tokens, flags=flags)
     flags["remove_extra_whitespaces"] = normalizer.remove_extra_whitespaces
     return CheckpointVocabulary("t5", tokens, flags=flags, charsmap=normalizer.precompiled_charsmap)

@@ -45,7 +45,7 @@ _FAMILIES = {
     ("default",): PreTokenizer((r"[\p{P}$+<=>^~|]+", _GPT2, r"\p{N}+", "[0-9]{3}")),
     ("gpt-2", "mpt", "phi-2", "olmo", "roberta-bpe"): PreTokenizer((_GPT2,)),
     ("starcoder", "smollm", "refact", "command-r"): PreTokenizer((r"\p{N}", _GPT2)),
-    ("falcon",): PreTokenizer((r"[\p{P}$+<=>^~|`]+", _GPT2, "[0-9]{3}")),
+    ("falcon",): PreTokenizer((r"[\p{P}$+<=>^~|`]+", _GPT2, r"\p{N}+", "[0-9][0-9][0-9]")),
     ("llama-bpe", "llama3", "llama-v3", "falcon3"): PreTokenizer(_GPT4, whole_words=True, add_bos=True),
     ("dbrx", "smaug-bpe"): PreTokenizer(_GPT4),
     ("qwen2", "deepseek-r1-qwen"): PreTokenizer(
@@ -78,7 +78,7 @@ _FAMILIES = {
     ("deepseek-llm",): PreTokenizer(
         (r"[\r\n]", rf"\s?{_DEEPSEEK_LETTERS}+", rf"\s?{_DEEPSEEK_SYMBOLS}+", _LAST_SPACES, _CJK, r"\p{N}+")
     ),
-    ("bloom",): PreTokenizer((r" ?[^(\s|.,!?…。，、।۔،)]+",)),
+    ("bloom",): PreTokenizer((r" ?[^(\s|[.,!?…。，、।۔،])]+",)),
 }
 PRE_TOKENIZERS = {name: entry for names, entry in _FAMILIES.items() for name in names}
 
