@@ -11,8 +11,11 @@ from llamacore.text.tokenizers.scheme import SPACE
 
 Flags: TypeAlias = dict[str, bool | str]  # keys under "tokenizer.ggml."
 
-_CONVERTIBLE = "gpt-2 smollm falcon bloom llama-bpe qwen2 qwen35 tekken gpt-4o deepseek-coder"
+_CONVERTIBLE = "gpt-2 smollm bloom llama-bpe qwen2 qwen35 tekken gpt-4o deepseek-coder"
 _NAMES = {PRE_TOKENIZERS[name].patterns: name for name in _CONVERTIBLE.split()}
+# Falcon's tokenizer.json also splits off digits. No token joins a digit to anything else, so GGUF omits that.
+_FALCON = PRE_TOKENIZERS["falcon"].patterns
+_NAMES[(*_FALCON[:2], r"\p{N}+", "[0-9]" * 3)] = "falcon"
 
 
 class Frame(NamedTuple):
@@ -86,7 +89,7 @@ def _patterns(step: Json) -> list[str]:
         case {"type": "Digits"}:
             return [r"\p{N}" if step.get("individual_digits") else r"\p{N}+"]
         case {"type": "Punctuation", "behavior": "Contiguous"}:
-            return [PRE_TOKENIZERS["falcon"].patterns[0]]
+            return [_FALCON[0]]
         case {"type": "Split", "pattern": {"Regex": str(pattern)}} if (
             # Keeping only the matches is the same as isolating them, for patterns that match all text.
             step["behavior"] == "Isolated" or (step["behavior"] == "Removed" and step["invert"])

@@ -45,7 +45,7 @@ _FAMILIES = {
     ("default",): PreTokenizer((r"[\p{P}$+<=>^~|]+", _GPT2, r"\p{N}+", "[0-9]{3}")),
     ("gpt-2", "mpt", "phi-2", "olmo", "roberta-bpe"): PreTokenizer((_GPT2,)),
     ("starcoder", "smollm", "refact", "command-r"): PreTokenizer((r"\p{N}", _GPT2)),
-    ("falcon",): PreTokenizer((r"[\p{P}$+<=>^~|`]+", _GPT2, r"\p{N}+", "[0-9][0-9][0-9]")),
+    ("falcon",): PreTokenizer((r"[\p{P}$+<=>^~|`]+", _GPT2, "[0-9]{3}")),
     ("llama-bpe", "llama3", "llama-v3", "falcon3"): PreTokenizer(_GPT4, whole_words=True, add_bos=True),
     ("dbrx", "smaug-bpe"): PreTokenizer(_GPT4),
     ("qwen2", "deepseek-r1-qwen"): PreTokenizer(
