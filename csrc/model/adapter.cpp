@@ -31,8 +31,9 @@ bool adaptable(const Matrix& matrix, const Spec& model) {
 
 Adapter::Adapter(const Gguf& file, const Spec& model) : spec(&model) {
   check_kind(file, model);
-  Loader loader(file, "adapter", matrices);
-  const double alpha = loader.number("lora.alpha", 0);
+  Loader loader(file, "adapter.lora", matrices);
+  const double alpha = loader.number("alpha", 0);
+  loader.skip_keys({"task_name", "prompt_prefix"});
   const auto scale = [&](int rank) { return static_cast<float>(alpha == 0 ? 1 : alpha / rank); };
   std::unordered_map<std::string_view, int> all_rows;
   for (const Matrix& matrix : model.matrices) all_rows[matrix.name] += matrix.rows;

@@ -26,6 +26,24 @@ void check_is_model(const Gguf& file) {
   if (what != nullptr) fail<ModelFileError>(file.path(), " ", what);
 }
 
+// Ollama converts some models itself, to a layout that lacks keys and has other tensors.
+void check_not_ollama(const Gguf& file, std::string_view architecture) {
+  const auto refuse = [&](const std::string& sign) {
+    fail<UnsupportedModelError>(file.path(), " has Ollama's own layout (", sign,
+                                "), which llamacore does not run. ",
+                                "Get this model's GGUF file or its checkpoint from the Hugging Face Hub");
+  };
+  if (architecture == "gptoss") refuse("the architecture 'gptoss'");
+  if (std::ranges::find(families(), architecture, &Family::name) == families().end()) return;
+  for (const Tensor& tensor : file.tensors()) {
+    if (tensor.name.starts_with("v.") || tensor.name.starts_with("mm.") || tensor.name.ends_with(".ssm_dt"))
+      refuse(text("the tensor '", tensor.name, "'"));
+  }
+  const std::string norm = text(architecture, ".attention.layer_norm_");
+  if (file.entry(norm + "rms_epsilon") == nullptr && file.entry(norm + "epsilon") == nullptr)
+    refuse(text("no key '", norm, "rms_epsilon'"));
+}
+
 void check_direction(const Gguf& file, const Spec& spec) {
   const auto both_ways = [](const Layer& l) { return !l.attention.causal; };
   const auto one_way = [](const Layer& l) {
@@ -50,6 +68,7 @@ std::unique_ptr<Spec> build_spec(const Gguf& file) {
                                   "'), which llamacore does not run");
     }
   }
+  check_not_ollama(file, *name);
   std::string known;
   for (const Family& family : families()) {
     known += text(known.empty() ? "" : ", ", family.name);

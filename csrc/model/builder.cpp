@@ -6,7 +6,6 @@
 #include <cmath>
 
 #include "base/error.h"
-#include "model/rope.h"
 
 namespace llamacore {
 namespace {
@@ -50,11 +49,17 @@ Norm Builder::norm(const std::string& tensor, int size) {
 
 void Builder::slide(int period, int default_window) {
   const std::string pattern = "attention.sliding_window_pattern";
+  file_.skip_keys({pattern.c_str()});
   if (!file_.flag("attention.sliding_window", default_window > 0)) return;
   spec_.sliding_window = file_.count("attention.sliding_window", INT_MAX, default_window);
-  layer().attention.slides = file_.is_array(pattern)
-                                 ? file_.flag(pattern, false, index_)
-                                 : (index_ + 1) % file_.count(pattern, INT_MAX, period) != 0;
+  // Phi-3's long models state a window that no text fills. Without it, a sequence can return to any length.
+  if (period == 0 && spec_.sliding_window >= spec_.context_length) return;
+  if (file_.is_array(pattern)) {
+    layer().attention.slides = file_.flag(pattern, false, index_);
+  } else {
+    if (file_.has_key(pattern)) period = file_.count_or_none(pattern, INT_MAX);
+    layer().attention.slides = period == 0 || (index_ + 1) % period != 0;
+  }
 }
 
 Attention& Builder::heads(const std::string& suffix) {
@@ -171,18 +176,23 @@ void Builder::experts() {
     experts.scales = file_.vector(name("ffn_down_exps.scale"), count);
 }
 
-void Builder::rope(Pairs pairs, bool sliding_apart) {
+void Builder::rope(Pairs pairs, const RopeDefaults& defaults) {
   std::array<int, 2> head_sizes{};
   for (Layer& l : spec_.layers) {
     if (l.recurrence) continue;
     Attention& a = l.attention;
     a.split_pairs = pairs == Pairs::kHalves;
-    a.rope = sliding_apart && a.slides ? 1 : 0;
+    a.rope = defaults.sliding_apart && a.slides ? 1 : 0;
     if (head_sizes[a.rope] != 0 && head_sizes[a.rope] != a.key_size) file_.invalid("its head sizes differ");
     head_sizes[a.rope] = a.key_size;
   }
-  spec_.ropes = {head_sizes[0] != 0 ? read_rope(file_, head_sizes[0], spec_.context_length) : Rope()};
+  spec_.ropes = {head_sizes[0] != 0 ? read_rope(file_, head_sizes[0], spec_.context_length, defaults)
+                                    : Rope()};
   if (head_sizes[1] != 0) spec_.ropes.push_back(read_sliding_rope(file_, head_sizes[1]));
+  // A table that no layer uses has no effect.
+  if (head_sizes[0] == 0) file_.skip_keys({"rope."});
+  if (head_sizes[1] == 0 && defaults.sliding_apart)
+    file_.skip_keys({"rope.freq_base_swa", "rope.local.freq_base", "rope.dimension_count_swa"});
   if (!spec_.ropes[0].long_frequencies.empty()) {
     spec_.short_context = file_.count("rope.scaling.original_context_length", INT_MAX);
     for (Rope& rope : spec_.ropes) {
@@ -197,8 +207,10 @@ void Builder::learned_positions() {
   spec_.context_length = std::min(spec_.context_length, rows);
 }
 
-void Builder::gelu() {
-  spec_.activation.kind = file_.flag("gelu_exact", false) ? Curve::kExactGelu : Curve::kGelu;
+// `convert` once wrote `gelu_exact` only if it was true. Its files differ from llama.cpp's by `vocab_size`.
+void Builder::gelu(bool exact) {
+  spec_.activation.kind =
+      file_.flag("gelu_exact", exact && !file_.has_key("vocab_size")) ? Curve::kExactGelu : Curve::kGelu;
 }
 
 void Builder::head() {

@@ -4,6 +4,7 @@
 #include <string>
 
 #include "model/loader.h"
+#include "model/rope.h"
 
 namespace llamacore {
 
@@ -33,7 +34,8 @@ class Builder {
     return file_.linear(name(tensor), rows, cols);
   }
 
-  // Sets whether the layer slides: all but each `period`th do, unless the file has another pattern.
+  // Sets whether the layer slides: all but each `period`th do, or all if that is 0. The file may have another
+  // pattern.
   void slide(int period, int default_window);
   // The sizes of the heads, whose keys may have a suffix.
   Attention& heads(const std::string& suffix = "");
@@ -47,9 +49,10 @@ class Builder {
   void experts();
 
   // These follow the layers.
-  void rope(Pairs pairs, bool sliding_apart = false);
+  void rope(Pairs pairs, const RopeDefaults& defaults = {});
   void learned_positions();
-  void gelu();
+  // The form that the family's published models have, unless the file says otherwise.
+  void gelu(bool exact = false);
   // The final norm, the logits, and what a reranker has.
   void head();
   void ranking_head();

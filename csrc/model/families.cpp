@@ -27,6 +27,7 @@ void llama(Loader& file, Spec& spec) {
   Builder b(file, spec);
   while (Layer* l = b.next_layer()) {
     l->attn_norm = b.norm("attn_norm");
+    b.slide(0, 0);
     b.attention();
     if (kHeadNorms) b.query_key_norms();
     l->ffn_norm = b.norm("ffn_norm");
@@ -40,6 +41,7 @@ void phi3(Loader& file, Spec& spec) {
   Builder b(file, spec);
   while (Layer* l = b.next_layer()) {
     l->attn_norm = b.norm("attn_norm");
+    b.slide(0, 0);
     b.attention();
     l->ffn_norm = b.norm("ffn_norm");
     b.feed_forward(Gate::kFused);
@@ -82,7 +84,7 @@ void gpt_oss(Loader& file, Spec& spec) {
     l->ffn_norm = b.norm("post_attention_norm");
     b.experts();
   }
-  b.rope(Pairs::kHalves);
+  b.rope(Pairs::kHalves, {.yarn_truncate = false});
   b.head();
 }
 
@@ -115,8 +117,11 @@ void gemma(Loader& file, Spec& spec) {
     if (kVersion == 2) a.cap = static_cast<float>(file.number("attn_logit_softcapping", 50));
     if (kVersion == 3) b.query_key_norms();
   }
-  b.rope(Pairs::kHalves, kVersion == 3);
+  b.rope(Pairs::kHalves, {.sliding_apart = kVersion == 3});
   gemma_ends(b, file, spec, kVersion == 2 ? 30 : 0);
+  // Ollama's Gemma 3 1B states Gemma 2's cap, which the published model does not have.
+  if (file.has_key("rope.global.freq_base") && file.number("final_logit_softcapping", 0) == 30)
+    spec.logit_curve.reset();
 }
 
 // The layers from `owners` on read the cache of the last one before them of their own kind.
@@ -124,7 +129,7 @@ void gemma4_attention(Builder& b, Loader& file, Spec& spec, int owners) {
   Layer& l = spec.layers[b.index()];
   b.slide(6, 0);
   Attention& a = b.heads(l.attention.slides ? "_swa" : "");
-  a.scale = 1;
+  if (file.number("attention.scale", 0) == 0) a.scale = 1;
   l.wq = b.linear("attn_q", a.heads * a.key_size, spec.width);
   l.wo = b.linear("attn_output", spec.width, a.heads * a.value_size);
   if (b.index() < owners) {
@@ -181,8 +186,9 @@ void gemma4(Loader& file, Spec& spec) {
     if (b.has("layer_output_scale"))
       l->output_curve = times(file.vector(b.name("layer_output_scale.weight"), 1)[0]);
   }
+  file.skip_keys({"attention.key_length", "attention.value_length"});  // if all layers are of one kind
   if (inputs > 0) gemma4_inputs(b, file, spec, inputs);
-  b.rope(Pairs::kHalves, true);
+  b.rope(Pairs::kHalves, {.sliding_apart = true});
   gemma_ends(b, file, spec, 30);
 }
 
@@ -196,7 +202,7 @@ void falcon(Loader& file, Spec& spec) {
     b.feed_forward(Gate::kNone);
   }
   b.rope(Pairs::kHalves);
-  b.gelu();
+  b.gelu(/*exact=*/true);
   b.head();
 }
 
@@ -210,25 +216,27 @@ void classic(Builder& b, const Loader& file, double max_bias) {
     l->ffn_norm = b.norm("ffn_norm");
     b.feed_forward(Gate::kNone);
   }
-  b.gelu();
   b.head();
 }
 
 void gpt2(Loader& file, Spec& spec) {
   Builder b(file, spec, Norms::kLayer);
   b.learned_positions();
+  b.gelu();
   classic(b, file, 0);
 }
 
 void mpt(Loader& file, Spec& spec) {
   Builder b(file, spec, Norms::kLayer);
   if (b.has("position_embd")) b.learned_positions();
+  b.gelu(/*exact=*/true);
   classic(b, file, file.number("attention.max_alibi_bias", 0));
 }
 
 void bloom(Loader& file, Spec& spec) {
   Builder b(file, spec, Norms::kLayer);
   spec.embedding_norm = b.norm("token_embd_norm");
+  b.gelu();
   classic(b, file, 8);
 }
 
@@ -244,8 +252,15 @@ void bert(Loader& file, Spec& spec) {
     b.feed_forward(Gate::kNone);
     l->ffn_sum_norm = b.norm("layer_output_norm");
   }
-  b.gelu();
+  b.gelu(/*exact=*/true);
   b.ranking_head();
+  if (b.has("cls") != b.has("cls.output")) {
+    file.unsupported(
+        "is a reranker without its pooler, which llama.cpp's converter drops, so its scores would be "
+        "wrong. Open the model's checkpoint instead, by its folder or its name on the Hugging Face Hub");
+  }
+  if (spec.pooler && spec.segments == nullptr)
+    file.unsupported("has DistilBERT's classifier, whose ReLU llamacore does not run");
 }
 
 constexpr auto kFamilies = std::to_array<Family>({

@@ -1,6 +1,7 @@
 #include "model/loader.h"
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <numeric>
 
@@ -10,6 +11,67 @@ namespace llamacore {
 namespace {
 
 constexpr size_t kMaxRows = 1 << 24;
+
+// Keys that converters write and that a builder need not read.
+struct HarmlessKey {
+  std::string_view name;
+  std::optional<double> value = std::nullopt;  // the only harmless one, unless all are
+};
+
+constexpr auto kHarmlessKeys = std::to_array<HarmlessKey>({
+    // The tensors' shapes say the same.
+    {"vocab_size"},
+    {"feed_forward_length"},
+    {"expert_feed_forward_length"},
+    {"expert_shared_feed_forward_length"},
+    {"expert_shared_count"},
+    {"embedding_length_out"},
+    // The package reads these.
+    {"pooling_type"},
+    {"classifier.output_labels"},
+    // Notes on the file's origin, and settings for images.
+    {"tensor_data_layout"},
+    {"rope.scaling.finetuned"},
+    {"rope.dimension_sections"},
+    // The family decides these. The first Qwen 1.5 files claim a parallel residual, which they do not have.
+    {"attention.layer_norm_epsilon"},
+    {"attention.layer_norm_rms_epsilon"},
+    {"use_parallel_residual"},
+    // Features that are switched off, or set to what the engine does anyway.
+    {"attention.clamp_kqv", 0},
+    {"attention.max_alibi_bias", 0},
+    {"attention.shared_kv_layers", 0},
+    {"attention.sliding_window", 0},
+    {"attention.temperature_scale", 0},
+    {"attn_logit_softcapping", 0},
+    {"final_logit_softcapping", 0},
+    {"embedding_scale", 1},
+    {"residual_scale", 1},
+    {"logit_scale", 1},
+    {"leading_dense_block_count", 0},
+    {"expert_count", 0},
+    {"expert_used_count", 0},
+    {"expert_group_count", 0},
+    {"expert_group_count", 1},
+    {"expert_group_used_count", 0},
+    {"expert_group_used_count", 1},
+    {"expert_gating_func", 1},  // softmax
+    {"expert_weights_norm", 1},
+    {"expert_weights_scale", 1},
+    {"rope.scaling.yarn_ext_factor", 1},
+    {"rope.scaling.yarn_log_multiplier", 0},
+});
+
+bool is_harmless(std::string_view name, const Entry& entry) {
+  return std::ranges::any_of(kHarmlessKeys, [&](const HarmlessKey& key) {
+    const auto equal = [&]<class T>(const T& item) {
+      if constexpr (std::is_arithmetic_v<T>) return static_cast<double>(item) == key.value;
+      return false;
+    };
+    const auto matches = [&](const Scalar& item) { return !key.value || std::visit(equal, item); };
+    return key.name == name && std::ranges::all_of(entry.items, matches);
+  });
+}
 
 std::string shape_text(const std::vector<size_t>& shape) {
   std::string out;
@@ -35,8 +97,30 @@ void Loader::invalid(const std::string& cause) const {
   fail<ModelFileError>(file_.path(), " is not a valid model: ", cause, ". Download or convert it again");
 }
 
-int Loader::count(const std::string& key, int limit, std::optional<int> otherwise, int layer) const {
-  std::optional<int64_t> value = file_.integer(prefix_ + key, layer);
+void Loader::unsupported(const std::string& cause) const {
+  fail<UnsupportedModelError>(file_.path(), " ", cause);
+}
+
+// Returns the key's whole name.
+std::string Loader::use_key(const std::string& key, bool by_layer) const {
+  const Entry* entry = file_.entry(prefix_ + key);
+  if (entry != nullptr && !by_layer &&
+      std::ranges::adjacent_find(entry->items, std::not_equal_to()) != entry->items.end())
+    unsupported(text("has several values for '", entry->key, "', and llamacore runs only one"));
+  used_keys_.insert(entry);
+  return prefix_ + key;
+}
+
+void Loader::skip_keys(std::initializer_list<const char*> keys) const {
+  for (const Entry& entry : file_.entries()) {
+    if (std::ranges::any_of(keys, [&](const char* key) { return entry.key.starts_with(prefix_ + key); }))
+      used_keys_.insert(&entry);
+  }
+}
+
+int Loader::count(const std::string& key, int limit, std::optional<int> otherwise,
+                  std::optional<int> layer) const {
+  std::optional<int64_t> value = file_.integer(use_key(key, layer.has_value()), layer.value_or(0));
   if (!value) value = otherwise;
   if (!value) invalid(text("the key '", prefix_, key, "' is missing"));
   if (*value < 1 || *value > limit) invalid(text("'", prefix_, key, "' is ", *value, ", not 1 to ", limit));
@@ -44,15 +128,15 @@ int Loader::count(const std::string& key, int limit, std::optional<int> otherwis
 }
 
 double Loader::number(const std::string& key, std::optional<double> otherwise) const {
-  std::optional<double> value = file_.number(prefix_ + key);
+  std::optional<double> value = file_.number(use_key(key));
   if (!value) value = otherwise;
   if (!value) invalid(text("the key '", prefix_, key, "' is missing"));
   if (!std::isfinite(*value) || *value < 0) invalid(text("'", prefix_, key, "' is ", *value));
   return *value;
 }
 
-bool Loader::flag(const std::string& key, bool otherwise, int layer) const {
-  return file_.integer(prefix_ + key, layer).value_or(otherwise ? 1 : 0) != 0;
+bool Loader::flag(const std::string& key, bool otherwise, std::optional<int> layer) const {
+  return file_.integer(use_key(key, layer.has_value()), layer.value_or(0)).value_or(otherwise ? 1 : 0) != 0;
 }
 
 bool Loader::is_array(const std::string& key) const {
@@ -61,7 +145,7 @@ bool Loader::is_array(const std::string& key) const {
 }
 
 std::string_view Loader::string(const std::string& key, std::string_view otherwise) const {
-  return file_.string(prefix_ + key).value_or(otherwise);
+  return file_.string(use_key(key)).value_or(otherwise);
 }
 
 const Tensor& Loader::find(const std::string& name) const {
@@ -157,11 +241,17 @@ void Loader::skip(const std::string& prefix) {
 }
 
 void Loader::check_all_used() const {
+  const auto refuse = [&](const char* kind, std::string_view name) {
+    unsupported(text("has the ", kind, " '", name,
+                     "', which llamacore does not know how to apply in this architecture"));
+  };
   for (const Tensor& tensor : file_.tensors()) {
-    if (!used_.contains(&tensor)) {
-      fail<UnsupportedModelError>(file_.path(), " has the tensor '", tensor.name,
-                                  "', which llamacore does not know how to apply in this architecture");
-    }
+    if (!used_.contains(&tensor)) refuse("tensor", tensor.name);
+  }
+  for (const Entry& entry : file_.entries()) {
+    if (entry.key.starts_with(prefix_) && !used_keys_.contains(&entry) &&
+        !is_harmless(entry.key.substr(prefix_.size()), entry))
+      refuse("key", entry.key);
   }
 }
 

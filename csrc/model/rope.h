@@ -5,8 +5,13 @@
 
 namespace llamacore {
 
+struct RopeDefaults {
+  bool sliding_apart = false;  // sliding layers have a RoPE of their own
+  bool yarn_truncate = true;   // the ends of YaRN's ramp are rounded to whole pairs
+};
+
 // The file's rotary frequencies, with its divisors and linear or YaRN scaling folded in.
-Rope read_rope(Loader& file, int head_size, int context_length);
+Rope read_rope(Loader& file, int head_size, int context_length, const RopeDefaults& defaults);
 // Those of Gemma's sliding layers, which are never scaled.
 Rope read_sliding_rope(const Loader& file, int head_size);
 
