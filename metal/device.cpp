@@ -1,7 +1,7 @@
 // A Metal device's memory and launches.
 //
 // With unified memory, buffers are shared, and the host reads and writes them where they lie. A card's are
-// private, and reached through a passing shared one.
+// private, and reached through a shared staging buffer.
 #include "metal/device.h"
 
 #include <cstring>
@@ -27,7 +27,7 @@ struct MetalDevice::Buffer final : DeviceMemory {
 MetalDevice::MetalDevice(const Found& found, const std::filesystem::path& cache_folder)
     : Device(found.info, cache_folder),
       device_(found.device),
-      nothing_(storage(kMostBuffers * kUnusedBytes, kPrivateStorage)),
+      placeholder_(storage(kMostBuffers * kUnusedBytes, kPrivateStorage)),
       queue_(device_) {}
 
 Owned MetalDevice::storage(size_t bytes, Uint mode) const {
@@ -65,9 +65,9 @@ void MetalDevice::write(DeviceMemory& to, size_t offset, const void* from, size_
     std::memcpy(static_cast<std::byte*>(contents(buffer.handle)) + offset, from, bytes);
     return;
   }
-  const Owned passing = storage(bytes, kSharedStorage);
-  std::memcpy(contents(passing), from, bytes);
-  copy_buffer(queue_.copier(), passing, 0, use(to), offset, bytes);
+  const Owned staging = storage(bytes, kSharedStorage);
+  std::memcpy(contents(staging), from, bytes);
+  copy_buffer(queue_.blit(), staging, 0, use(to), offset, bytes);
   if (bytes > kMostQueuedBytes) queue_.finish();
 }
 
@@ -81,29 +81,29 @@ void MetalDevice::read(void* to, const DeviceMemory& from, size_t offset, size_t
                 bytes);
     return;
   }
-  const Owned passing = storage(bytes, kSharedStorage);
-  copy_buffer(queue_.copier(), use(from), offset, passing, 0, bytes);
+  const Owned staging = storage(bytes, kSharedStorage);
+  copy_buffer(queue_.blit(), use(from), offset, staging, 0, bytes);
   queue_.finish();
-  std::memcpy(to, contents(passing), bytes);
+  std::memcpy(to, contents(staging), bytes);
 }
 
 void MetalDevice::copy(DeviceMemory& to, size_t to_offset, const DeviceMemory& from, size_t offset,
                        size_t bytes) {
   const AutoreleasePool pool;
   const std::scoped_lock lock(mutex_);
-  copy_buffer(queue_.copier(), use(from), offset, use(to), to_offset, bytes);
+  copy_buffer(queue_.blit(), use(from), offset, use(to), to_offset, bytes);
 }
 
 void MetalDevice::launch(Kernel& kernel, size_t groups_x, size_t groups_y,
                          std::initializer_list<DeviceMemory*> buffers, std::span<const std::byte> args) {
   const AutoreleasePool pool;
   const std::scoped_lock lock(mutex_);
-  const Id encoder = queue_.computer();
+  const Id encoder = queue_.compute();
   set_pipeline(encoder, static_cast<Id>(kernel.handle));
   Uint index = 0;
   for (const DeviceMemory* buffer : buffers) {
     buffer != nullptr ? set_buffer(encoder, use(*buffer), 0, index)
-                      : set_buffer(encoder, nothing_, index * kUnusedBytes, index);
+                      : set_buffer(encoder, placeholder_, index * kUnusedBytes, index);
     ++index;
   }
   set_bytes(encoder, args.data(), args.size(), index);

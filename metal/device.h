@@ -34,7 +34,7 @@ class MetalDevice final : public Device {
   void* compile(const Program& program) override;
 
   Id device_;
-  Owned nothing_;  // its parts stand for unused buffers, since every parameter must have one
+  Owned placeholder_;  // its parts stand for unused buffers, since every parameter must have one
   std::mutex mutex_;
   Queue queue_;
 };

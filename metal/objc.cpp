@@ -3,18 +3,11 @@
 #include <cstdlib>
 
 #include "base/error.h"
-#include "base/platform.h"
 #include "gpu/device.h"
 #include "metal/api.h"
 
 namespace llamacore::mtl {
 namespace {
-
-#if defined(__APPLE__)
-constexpr bool kOnMacOs = true;
-#else
-constexpr bool kOnMacOs = false;
-#endif
 
 Runtime functions{};
 
@@ -25,10 +18,9 @@ bool open_libraries() {
   enter_driver();
   const Library objc(chosen != nullptr ? chosen : "/usr/lib/libobjc.A.dylib");
   const Library metal(chosen != nullptr ? chosen : "/System/Library/Frameworks/Metal.framework/Metal");
-  const auto find = []<class Function>(Function*& function, const Library& library, const char* name) {
+  const auto find = [](auto& function, const Library& library, const char* name) {
     if (!library) fail<DeviceError>("Metal cannot be loaded (", library.error(), ")");
-    function = reinterpret_cast<Function*>(library.symbol(name));
-    if (function == nullptr) fail<DeviceError>("Metal cannot be loaded (", name, " is missing)");
+    if (!library.find(function, name)) fail<DeviceError>("Metal cannot be loaded (", name, " is missing)");
   };
   find(functions.send, objc, "objc_msgSend");
   find(functions.selector, objc, "sel_registerName");
@@ -63,8 +55,8 @@ Id string_from(const std::string& utf8) {
 }
 
 std::string text_of(Id string) {
-  const char* letters = utf8_string(string);
-  return letters != nullptr ? letters : "";
+  const char* chars = utf8_string(string);
+  return chars != nullptr ? chars : "";
 }
 
 }  // namespace llamacore::mtl

@@ -1,6 +1,5 @@
 // Compiling a Metal device's kernels, each as a library of its own. The system keeps them on disk.
 #include "base/error.h"
-#include "gpu/sources.h"
 #include "metal/api.h"
 #include "metal/device.h"
 
@@ -22,7 +21,7 @@ void* MetalDevice::compile(const Program& program) {
   set_fast_math(options, 0);  // the kernels rely on infinities, NaN and the order of sums
 
   const std::string source = text("#include <metal_stdlib>\n#define SIMD ", program.tuned, "\n",
-                                  source_of(program, "metal_words.cl"));
+                                  source_of(program, "metal_macros.cl"));
   Id error = nullptr;
   const Owned library(new_library(device_, string_from(source), options, &error));
   if (library == nullptr) rejected(error);

@@ -6,8 +6,8 @@
 namespace llamacore::mtl {
 
 // A compute encoder runs its launches one after another, and Metal orders encoders by the buffers they use.
-Id Queue::computer() { return encoder(compute_encoder); }
-Id Queue::copier() { return encoder(blit_encoder); }
+Id Queue::compute() { return encoder(compute_encoder); }
+Id Queue::blit() { return encoder(blit_encoder); }
 
 Id Queue::encoder(const Method<Id()>& kind) {
   report();
@@ -18,7 +18,7 @@ Id Queue::encoder(const Method<Id()>& kind) {
     encoder_ = Owned::retained(kind(commands_)), encoder_kind_ = &kind;
   }
   if (encoder_ == nullptr) fail<DeviceError>("Metal gave no command buffer");
-  givers_.insert(std::this_thread::get_id());
+  submitters_.insert(std::this_thread::get_id());
   return encoder_;
 }
 
@@ -33,11 +33,11 @@ void Queue::finish() {
     commit(commands);
     wait_until_completed(commands);
     ++number_;
-    const std::set<std::thread::id> givers = std::exchange(givers_, {});
+    const std::set<std::thread::id> submitters = std::exchange(submitters_, {});
     if (status(commands) != kCompleted) {
       const Id error = command_error(commands);
-      for (const std::thread::id giver : givers)
-        failures_[giver] = {text_of(description(error)), error_code(error) == kOutOfMemory};
+      for (const std::thread::id submitter : submitters)
+        failures_[submitter] = {text_of(description(error)), error_code(error) == kOutOfMemory};
       queue_ = Owned();  // the system may ignore a queue that has caused errors
     }
   }
@@ -47,7 +47,7 @@ void Queue::finish() {
 void Queue::report() {
   const auto failure = failures_.extract(std::this_thread::get_id());
   if (!failure) return;
-  const std::string message = "Metal could not finish its work: " + failure.mapped().words;
+  const std::string message = "Metal could not finish its work: " + failure.mapped().message;
   if (failure.mapped().out_of_memory) fail<OutOfMemoryError>(message);
   fail<DeviceError>(message);
 }

@@ -17,8 +17,8 @@ class Queue {
   explicit Queue(Id device) : device_(device) {}
 
   // Encoders in the open command buffer. Each is good until the next call.
-  Id computer();
-  Id copier();
+  Id compute();
+  Id blit();
 
   // Command buffers are numbered from 1.
   uint64_t open_number() const { return number_; }
@@ -29,7 +29,7 @@ class Queue {
 
  private:
   struct Failure {
-    std::string words;
+    std::string message;
     bool out_of_memory;
   };
 
@@ -41,7 +41,7 @@ class Queue {
   Owned queue_, commands_, encoder_;
   const Method<Id()>* encoder_kind_ = nullptr;
   uint64_t number_ = 1;
-  std::set<std::thread::id> givers_;
+  std::set<std::thread::id> submitters_;
   std::map<std::thread::id, Failure> failures_;
 };
 

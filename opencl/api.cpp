@@ -1,33 +1,19 @@
 #include "opencl/api.h"
 
-#include <cstdlib>
-
 #include "base/error.h"
-#include "base/platform.h"
 #include "gpu/device.h"
 
 namespace llamacore::cl {
 namespace {
 
-#if defined(__APPLE__)
-constexpr const char* kLibrary = "/System/Library/Frameworks/OpenCL.framework/OpenCL";
-#elif defined(_WIN32)
-constexpr const char* kLibrary = "OpenCL.dll";
-#else
-constexpr const char* kLibrary = "libOpenCL.so.1";
-#endif
-
 Api open_library() {
-  const char* chosen = std::getenv("LLAMACORE_OPENCL_LIBRARY");
-  const Library library(chosen != nullptr ? chosen : kLibrary);
+  const Library library = driver_library("LLAMACORE_OPENCL_LIBRARY", "libOpenCL.so.1",
+                                         "/System/Library/Frameworks/OpenCL.framework/OpenCL", "OpenCL.dll");
   if (!library) fail<DeviceError>("OpenCL is not installed (", library.error(), ")");
   Api out{};
-#define LLAMACORE_FIND(Result, name, ...)                                      \
-  out.name = reinterpret_cast<decltype(out.name)>(library.symbol("cl" #name)); \
-  if (out.name == nullptr)                                                     \
-    fail<DeviceError>("the OpenCL library lacks cl" #name                      \
-                      ", so it is older than "                                 \
-                      "1.2");
+#define LLAMACORE_FIND(Result, name, ...)  \
+  if (!library.find(out.name, "cl" #name)) \
+    fail<DeviceError>("the OpenCL library lacks cl" #name ", so it is older than 1.2");
   LLAMACORE_OPENCL_FUNCTIONS(LLAMACORE_FIND)
 #undef LLAMACORE_FIND
   return out;

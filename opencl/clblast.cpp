@@ -1,20 +1,9 @@
-// CLBlast's matrix product, where that library is installed.
-#include <cstdlib>
-
+// CLBlast's matmul, where that library is installed.
 #include "base/error.h"
-#include "base/platform.h"
 #include "opencl/device.h"
 
 namespace llamacore::cl {
 namespace {
-
-#if defined(__APPLE__)
-constexpr const char* kClblastLibrary = "libclblast.1.dylib";
-#elif defined(_WIN32)
-constexpr const char* kClblastLibrary = "clblast.dll";
-#else
-constexpr const char* kClblastLibrary = "libclblast.so.1";
-#endif
 
 constexpr int kRowMajor = 101, kAsItIs = 111, kTransposed = 112;
 
@@ -25,14 +14,13 @@ using SgemmCall = Int (*)(int, int, int, size_t, size_t, size_t, float, Handle, 
 
 struct Clblast {
   Clblast() {
-    const char* chosen = std::getenv("LLAMACORE_CLBLAST_LIBRARY");
-    const Library library(chosen != nullptr ? chosen : kClblastLibrary);
-    sgemm = reinterpret_cast<SgemmCall>(library.symbol("CLBlastSgemm"));
-    if (sgemm == nullptr)
+    const Library library =
+        driver_library("LLAMACORE_CLBLAST_LIBRARY", "libclblast.so.1", "libclblast.1.dylib", "clblast.dll");
+    if (!library.find(sgemm, "CLBlastSgemm"))
       error = text("CLBlast cannot be loaded (", library ? "it has no CLBlastSgemm" : library.error(), ")");
   }
 
-  SgemmCall sgemm;
+  SgemmCall sgemm = nullptr;
   std::string error;
 };
 

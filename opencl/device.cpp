@@ -35,7 +35,7 @@ OpenClDevice::OpenClDevice(const Found& found, const std::filesystem::path& cach
   check(status, "CreateCommandQueue");
 }
 
-// Drivers hand out buffers on credit, and refuse them only when they are first used.
+// Drivers allocate lazily, and report a lack of memory only on first use. So one byte is written at once.
 std::shared_ptr<DeviceMemory> OpenClDevice::allocate(size_t bytes) {
   Int status = 0;
   const Handle handle = api().CreateBuffer(context_, kReadWrite, bytes, nullptr, &status);

@@ -5,7 +5,6 @@
 #include <tuple>
 
 #include "base/error.h"
-#include "base/platform.h"
 #include "opencl/device.h"
 
 namespace llamacore::cl {
@@ -21,41 +20,40 @@ std::vector<Handle> listed(const Query& query) {
 }
 
 template <class T>
-T number(Handle device, Uint key) {
+T number_info(Handle device, Uint key) {
   T value{};
   return api().GetDeviceInfo(device, key, sizeof value, &value, nullptr) == 0 ? value : T{};
 }
 
 template <class Query>
-std::string words(const Query& query, Handle object, Uint key) {
-  std::array<char, 1024> letters{};
-  query(object, key, letters.size() - 1, letters.data(), nullptr);
-  return letters.data();
+std::string string_info(const Query& query, Handle object, Uint key) {
+  std::array<char, 1024> chars{};
+  query(object, key, chars.size() - 1, chars.data(), nullptr);
+  return chars.data();
 }
 
 // Containers often have NVIDIA's driver without the file that tells the loader of it.
 std::vector<Handle> unlisted_platforms() {
-  const Library driver("libnvidia-opencl.so.1");
-  const auto find = reinterpret_cast<void* (*)(const char*)>(driver.symbol("clGetExtensionFunctionAddress"));
-  const auto list = reinterpret_cast<decltype(Api::GetPlatformIDs)>(
-      find != nullptr ? find("clIcdGetPlatformIDsKHR") : nullptr);
+  void* (*find)(const char*) = nullptr;
+  if (!Library("libnvidia-opencl.so.1").find(find, "clGetExtensionFunctionAddress")) return {};
+  const auto list = reinterpret_cast<decltype(Api::GetPlatformIDs)>(find("clIcdGetPlatformIDsKHR"));
   return list != nullptr ? listed(list) : std::vector<Handle>();
 }
 
 Found describe(Handle platform, Handle device) {
   Found out{device, {}};
   DeviceInfo& info = out.info;
-  const std::string family = words(api().GetPlatformInfo, platform, kPlatformName);
-  info.name = words(api().GetDeviceInfo, device, kDeviceName);
-  info.driver = family + " " + words(api().GetDeviceInfo, device, kDriverVersion);
-  info.gpu = (number<Bits>(device, kDeviceType) & kTypeGpu) != 0;
-  info.shares_memory = number<Uint>(device, kUnifiedMemory) != 0;
-  info.memory = number<uint64_t>(device, kMemorySize);
-  info.largest_buffer = number<uint64_t>(device, kLargestBuffer);
-  info.units = std::max(1, number<Int>(device, kComputeUnits));
-  const int capability = family == "NVIDIA CUDA"
-                             ? 10 * number<Int>(device, kNvidiaMajor) + number<Int>(device, kNvidiaMinor)
-                             : 0;
+  const std::string family = string_info(api().GetPlatformInfo, platform, kPlatformName);
+  info.name = string_info(api().GetDeviceInfo, device, kDeviceName);
+  info.driver = family + " " + string_info(api().GetDeviceInfo, device, kDriverVersion);
+  info.gpu = (number_info<Bits>(device, kDeviceType) & kTypeGpu) != 0;
+  info.shares_memory = number_info<Uint>(device, kUnifiedMemory) != 0;
+  info.memory = number_info<uint64_t>(device, kMemorySize);
+  info.largest_buffer = number_info<uint64_t>(device, kLargestBuffer);
+  info.units = std::max(1, number_info<Int>(device, kComputeUnits));
+  const int capability = family == "NVIDIA CUDA" ? 10 * number_info<Int>(device, kNvidiaMajor) +
+                                                       number_info<Int>(device, kNvidiaMinor)
+                                                 : 0;
   info.byte_dots = capability >= 61, info.tensor_cores = capability >= 80;
   out.ptx = info.byte_dots ? capability : 0;
   return out;
@@ -68,8 +66,8 @@ std::vector<Found> search() {
   }
   std::vector<Found> all;
   for (const Handle platform : platforms) {
-    const auto query = [&](Uint room, Handle* list, Uint* count) {
-      return api().GetDeviceIDs(platform, kTypeAll, room, list, count);
+    const auto query = [&](Uint capacity, Handle* list, Uint* count) {
+      return api().GetDeviceIDs(platform, kTypeAll, capacity, list, count);
     };
     for (const Handle device : listed(query)) {
       all.push_back(describe(platform, device));

@@ -1,6 +1,5 @@
 // Compiling an OpenCL device's kernels, each apart, and keeping them on disk.
 #include "base/error.h"
-#include "gpu/sources.h"
 #include "opencl/device.h"
 
 namespace llamacore::cl {
@@ -27,7 +26,7 @@ Handle OpenClDevice::built(Handle program, std::string* log) const {
 void* OpenClDevice::compile(const Program& wanted) {
   const Api& cl = api();
   const std::string source =
-      text("#define PTX ", wanted.tuned ? found_.ptx : 0, "\n", source_of(wanted, "opencl_words.cl"));
+      text("#define PTX ", wanted.tuned ? found_.ptx : 0, "\n", source_of(wanted, "opencl_macros.cl"));
   std::string error = "the driver did not take its source";
   Handle program = nullptr;
   Int status = 0;
@@ -46,8 +45,9 @@ void* OpenClDevice::compile(const Program& wanted) {
     if (!info().driver.starts_with("Portable Computing Language") &&
         cl.GetProgramInfo(program, kBinarySizes, sizeof size, &size, nullptr) == 0 && size != 0) {
       binary.resize(size);
-      char* room = binary.data();
-      if (cl.GetProgramInfo(program, kBinaries, sizeof(char*), static_cast<void*>(&room), nullptr) == 0)
+      char* destination = binary.data();
+      if (cl.GetProgramInfo(program, kBinaries, sizeof(char*), static_cast<void*>(&destination), nullptr) ==
+          0)
         remember(source, binary);
     }
   }

@@ -51,7 +51,7 @@ std::optional<double> speedup(const Gpu& gpu) {
   const std::unique_ptr<GpuBackend> backend = gpu.backend();
   if (!backend->obstacle(format_named("Q4_0")).empty()) return {};
   const auto ratio = [&](int size, int tokens) {
-    return seconds_for_product(cpu, size, tokens) / seconds_for_product(*backend, size, tokens);
+    return time_matmul(cpu, size, tokens) / time_matmul(*backend, size, tokens);
   };
   const long thousandths = std::lround(1000 * std::sqrt(ratio(8192, 1) * ratio(4096, 64)));
   gpu.device->remember(key, text(thousandths));

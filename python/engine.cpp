@@ -124,18 +124,18 @@ py::dict traits(const Engine& engine) {
 }
 
 void bind_draws(py::module_& module) {
-  py::class_<Draws>(module, "Draws")
+  py::class_<SampleStream>(module, "Draws")
       .def(py::init<Sampler, std::optional<int>>(), py::arg("sampler"), py::arg("alternatives"))
-      .def_property_readonly("seconds", &Draws::seconds)
-      .def_property_readonly("ended", &Draws::ended)
-      .def("allow", &Draws::allow, py::arg("masks"))
-      .def("check", &Draws::check)
+      .def_property_readonly("seconds", &SampleStream::seconds)
+      .def_property_readonly("ended", &SampleStream::ended)
+      .def("allow", &SampleStream::allow, py::arg("masks"))
+      .def("check", &SampleStream::check)
       .def(
           "since",
-          [](const Draws& draws, size_t first) {
+          [](const SampleStream& draws, size_t first) {
             py::list out;
             for (size_t i = first; i < draws.all().size(); ++i) {
-              const Draw& draw = draws.all()[i];
+              const SampledToken& draw = draws.all()[i];
               out.append(py::make_tuple(draw.token, draw.logprob, draw.best));
             }
             return out;
@@ -174,7 +174,7 @@ void bind_engine(py::module_& module) {
       });
 
   py::class_<Span>(module, "Span")
-      .def(py::init([](Sequence& sequence, std::vector<int32_t> tokens, int outputs, Draws* draws,
+      .def(py::init([](Sequence& sequence, std::vector<int32_t> tokens, int outputs, SampleStream* draws,
                        int max_draws, int second) {
              return Span{&sequence, std::move(tokens), outputs, draws, max_draws, second};
            }),

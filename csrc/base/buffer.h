@@ -4,7 +4,7 @@
 
 namespace llamacore {
 
-// Page-aligned working memory that grows to the largest size asked for. Growing loses its contents.
+// A page-aligned scratch buffer that grows to the largest size asked for. Growing loses its contents.
 class Buffer {
  public:
   template <class T>

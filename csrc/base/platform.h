@@ -12,6 +12,14 @@
 
 namespace llamacore {
 
+#if defined(__APPLE__)
+constexpr bool kOnMacOs = true, kOnWindows = false;
+#elif defined(_WIN32)
+constexpr bool kOnMacOs = false, kOnWindows = true;
+#else
+constexpr bool kOnMacOs = false, kOnWindows = false;
+#endif
+
 struct Unmap {
   size_t bytes = 0;
   void operator()(uint8_t* start) const;
@@ -44,10 +52,16 @@ class Library {
   explicit operator bool() const { return handle_ != nullptr; }
   // Why it did not load.
   const std::string& error() const { return error_; }
-  // Null if missing.
-  void* symbol(const char* name) const;
+  // Returns whether the library has the function.
+  template <class Function>
+  bool find(Function*& function, const char* name) const {
+    function = handle_ != nullptr ? reinterpret_cast<Function*>(symbol(name)) : nullptr;
+    return function != nullptr;
+  }
 
  private:
+  void* symbol(const char* name) const;
+
   void* handle_;
   std::string error_;
 };

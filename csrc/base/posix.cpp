@@ -171,7 +171,7 @@ Library::Library(const std::string& name) : handle_(dlopen(name.c_str(), RTLD_NO
   if (handle_ == nullptr) error_ = dlerror();
 }
 
-void* Library::symbol(const char* name) const { return handle_ != nullptr ? dlsym(handle_, name) : nullptr; }
+void* Library::symbol(const char* name) const { return dlsym(handle_, name); }
 
 File::File(std::string path) : path_(std::move(path)) {
   if (path_.find('\0') != std::string::npos) fail<std::invalid_argument>("a path cannot hold a NUL");

@@ -101,8 +101,7 @@ Library::Library(const std::string& name) : handle_(LoadLibraryW(wide(name).c_st
 }
 
 void* Library::symbol(const char* name) const {
-  return handle_ != nullptr ? reinterpret_cast<void*>(GetProcAddress(static_cast<HMODULE>(handle_), name))
-                            : nullptr;
+  return reinterpret_cast<void*>(GetProcAddress(static_cast<HMODULE>(handle_), name));
 }
 
 File::File(std::string path) : path_(std::move(path)) {

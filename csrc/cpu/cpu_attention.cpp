@@ -1,4 +1,4 @@
-// The CPU back end's cache pages and attention.
+// The CPU back end's KV cache and attention.
 #include <algorithm>
 #include <array>
 #include <limits>
@@ -10,7 +10,7 @@
 namespace llamacore {
 namespace {
 
-// One key head's share of a sequence's pages.
+// One KV head's share of a sequence's pages.
 struct Head : HeadLayout {
   Head(const Attention& a, const Sequence& sequence, int index)
       : HeadLayout(a, sequence.layout().types),
@@ -33,8 +33,8 @@ void for_heads(const Attention& a, const Sequence& sequence, Positions positions
   }
 }
 
-// A Hadamard transform of each block, which doubles the squares' sum five times.
-void spread(float* x, int size) {
+// A Hadamard transform of each block, unnormalized: it multiplies the sum of squares by 32.
+void hadamard(float* x, int size) {
   for (float* block = x; block < x + size; block += kCacheBlock) {
     for (int stage = 0; stage < 5; ++stage) {
       std::array<float, kCacheBlock> next;  // NOLINT(*-member-init)
@@ -47,31 +47,31 @@ void spread(float* x, int size) {
   }
 }
 
-// A key or a query as the cache needs it: scaled, with its leading pairs turned, and padded.
+// A key or a query as the cache needs it: scaled, rotated by RoPE, and padded.
 //
 // Keys have a few large dimensions, which would take all of a quantized block's range. An orthogonal
 // transform spreads them out, and changes no score if the queries get it too.
-void to_key_space(float* __restrict out, const Squares& keys, const Attention& a, const float* in,
-                  const Turns& turns, float scale) {
-  const std::span<const float> turn = turns[a.rope];
-  const size_t size = a.key_size, half = turn.size() / 2;
-  const bool spreads = keys.type != CacheType::kF16;
-  if (spreads) scale *= 0.17677669F;  // 1 / sqrt(kCacheBlock)
+void prepare_key(float* __restrict out, const PageBlocks& keys, const Attention& a, const float* in,
+                 const Turns& turns, float scale) {
+  const std::span<const float> table = turns[a.rope];
+  const size_t size = a.key_size, half = table.size() / 2;
+  const bool is_quantized = keys.type != CacheType::kF16;
+  if (is_quantized) scale *= 0.17677669F;  // 1 / sqrt(kCacheBlock)
   const auto rotate = [&](auto step, size_t apart) {
     for (size_t j = 0; j < half; ++j) {
-      const float x = in[j * step], y = in[j * step + apart], cos = turn[2 * j], sin = turn[2 * j + 1];
+      const float x = in[j * step], y = in[j * step + apart], cos = table[2 * j], sin = table[2 * j + 1];
       out[j * step] = scale * (x * cos - y * sin);
       out[j * step + apart] = scale * (y * cos + x * sin);
     }
   };
   a.split_pairs ? rotate(std::integral_constant<size_t, 1>(), half)
                 : rotate(std::integral_constant<size_t, 2>(), 1);
-  for (size_t i = turn.size(); i < size; ++i) out[i] = scale * in[i];
+  for (size_t i = table.size(); i < size; ++i) out[i] = scale * in[i];
   std::fill(out + size, out + keys.size, 0.0F);
-  if (spreads) spread(out, keys.size);
+  if (is_quantized) hadamard(out, keys.size);
 }
 
-// Consecutive queries of one key head. Query i is member i % group of the group, in slot i / group.
+// Consecutive queries of one KV head. Query i is member i % group of the group, in slot i / group.
 struct Run {
   int first, count;
 };
@@ -111,18 +111,18 @@ void CpuBackend::write_positions(const Sequence& sequence, const Attention& a, P
 
 void CpuBackend::store(const Attention& a, std::span<const Slot> slots, Rows keys, Rows values) {
   const size_t key_size = a.key_size, value_size = a.value_size;
-  const size_t room = std::max(key_size, value_size) + kCacheBlock;
+  const size_t capacity = std::max(key_size, value_size) + kCacheBlock;
   pool_.run(a.kv_heads, [&](int index, int thread) {
-    auto* numbers = scratch_[thread].floats.get<float>(2 * room);
-    auto* blocks = reinterpret_cast<uint8_t*>(numbers + room);
+    auto* numbers = scratch_[thread].floats.get<float>(2 * capacity);
+    auto* blocks = reinterpret_cast<uint8_t*>(numbers + capacity);
     for (int token = 0; const Slot& slot : slots) {
       const Head head(a, *slot.sequence, index);
-      const auto put = [&](const Squares& squares, size_t offset) {
-        kernels_.to_cache_blocks(blocks, squares.type, numbers, squares.size);
-        squares.put(slot.sequence->track(a).pages()[slot.position / kPageTokens] + offset,
-                    slot.position % kPageTokens, blocks);
+      const auto put = [&](const PageBlocks& layout, size_t offset) {
+        kernels_.to_cache_blocks(blocks, layout.type, numbers, layout.size);
+        layout.put(slot.sequence->track(a).pages()[slot.position / kPageTokens] + offset,
+                   slot.position % kPageTokens, blocks);
       };
-      to_key_space(numbers, head.keys, a, keys[token] + index * key_size, slot.turns, 1);
+      prepare_key(numbers, head.keys, a, keys[token] + index * key_size, slot.turns, 1);
       put(head.keys, head.key_offset);
       std::copy_n(values[token++] + index * value_size, value_size, numbers);
       std::fill(numbers + value_size, numbers + head.values.size, 0.0F);
@@ -161,8 +161,8 @@ void CpuBackend::attend(Rows out, const Attention& a, std::span<const Slot> slot
     const auto pass = [&](bool prefix) {
       for (int r = 0; r < run.count; ++r) {
         const Slot& slot = slots[token(r)];
-        to_key_space(q + r * key_stride, cached.keys, a, queries[token(r)] + head(r) * key_size,
-                     prefix ? slot.prefix_turns : slot.turns, a.scale);
+        prepare_key(q + r * key_stride, cached.keys, a, queries[token(r)] + head(r) * key_size,
+                    prefix ? slot.prefix_turns : slot.turns, a.scale);
         const int end = a.causal ? slot.position + 1 : slot.end;
         states[r].position = prefix ? window.size - 1 : slot.position;
         states[r].first = prefix ? 0 : window.start(slot.position);

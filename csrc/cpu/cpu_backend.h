@@ -5,8 +5,8 @@
 
 #include "base/buffer.h"
 #include "cpu/kernel_set.h"
-#include "cpu/pacer.h"
-#include "cpu/pool.h"
+#include "cpu/prefetch.h"
+#include "cpu/thread_pool.h"
 #include "model/backend.h"
 
 namespace llamacore {
@@ -14,7 +14,7 @@ namespace llamacore {
 // Panels of a matrix that are multiplied together: `count` of them, `step` apart.
 struct Group {
   int first, step, count;
-  int ahead;  // as in Gait
+  int ahead;  // as in PrefetchPattern
 
   int index(int p) const { return first + p * step; }
 };
@@ -75,19 +75,19 @@ class CpuBackend final : public Host {
     const MatmulKernel* kernel = nullptr;
     uint8_t* input = nullptr;
   };
-  // The first product, through a curve if there is one, and times the second if there is one.
+  // The first matmul, through an activation if there is one, and times the second if there is one.
   struct Task {
     Rows out;
     Operand first, second;
     bool add = false;
   };
 
-  // Which experts each token visits. Visits are sorted by expert.
+  // The assignments of tokens to experts, sorted by expert.
   struct Routes {
-    std::vector<int> starts;     // each expert's first visit, and the end
-    std::vector<int> tokens;     // of each visit
-    std::vector<int> visits;     // [token][Experts::used]
-    std::vector<float> weights;  // likewise
+    std::vector<int> starts;       // each expert's first assignment, and the end
+    std::vector<int> tokens;       // of each assignment
+    std::vector<int> assignments;  // [token][Experts::used]
+    std::vector<float> weights;    // likewise
   };
 
   Rows normed(Input in);
@@ -96,17 +96,17 @@ class CpuBackend final : public Host {
     return kernels_.matmul(o.linear->weight->format->type());
   }
   void prepare(std::span<Task> tasks, Rows in);
-  void perform(std::span<const Task> tasks, const Curve* curve);
+  void run_tasks(std::span<const Task> tasks, const Curve* curve);
   template <class RowOf>
-  void multiply_visits(std::span<Task> tasks, const Curve* curve, const RowOf& row_of);
+  void multiply_experts(std::span<Task> tasks, const Curve* curve, const RowOf& row_of);
   void multiply(float* out, const Operand& operand, Group group, int tokens, int thread);
 
   const KernelSet& kernels_;
-  Pool pool_;
-  std::vector<Scratch> scratch_;  // one for each thread
-  std::array<Pacer, 2> pacers_;   // for one token, and for a few
+  ThreadPool pool_;
+  std::vector<Scratch> scratch_;         // one for each thread
+  std::array<PrefetchTuner, 2> tuners_;  // for one token, and for a few
   std::array<Buffer, static_cast<size_t>(Room::kCount)> rooms_;
-  Buffer inputs_, between_;
+  Buffer inputs_, intermediate_;
   Routes routes_;
 };
 

@@ -10,11 +10,11 @@ namespace llamacore {
 
 void CpuBackend::route(const Experts& experts, Rows scores) {
   const size_t used = experts.used, all = used * scores.count;
-  routes_.visits.resize(all);
+  routes_.assignments.resize(all);
   routes_.weights.resize(all);
   pool_.run(scores.count, [&](int token, int /*thread*/) {
     const float* score = scores[token];
-    int* best = &routes_.visits[token * used];  // for now, the experts
+    int* best = &routes_.assignments[token * used];  // for now, the experts
     for (size_t expert = 0; expert < experts.each.size(); ++expert) {
       size_t place = std::min(expert, used);
       for (; place > 0 && score[expert] > score[best[place - 1]]; --place) {
@@ -30,12 +30,12 @@ void CpuBackend::route(const Experts& experts, Rows scores) {
   });
 
   routes_.starts.assign(experts.each.size() + 1, 0);
-  for (const int expert : routes_.visits) ++routes_.starts[expert];
+  for (const int expert : routes_.assignments) ++routes_.starts[expert];
   std::partial_sum(routes_.starts.begin(), routes_.starts.end(), routes_.starts.begin());
   routes_.tokens.resize(all);
   for (size_t i = all; i-- > 0;) {
-    routes_.visits[i] = --routes_.starts[routes_.visits[i]];
-    routes_.tokens[routes_.visits[i]] = static_cast<int>(i / used);
+    routes_.assignments[i] = --routes_.starts[routes_.assignments[i]];
+    routes_.tokens[routes_.assignments[i]] = static_cast<int>(i / used);
   }
 }
 
@@ -48,9 +48,9 @@ std::vector<Visit> CpuBackend::visits() {
   return all;
 }
 
-// Each expert gets an input of its own, with just its visits. `row_of` gives a visit's.
+// Each expert gets an input of its own, with just its tokens. `row_of` gives an assignment's input row.
 template <class RowOf>
-void CpuBackend::multiply_visits(std::span<Task> tasks, const Curve* curve, const RowOf& row_of) {
+void CpuBackend::multiply_experts(std::span<Task> tasks, const Curve* curve, const RowOf& row_of) {
   const int cols = tasks[0].first.linear->weight->cols;
   const MatmulKernel* first = kernel_for(tasks[0].first);
   const MatmulKernel* second = tasks[0].second.linear != nullptr ? kernel_for(tasks[0].second) : first;
@@ -66,14 +66,14 @@ void CpuBackend::multiply_visits(std::span<Task> tasks, const Curve* curve, cons
     task.second.input = second != first ? next + task.out.count * first_bytes : next;
     next += task.out.count * (first_bytes + second_bytes);
   }
-  pool_.run(starts.back(), [&](int visit, int /*thread*/) {
-    const size_t index = std::ranges::upper_bound(starts, visit) - starts.begin() - 1;
+  pool_.run(starts.back(), [&](int assignment, int /*thread*/) {
+    const size_t index = std::ranges::upper_bound(starts, assignment) - starts.begin() - 1;
     const Task& task = tasks[index];
-    const int token = visit - starts[index];
-    first->prepare(task.first.input, token, task.out.count, row_of(visit), cols);
-    if (second != first) second->prepare(task.second.input, token, task.out.count, row_of(visit), cols);
+    const int token = assignment - starts[index];
+    first->prepare(task.first.input, token, task.out.count, row_of(assignment), cols);
+    if (second != first) second->prepare(task.second.input, token, task.out.count, row_of(assignment), cols);
   });
-  perform(tasks, curve);
+  run_tasks(tasks, curve);
 }
 
 void CpuBackend::expert_glu(Rows out, const Experts& experts, Curve curve, Rows in) {
@@ -82,21 +82,22 @@ void CpuBackend::expert_glu(Rows out, const Experts& experts, Curve curve, Rows 
     const Rows part = out.part(routes_.starts[e], routes_.starts[e + 1]);
     if (++e, part.count > 0) tasks.push_back({part, {&expert.gate}, {&expert.up}});
   }
-  multiply_visits(tasks, &curve, [&](int visit) { return in[routes_.tokens[visit]]; });
+  multiply_experts(tasks, &curve, [&](int assignment) { return in[routes_.tokens[assignment]]; });
 }
 
 void CpuBackend::expert_sum(Rows out, const Experts& experts, Rows in) {
-  const Rows results{between_.get<float>(static_cast<size_t>(in.count) * out.width), in.count, out.width};
+  const Rows results{intermediate_.get<float>(static_cast<size_t>(in.count) * out.width), in.count,
+                     out.width};
   std::vector<Task> tasks;
   for (size_t e = 0; const FeedForward& expert : experts.each) {
     const Rows part = results.part(routes_.starts[e], routes_.starts[e + 1]);
     if (++e, part.count > 0) tasks.push_back({part, {&expert.down}, {}});
   }
-  multiply_visits(tasks, nullptr, [&](int visit) { return in[visit]; });
+  multiply_experts(tasks, nullptr, [&](int assignment) { return in[assignment]; });
   pool_.run(out.count, [&](int token, int /*thread*/) {
     std::fill_n(out[token], out.width, 0.0F);
     for (int i = token * experts.used; i < (token + 1) * experts.used; ++i)
-      kernels_.add_scaled(out[token], results[routes_.visits[i]], routes_.weights[i], out.width);
+      kernels_.add_scaled(out[token], results[routes_.assignments[i]], routes_.weights[i], out.width);
   });
 }
 

@@ -1,4 +1,4 @@
-// The CPU back end's matrix products.
+// The CPU back end's matmuls.
 #include <algorithm>
 #include <array>
 #include <chrono>
@@ -10,20 +10,20 @@
 namespace llamacore {
 namespace {
 
-// Below this many bytes, a product is too short to time.
+// Below this many bytes, a matmul is too short to time.
 constexpr size_t kTimedBytes = size_t{1} << 18;
 
 int panels_of(const Linear& linear) { return ceil_div(linear.weight->rows, kPanelRows); }
 
 // Cuts a range of panels into a run for each stream, and walks along all of them together.
 template <class Visitor>
-void for_groups(int first, int end, Gait gait, const Visitor& visit) {
-  const int step = ceil_div(std::max(end - first, 0), gait.streams);
-  for (int i = first; i < first + step; ++i) visit(Group{i, step, ceil_div(end - i, step), gait.ahead});
+void for_groups(int first, int end, PrefetchPattern pattern, const Visitor& visit) {
+  const int step = ceil_div(std::max(end - first, 0), pattern.streams);
+  for (int i = first; i < first + step; ++i) visit(Group{i, step, ceil_div(end - i, step), pattern.ahead});
 }
 
 // Moves results, [panel][token][kPanelRows], to their columns of `out`.
-void deliver(Rows out, Group group, const float* results, bool add) {
+void write_output(Rows out, Group group, const float* results, bool add) {
   for (int token = 0; token < out.count; ++token) {
     for (int p = 0; p < group.count; ++p) {
       const int first = group.index(p) * kPanelRows;
@@ -79,7 +79,7 @@ void CpuBackend::multiply(float* out, const Operand& operand, Group group, int t
   }
 }
 
-void CpuBackend::perform(std::span<const Task> tasks, const Curve* curve) {
+void CpuBackend::run_tasks(std::span<const Task> tasks, const Curve* curve) {
   if (tasks.empty()) return;
   int total = 0, most_tokens = 0;
   size_t bytes = 0;
@@ -88,8 +88,8 @@ void CpuBackend::perform(std::span<const Task> tasks, const Curve* curve) {
     bytes += task.first.linear->weight->bytes() * (task.second.linear != nullptr ? 2 : 1);
     most_tokens = std::max(most_tokens, task.out.count);
   }
-  const size_t room = static_cast<size_t>(most_tokens) * kMostPanels * kPanelRows;
-  Pacer& pacer = pacers_[most_tokens > 1 ? 1 : 0];
+  const size_t capacity = static_cast<size_t>(most_tokens) * kMostPanels * kPanelRows;
+  PrefetchTuner& tuner = tuners_[most_tokens > 1 ? 1 : 0];
   const bool few = most_tokens <= kFewTokens;
   // A kernel that takes many panels reads the input once for them all, so it should not be left with few.
   const bool greedy = tasks[0].first.kernel->prompt_panels > kStreams && total >= 16 * pool_.threads();
@@ -97,10 +97,10 @@ void CpuBackend::perform(std::span<const Task> tasks, const Curve* curve) {
   const auto start = std::chrono::steady_clock::now();
   pool_.run_ranges(ceil_div(total, unit), [&](int first, int end, int thread) {
     first *= unit, end *= unit;
-    auto* results = scratch_[thread].floats.get<float>(2 * room);
+    auto* results = scratch_[thread].floats.get<float>(2 * capacity);
     for (const Task& task : tasks) {
       const int count = panels_of(*task.first.linear), tokens = task.out.count;
-      float* factors = task.second.linear != nullptr ? results + room : nullptr;
+      float* factors = task.second.linear != nullptr ? results + capacity : nullptr;
       const int from = std::max(first, 0), to = std::min(end, count);
       const int most = std::min(task.first.kernel->prompt_panels,
                                 (factors != nullptr ? task.second : task.first).kernel->prompt_panels);
@@ -109,19 +109,20 @@ void CpuBackend::perform(std::span<const Task> tasks, const Curve* curve) {
         if (factors != nullptr) multiply(factors, task.second, group, tokens, thread);
         if (curve != nullptr)
           kernels_.curve(results, results, factors, *curve, group.count * tokens * kPanelRows);
-        deliver(task.out, group, results, task.add);
+        write_output(task.out, group, results, task.add);
       };
       if (most > kStreams && tokens > kFewTokens) {
         for (int i = from; i < to; i += most) work(Group{i, 1, std::min(most, to - i), 0});
       } else {
-        for_groups(from, to, few ? pacer.gait() : Gait{(to - from) % kStreams == 0 ? kStreams : 2, 1024},
+        for_groups(from, to,
+                   few ? tuner.pattern() : PrefetchPattern{(to - from) % kStreams == 0 ? kStreams : 2, 1024},
                    work);
       }
       first -= count, end -= count;
     }
   });
   if (few && bytes >= kTimedBytes)
-    pacer.record(bytes, std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count());
+    tuner.record(bytes, std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count());
 }
 
 void CpuBackend::linear(std::initializer_list<Product> products, Input in) {
@@ -131,13 +132,13 @@ void CpuBackend::linear(std::initializer_list<Product> products, Input in) {
     if (product.linear) tasks.push_back({product.out, {&product.linear}, {}, product.add});
   }
   prepare(tasks, normed(in));
-  perform(tasks, nullptr);
+  run_tasks(tasks, nullptr);
 }
 
 void CpuBackend::glu(Rows out, const FeedForward& ffn, Curve curve, Input in) {
   std::array tasks{Task{out, {&ffn.gate}, {ffn.up ? &ffn.up : nullptr}}};
   prepare(tasks, normed(in));
-  perform(tasks, &curve);
+  run_tasks(tasks, &curve);
 }
 
 }  // namespace llamacore

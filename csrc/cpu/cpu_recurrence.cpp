@@ -49,7 +49,8 @@ size_t CpuBackend::state_bytes(const Recurrence& net) const {
 void CpuBackend::recur(Rows out, const Recurrence& net, std::span<const Slot> slots, Rows qkv, Rows beta,
                        Rows alpha) {
   const int size = net.head_size, keys = net.key_heads * size, strips = strips_of(net);
-  const Rows mixed{between_.get<float>(static_cast<size_t>(qkv.count) * qkv.width), qkv.count, qkv.width};
+  const Rows mixed{intermediate_.get<float>(static_cast<size_t>(qkv.count) * qkv.width), qkv.count,
+                   qkv.width};
   // Keys get the length 1, and queries 1 / sqrt(size).
   const auto width = static_cast<float>(size);
   const std::vector<float> key_weight(size, 1 / std::sqrt(width)), query_weight(size, 1 / width);

@@ -1,4 +1,4 @@
-// The CPU back end's work on activations alone.
+// The CPU back end's scratch buffers, norms and elementwise operations.
 #include <algorithm>
 #include <cstring>
 
@@ -57,7 +57,7 @@ void CpuBackend::norm(Rows out, const Norm& norm, Rows in) {
 
 Rows CpuBackend::normed(Input in) {
   if (in.norm == nullptr) return in.rows;
-  const Rows out{between_.get<float>(in.rows.size()), in.rows.count, in.rows.width};
+  const Rows out{intermediate_.get<float>(in.rows.size()), in.rows.count, in.rows.width};
   norm(out, *in.norm, in.rows);
   return out;
 }

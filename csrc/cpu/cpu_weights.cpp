@@ -43,7 +43,7 @@ Memory CpuBackend::pack(std::span<Matrix* const> matrices, const std::function<v
   return memory;
 }
 
-// Mapped panels are packed for the occasion, and last until the thread asks for the next.
+// Mapped weights are packed on the fly into the thread's scratch buffer, which its next call overwrites.
 Panels CpuBackend::panels(const Matrix& matrix, Group group, int thread) {
   const size_t bytes = panel_bytes(matrix);
   Panels out{group.count, group.ahead, {}};

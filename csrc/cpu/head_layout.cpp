@@ -5,7 +5,7 @@
 namespace llamacore {
 namespace {
 
-// Places in bits, since a code may be half a byte. A width is 4, or whole bytes.
+// Offsets are in bits, since a code may be half a byte. A width is 4, or whole bytes.
 void copy_bits(uint8_t* to, size_t to_bit, const uint8_t* from, size_t from_bit, size_t width) {
   if (width != 4) {
     std::memcpy(to + to_bit / 8, from + from_bit / 8, width / 8);
@@ -22,7 +22,7 @@ size_t bit_in_row(size_t code) {
 
 }  // namespace
 
-Squares::Squares(CacheType cache_type, int numbers, bool transposed)
+PageBlocks::PageBlocks(CacheType cache_type, int numbers, bool transposed)
     : type(cache_type),
       size(round_up(numbers, kCacheBlock)),
       scale_bytes_(type == CacheType::kF16 ? 0 : 2),
@@ -31,7 +31,7 @@ Squares::Squares(CacheType cache_type, int numbers, bool transposed)
 
 // Calls move(bit in the squares, bit in the blocks, width) for every part of a position.
 template <class Move>
-void Squares::pair_up(size_t place, const Move& move) const {
+void PageBlocks::for_parts(size_t place, const Move& move) const {
   const size_t scale = 8 * scale_bytes_, row = 8 * row_bytes_;
   for (size_t block = 0; block < 8 * position_bytes(); block += scale + row) {
     const size_t square = kPageTokens * block, rows = square + kPageTokens * scale;
@@ -53,12 +53,14 @@ void Squares::pair_up(size_t place, const Move& move) const {
   }
 }
 
-void Squares::put(uint8_t* squares, int place, const uint8_t* blocks) const {
-  pair_up(place, [=](size_t to, size_t from, size_t width) { copy_bits(squares, to, blocks, from, width); });
+void PageBlocks::put(uint8_t* squares, int place, const uint8_t* blocks) const {
+  for_parts(place,
+            [=](size_t to, size_t from, size_t width) { copy_bits(squares, to, blocks, from, width); });
 }
 
-void Squares::get(uint8_t* blocks, int place, const uint8_t* squares) const {
-  pair_up(place, [=](size_t from, size_t to, size_t width) { copy_bits(blocks, to, squares, from, width); });
+void PageBlocks::get(uint8_t* blocks, int place, const uint8_t* squares) const {
+  for_parts(place,
+            [=](size_t from, size_t to, size_t width) { copy_bits(blocks, to, squares, from, width); });
 }
 
 }  // namespace llamacore

@@ -1,5 +1,5 @@
-// Where one key head's keys and values lie in a cache page, and how a position's blocks get there and back.
-// kernel_set.h describes the blocks and the squares.
+// Where one KV head's keys and values lie in a cache page, and how a position's blocks get there and back.
+// kernel_set.h describes the layout.
 #pragma once
 
 #include "model/page.h"
@@ -8,9 +8,9 @@
 namespace llamacore {
 
 // A head's keys, or its values.
-class Squares {
+class PageBlocks {
  public:
-  Squares(CacheType cache_type, int numbers, bool transposed);
+  PageBlocks(CacheType cache_type, int numbers, bool transposed);
 
   size_t bytes() const { return kPageTokens * position_bytes(); }
   size_t position_bytes() const { return size / kCacheBlock * (scale_bytes_ + row_bytes_); }
@@ -23,7 +23,7 @@ class Squares {
 
  private:
   template <class Move>
-  void pair_up(size_t place, const Move& move) const;
+  void for_parts(size_t place, const Move& move) const;
 
   size_t scale_bytes_, row_bytes_;
   bool transposed_;
@@ -35,7 +35,7 @@ struct HeadLayout {
 
   size_t bytes() const { return keys.bytes() + values.bytes(); }
 
-  Squares keys, values;
+  PageBlocks keys, values;
 };
 
 }  // namespace llamacore

@@ -23,24 +23,24 @@ enum class Dots : uint8_t {
 // A packed matrix is a run of panels of this many rows (panel_order.h).
 constexpr int kPanelRows = 16;
 
-// The most places that a thread reads weights from at once (pacer.h).
+// The most streams of weights that a thread reads at once (prefetch.h).
 constexpr int kStreams = 4;
 
 constexpr int kMostPanels = 16;
 
-// Beyond this many tokens, memory does not set the pace.
+// Beyond this many tokens, a matmul is no longer bound by memory bandwidth.
 constexpr int kFewTokens = 8;
 
 // Some panels of one format. Each is best followed in memory by the one that comes next in its
 // place.
 struct Panels {
   int count;
-  int ahead;  // how many bytes on to prefetch
+  int ahead;  // the prefetch distance, in bytes
   const uint8_t* start[kMostPanels];
 };
 
 struct MatmulKernel {
-  // The room that `prepare` needs for each token.
+  // The bytes that `prepare` needs for each token.
   size_t (*input_bytes)(int cols);
   // Converts row `token` of an input of `tokens` rows into the form that `multiply` reads.
   void (*prepare)(uint8_t* input, int token, int tokens, const float* row, int cols);
@@ -59,19 +59,19 @@ struct MatmulKernel {
 static_assert(kPageTokens == kCacheBlock);
 constexpr int kMaxQueries = 6;
 
-// A query, and its running softmax.
+// A query, and the state of its online softmax.
 struct Query {
   int first, end;  // the positions to attend to
   float max, sum;  // start at -inf and 0, or at the sink and 1
   int position;
-  float slope;  // what a score loses for each position before that, or 0
+  float slope;  // ALiBi's slope, or 0
 };
 
 // Up to kMaxQueries queries that share one head of keys and values.
 struct AttentionTile {
   int count;
   Query* queries;
-  const float* q;            // [count][key_size], already turned and scaled
+  const float* q;            // [count][key_size], after RoPE and scaling
   float* out;                // [count][value_size], starts at 0 and is left to be divided by `sum`
   int key_size, value_size;  // padded
   CacheTypes types;

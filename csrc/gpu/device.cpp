@@ -1,9 +1,11 @@
 #include "gpu/device.h"
 
 #include <algorithm>
+#include <cstdlib>
+#include <fstream>
+#include <sstream>
 
 #include "base/error.h"
-#include "base/platform.h"
 
 namespace llamacore {
 namespace {
@@ -12,10 +14,17 @@ constexpr size_t kMostLogBytes = 300;
 
 std::atomic<int64_t> driver_process = 0;
 
+// FNV-1a
+std::string digest(std::string_view bytes) {
+  uint64_t hash = 0xCBF29CE484222325;
+  for (const char byte : bytes) hash = (hash ^ static_cast<uint8_t>(byte)) * 0x100000001B3;
+  return text(hash);
+}
+
 }  // namespace
 
 Device::Device(DeviceInfo info, const std::filesystem::path& cache_folder)
-    : info_(std::move(info)), cache_(cache_folder) {}
+    : info_(std::move(info)), cache_folder_(cache_folder) {}
 
 Kernel& Device::kernel(const Program& program) {
   enter_driver();
@@ -35,12 +44,23 @@ Kernel& Device::kernel(const Program& program) {
   return *compiled.kernel;
 }
 
+// A file starts with a line that has the digest of the rest, since a driver may crash on a damaged program.
 std::string Device::recall(const std::string& key) const {
-  return cache_.get(text(info_.name, info_.driver, key));
+  std::ifstream file(cache_folder_ / digest(text(info_.name, info_.driver, key)), std::ios::binary);
+  std::string check;
+  std::ostringstream rest;
+  if (!std::getline(file, check) || !(rest << file.rdbuf())) return {};
+  return digest(rest.str()) == check ? rest.str() : std::string();
 }
 
-void Device::remember(const std::string& key, const std::string& words) const {
-  cache_.put(text(info_.name, info_.driver, key), words);
+void Device::remember(const std::string& key, const std::string& bytes) const {
+  std::error_code error;
+  std::filesystem::create_directories(cache_folder_, error);
+  const std::string name = digest(text(info_.name, info_.driver, key));
+  const std::filesystem::path partial = cache_folder_ / text(name, ".", process_id());
+  std::ofstream(partial, std::ios::binary) << digest(bytes) << '\n' << bytes;
+  std::filesystem::rename(partial, cache_folder_ / name, error);
+  if (error) std::filesystem::remove(partial, error);
 }
 
 Device& open_once(const void* handle, const std::function<std::unique_ptr<Device>()>& open) {
@@ -60,6 +80,12 @@ void enter_driver() {
         "the GPU's driver was started before this process was forked, and cannot be used in it. ",
         "Use the 'spawn' start method, or device='cpu'");
   }
+}
+
+Library driver_library(const char* variable, const char* on_linux, const char* on_macos,
+                       const char* on_windows) {
+  if (const char* chosen = std::getenv(variable)) return Library(chosen);
+  return Library(kOnMacOs ? on_macos : kOnWindows ? on_windows : on_linux);
 }
 
 std::string first_error(std::string log) {

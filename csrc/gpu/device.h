@@ -1,11 +1,12 @@
-// What the GPU back end needs of a driver. Work runs in the order in which it is given, from any thread.
-// A failure is a DeviceError, or an OutOfMemoryError. Queued work may fail later, and the thread that gave it
-// is then told, at the latest by `read` or `wait`. So whatever must outlast a failed step is followed by a
-// wait.
+// What the GPU back end needs of a driver. Work runs in the order of submission, from any thread.
+// A failure is a DeviceError, or an OutOfMemoryError. Queued work may fail later, and the thread that
+// submitted it is then told, at the latest by `read` or `wait`. So whatever must outlast a failed step is
+// followed by a wait.
 #pragma once
 
 #include <atomic>
 #include <cstddef>
+#include <filesystem>
 #include <functional>
 #include <initializer_list>
 #include <map>
@@ -14,7 +15,7 @@
 #include <span>
 #include <string>
 
-#include "gpu/disk_cache.h"
+#include "base/platform.h"
 
 namespace llamacore {
 
@@ -23,7 +24,7 @@ struct DeviceInfo {
   bool gpu = false;
   bool shares_memory = false;  // with the host
   size_t memory = 0, largest_buffer = 0;
-  int units = 1;  // that each run groups of threads
+  int units = 1;  // compute units, such as NVIDIA's SMs
   // What tuned kernels may use: NVIDIA's instructions, and Metal's operations across a SIMD group.
   bool byte_dots = false, tensor_cores = false;
   bool simd_sums = false, simd_matrices = false;
@@ -34,7 +35,7 @@ class DeviceMemory {
   DeviceMemory(size_t size, std::atomic<size_t>& used) : bytes(size), used_(used) { used_ += bytes; }
   DeviceMemory(const DeviceMemory&) = delete;
   DeviceMemory& operator=(const DeviceMemory&) = delete;
-  // Work that was given earlier may still use it.
+  // Work that is already queued may still use it.
   virtual ~DeviceMemory() { used_ -= bytes; }
 
   const size_t bytes;
@@ -51,12 +52,15 @@ struct Program {
   bool tuned = false;        // it may use the device's own instructions
 };
 
+// The program's definitions, the driver's file of macros and the kernel, with what they include.
+std::string source_of(const Program& program, std::string_view macros);
+
 struct Kernel {
   Kernel(void* compiled, int thread_count) : handle(compiled), threads(thread_count) {}
 
   void* const handle;  // the driver's
   const size_t threads;
-  std::atomic<bool> proven = false;  // it has passed a test that covers all its uses
+  std::atomic<bool> tested = false;  // it has passed a test that covers all its uses
 };
 
 // out[tokens][rows] = in[tokens][cols] weights[rows][cols]ᵀ, in float32. Offsets are in floats.
@@ -97,11 +101,12 @@ class Device {
 
   // Why there is no library for `sgemm`, or nothing.
   virtual std::string sgemm_obstacle() { return "CLBlast runs only through OpenCL"; }
-  virtual void sgemm(const Sgemm& /*product*/) {}
+  virtual void sgemm(const Sgemm& /*gemm*/) {}
 
-  // A short text that outlives the process, or nothing.
+  // A cache on disk for this device and driver. An entry that is damaged or cannot be written is only
+  // missing, and a missing one is empty.
   std::string recall(const std::string& key) const;
-  void remember(const std::string& key, const std::string& words) const;
+  void remember(const std::string& key, const std::string& bytes) const;
 
  protected:
   // Up to this size a write is copied and queued. A larger one waits, so that such copies do not pile up.
@@ -119,7 +124,7 @@ class Device {
   };
 
   DeviceInfo info_;
-  DiskCache cache_;
+  std::filesystem::path cache_folder_;
   std::mutex kernel_mutex_, compiler_mutex_;  // two, so that one model runs while another compiles
   std::map<std::string, Compiled> kernels_;
 };
@@ -132,10 +137,14 @@ Device& open_once(const void* handle, const std::function<std::unique_ptr<Device
 void enter_driver();
 bool drivers_inherited();
 
+// Opens the library that the environment variable names, or else the system's.
+Library driver_library(const char* variable, const char* on_linux, const char* on_macos,
+                       const char* on_windows);
+
 // The first error in a compiler's log, on one line.
 std::string first_error(std::string log);
 
-// Working memory that grows to the largest size asked for. Growing loses its contents.
+// A scratch buffer that grows to the largest size asked for. Growing loses its contents.
 class DeviceBuffer {
  public:
   DeviceMemory* get(Device& device, size_t bytes) {

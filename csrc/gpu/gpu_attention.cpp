@@ -9,14 +9,14 @@ namespace {
 
 static_assert(kPageTokens == PAGE_TOKENS && kCacheBlock == CACHE_BLOCK);
 
-constexpr int kManyQueries = 32;  // of one key head and sequence
+constexpr int kManyQueries = 32;  // of one KV head and sequence
 constexpr int kMostSplits = 64;
 constexpr int kGroupsPerUnit = 8;  // that keep a device's memory busy
 
-// The list that kernels/args.h describes.
-class PlanWriter {
+// Writes the metadata that kernels/args.h describes.
+class MetadataWriter {
  public:
-  PlanWriter(const Attention& attention, std::span<const Slot> slots)
+  MetadataWriter(const Attention& attention, std::span<const Slot> slots)
       : a_(attention), slots_(slots), ints_(slots.size() * SLOT_INTS) {
     for (size_t first = 0, end = 0; first < slots.size(); first = end) {
       const auto alike = [&](const Slot& slot) {
@@ -40,14 +40,14 @@ class PlanWriter {
  private:
   int size() const { return static_cast<int>(ints_.size()); }
 
-  // Returns where page 0 would be.
+  // Appends part of a page table. Returns the offset at which its entry 0 would be.
   int add_pages(const Track& track, int first, int end) {
     const int start = size() - first / kPageTokens;
     for (int page = first / kPageTokens; page * kPageTokens < end; ++page) ints_.push_back(track.slot(page));
     return start;
   }
 
-  int add_turn(const Turns& turns) {
+  int add_rope_table(const Turns& turns) {
     const int start = size();
     for (const float number : turns[a_.rope]) ints_.push_back(std::bit_cast<int32_t>(number));
     return start;
@@ -63,12 +63,12 @@ class PlanWriter {
     fields[SLOT_KEPT] = kept, fields[SLOT_PREFIX_POSITION] = window.size - 1;
     fields[SLOT_PAGES] = add_pages(track, window.start(leader.position), end_of(last));
     fields[SLOT_PREFIX_PAGES] = add_pages(track, 0, kept);
-    fields[SLOT_PREFIX_TURN] = add_turn(leader.prefix_turns);
+    fields[SLOT_PREFIX_ROPE] = add_rope_table(leader.prefix_turns);
     for (size_t i = first; i < end; ++i) {
       const Slot& slot = slots_[i];
       fields[SLOT_POSITION] = slot.position, fields[SLOT_FIRST] = window.start(slot.position),
       fields[SLOT_END] = end_of(slot);
-      fields[SLOT_TURN] = add_turn(slot.turns);
+      fields[SLOT_ROPE] = add_rope_table(slot.turns);
       std::ranges::copy(fields, &ints_[i * SLOT_INTS]);
     }
     runs_.push_back(
@@ -85,11 +85,12 @@ AttentionArgs args_for(const Attention& a, std::span<const Slot> slots) {
   AttentionArgs args{};
   args.tokens = static_cast<int>(slots.size()), args.heads = a.heads, args.kv_heads = a.kv_heads;
   args.key_size = a.key_size, args.value_size = a.value_size;
-  args.turned = static_cast<int>(slots[0].turns[a.rope].size() / 2), args.split_pairs = a.split_pairs ? 1 : 0;
+  args.rope_pairs = static_cast<int>(slots[0].turns[a.rope].size() / 2),
+  args.split_pairs = a.split_pairs ? 1 : 0;
   const CacheTypes types = slots[0].sequence->layout().types;
   args.key_bits = static_cast<int>(types.keys), args.value_bits = static_cast<int>(types.values);
   args.position_bytes = static_cast<unsigned>(position_bytes(layer_page_bytes(a, types)));
-  args.sloped = a.slopes.empty() ? 0 : 1, args.sunk = a.sinks.empty() ? 0 : 1;
+  args.has_alibi = a.slopes.empty() ? 0 : 1, args.has_sinks = a.sinks.empty() ? 0 : 1;
   args.scale = a.scale, args.cap = a.cap;
   return args;
 }
@@ -113,19 +114,20 @@ const GpuBackend::HeadKernels& GpuBackend::head_kernels(const Attention& attenti
   return heads_.at({attention, slot.sequence->layout().types});
 }
 
-const GpuBackend::Plan& GpuBackend::plan(const Attention& a, std::span<const Slot> slots,
-                                         const HeadKernels& kernels) {
-  Plan made{{slots[0].sequence, slots[0].position, slots.size(), a.slides, a.rope, &kernels}};
-  if (const auto found = std::ranges::find(plans_, made.key, &Plan::key); found != plans_.end())
+const GpuBackend::AttentionMetadata& GpuBackend::metadata(const Attention& a, std::span<const Slot> slots,
+                                                          const HeadKernels& kernels) {
+  AttentionMetadata made{{slots[0].sequence, slots[0].position, slots.size(), a.slides, a.rope, &kernels}};
+  if (const auto found = std::ranges::find(metadata_, made.key, &AttentionMetadata::key);
+      found != metadata_.end())
     return *found;
 
-  PlanWriter writer(a, slots);
+  MetadataWriter writer(a, slots);
   std::vector<int32_t>& ints = writer.ints();
   const int group = a.heads / a.kv_heads;
   for (const int many : {0, 1}) {
-    const int most = kernels.attenders[many].method.queries;
+    const int most = kernels.attention[many].variant.queries;
     made.tiles[many] = static_cast<int>(ints.size());
-    for (const PlanWriter::Run& run : writer.runs()) {
+    for (const MetadataWriter::Run& run : writer.runs()) {
       const int first = run.first * group, count = (run.end - run.first) * group;
       if ((run.end - run.first > 1 && count >= kManyQueries) != (many != 0)) continue;
       // The last tokens see the most, so they start first.
@@ -136,13 +138,13 @@ const GpuBackend::Plan& GpuBackend::plan(const Attention& a, std::span<const Slo
     }
   }
   made.memory = list(ints);
-  return plans_.emplace_back(made);
+  return metadata_.emplace_back(made);
 }
 
 void GpuBackend::store(const Attention& a, std::span<const Slot> all, Rows keys, Rows values) {
   for_pools(all, [&](int first, std::span<const Slot> slots) {
     const HeadKernels& kernels = head_kernels(a, slots[0]);
-    DeviceMemory* ints = plan(a, slots, kernels).memory;
+    DeviceMemory* ints = metadata(a, slots, kernels).memory;
     AttentionArgs args = args_for(a, slots);
     args.keys = at(keys.part(first, first)), args.values = at(values.part(first, first));
     with_cache(a, *slots[0].sequence, [&](DeviceMemory& cache) {
@@ -154,22 +156,21 @@ void GpuBackend::store(const Attention& a, std::span<const Slot> all, Rows keys,
 void GpuBackend::attend(Rows out, const Attention& a, std::span<const Slot> all, Rows queries) {
   for_pools(all, [&](int first, std::span<const Slot> slots) {
     const HeadKernels& kernels = head_kernels(a, slots[0]);
-    const Plan& planned = plan(a, slots, kernels);
+    const AttentionMetadata& meta = metadata(a, slots, kernels);
     AttentionArgs args = args_for(a, slots);
     args.out = at(out.part(first, first)), args.queries = at(queries.part(first, first));
     const int heads = args.tokens * a.heads;
 
     for (const int many : {0, 1}) {
-      const Attender& attender = kernels.attenders[many];
-      const int groups = planned.tile_counts[many] * a.kv_heads;
+      const AttentionChoice& selected = kernels.attention[many];
+      const int groups = meta.tile_counts[many] * a.kv_heads;
       if (groups == 0) continue;
-      args.tiles = planned.tiles[many], args.splits = 1;
+      args.tiles = meta.tiles[many], args.splits = 1;
       DeviceMemory* input = queries.memory;
-      if (attender.method.reads_halves) {
-        input = scratch(kHalves, 2 * heads, round_up(a.key_size, kCacheBlock) / 2).memory;
-        launch(*kernels.queries, heads, planned.prefixes ? 2 : 1, {input, planned.memory, queries.memory},
-               args);
-      } else if (const int steps = ceil_div(planned.longest[many], attender.method.program.threads);
+      if (selected.variant.reads_f16) {
+        input = scratch(kF16Input, 2 * heads, round_up(a.key_size, kCacheBlock) / 2).memory;
+        launch(*kernels.queries, heads, meta.prefixes ? 2 : 1, {input, meta.memory, queries.memory}, args);
+      } else if (const int steps = ceil_div(meta.longest[many], selected.variant.program.threads);
                  steps > 2) {
         args.splits = std::clamp(kGroupsPerUnit * info_.units / groups, 1, std::min(steps, kMostSplits));
         args.splits = ceil_div(steps, ceil_div(steps, args.splits));
@@ -178,11 +179,11 @@ void GpuBackend::attend(Rows out, const Attention& a, std::span<const Slot> all,
           args.splits == 1 ? out.memory : scratch(kFloats, heads * args.splits, a.value_size + 2).memory;
       DeviceMemory *slopes = vector(a.slopes), *sinks = vector(a.sinks);
       with_cache(a, *slots[0].sequence, [&](DeviceMemory& cache) {
-        launch(*attender.kernel, groups, args.splits, {results, &cache, planned.memory, input, slopes, sinks},
+        launch(*selected.kernel, groups, args.splits, {results, &cache, meta.memory, input, slopes, sinks},
                args);
       });
       if (args.splits > 1)
-        launch(*kernels.merge, groups, attender.method.queries, {out.memory, results, planned.memory}, args);
+        launch(*kernels.merge, groups, selected.variant.queries, {out.memory, results, meta.memory}, args);
     }
   });
 }

@@ -7,10 +7,10 @@
 #include <optional>
 #include <tuple>
 
-#include "cpu/pool.h"
+#include "cpu/thread_pool.h"
 #include "gpu/device.h"
 #include "gpu/kernels/args.h"
-#include "gpu/methods.h"
+#include "gpu/variants.h"
 #include "model/backend.h"
 
 namespace llamacore {
@@ -20,7 +20,7 @@ struct Resident {
   std::shared_ptr<DeviceMemory> memory;
   unsigned start;  // in units of 16 bytes
   const TileFormat* tiles;
-  float to_halves;  // as in Target
+  float f16_scale;  // as in MatmulWeights
 };
 
 struct GpuOptions {
@@ -35,7 +35,7 @@ struct GpuOptions {
 // What was tested, and its fault or nothing.
 using Check = std::pair<std::string, std::string>;
 
-// Queues each operation on a device. Activations and the cache stay there.
+// Queues each operation on a device. Activations and the KV cache stay there.
 class GpuBackend final : public Accelerator {
  public:
   // Kernels are tested against `reference`, which nothing else may use.
@@ -93,19 +93,19 @@ class GpuBackend final : public Accelerator {
   void attend(Rows out, const Attention& attention, std::span<const Slot> slots, Rows queries) override;
 
  private:
-  template <class Method>
-  struct Chosen {
-    Method method;
+  template <class Variant>
+  struct Selected {
+    Variant variant;
     Kernel* kernel = nullptr;
   };
-  using Multiplier = Chosen<ProductMethod>;
-  using Attender = Chosen<AttentionMethod>;
+  using MatmulChoice = Selected<MatmulVariant>;
+  using AttentionChoice = Selected<AttentionVariant>;
   struct FormatKernels {
-    std::array<Multiplier, kProductClasses> products;
+    std::array<MatmulChoice, kTokenBuckets> matmuls;
     std::string obstacle;
   };
   struct HeadKernels {
-    std::array<Attender, 2> attenders;  // for few new tokens, and for many
+    std::array<AttentionChoice, 2> attention;  // for few new tokens, and for many
     Kernel *store = nullptr, *merge = nullptr, *queries = nullptr;
     std::string obstacle;
   };
@@ -129,17 +129,17 @@ class GpuBackend final : public Accelerator {
     Input in;
     bool halves = false;
   };
-  // What the attention kernels read of the slots, for all layers that see them alike.
-  struct Plan {
+  // The attention kernels' page tables, RoPE tables and tiles, shared by the layers that have the same ones.
+  struct AttentionMetadata {
     std::tuple<const Sequence*, int, size_t, bool, int, const HeadKernels*> key;
     DeviceMemory* memory = nullptr;
-    std::array<int, 2> tiles{}, tile_counts{};  // for each attender
+    std::array<int, 2> tiles{}, tile_counts{};  // for each of the two kernels
     std::array<int, 2> longest{};               // window
     bool prefixes = false;
   };
   enum Scratch : uint8_t {
     kNormed,
-    kHalves,
+    kF16Input,
     kScales,
     kFloats,
     kSecond,
@@ -147,8 +147,8 @@ class GpuBackend final : public Accelerator {
     kWeights,
     kStarts,
     kTokens,
-    kVisits,
-    kVisitRows,
+    kAssignments,
+    kExpertRows,
     kScratches
   };
 
@@ -161,18 +161,18 @@ class GpuBackend final : public Accelerator {
   static unsigned at(Rows rows) { return static_cast<unsigned>(rows.offset); }
   Rows rows_in(DeviceBuffer& buffer, int count, int width);
   Rows scratch(Scratch which, int count, int width) { return rows_in(scratch_[which], count, width); }
-  // Good for this pass.
+  // Uploads a list, which is valid for this forward pass.
   DeviceMemory* list(std::span<const int32_t> numbers);
-  // A model's vector, by its address. Null if empty.
+  // The device's copy of a norm's weight or a bias, cached by its address. Null if empty.
   DeviceMemory* vector(const std::vector<float>& numbers);
   DeviceMemory* biases(const Experts& experts, Linear FeedForward::* part);
-  void mix(Rows out, Rows in, int how, Curve curve = {Curve::kScale, 1}, DeviceMemory* list = nullptr);
-  void pick(Rows out, Rows in, DeviceMemory* list) { mix(out, in, MIX_SET, {Curve::kScale, 1}, list); }
+  void elementwise(Rows out, Rows in, int op, Curve curve = {Curve::kScale, 1}, DeviceMemory* list = nullptr);
+  void pick(Rows out, Rows in, DeviceMemory* list) { elementwise(out, in, OP_SET, {Curve::kScale, 1}, list); }
   void fill(const Stack& stack, std::shared_ptr<DeviceMemory> memory, size_t offset);
-  void decode(Rows out, const Matrix& table, int first, DeviceMemory* list);
+  void dequantize_rows(Rows out, const Matrix& table, int first, DeviceMemory* list);
 
-  const Multiplier& multiplier(const Matrix& matrix, int tokens, int all_rows) const;
-  Rows plain(Prepared& prepared);
+  const MatmulChoice& select_matmul(const Matrix& matrix, int tokens, int all_rows) const;
+  Rows normed(Prepared& prepared);
   void multiply(std::span<const Operand> operands, Prepared& prepared, const Gate* gate,
                 const Routing& routing);
   void multiply_with_sgemm(const Operand& operand, Rows in);
@@ -182,12 +182,13 @@ class GpuBackend final : public Accelerator {
   Routing routing(int share);
 
   const HeadKernels& head_kernels(const Attention& attention, const Slot& slot) const;
-  const Plan& plan(const Attention& attention, std::span<const Slot> slots, const HeadKernels& kernels);
+  const AttentionMetadata& metadata(const Attention& attention, std::span<const Slot> slots,
+                                    const HeadKernels& kernels);
 
   template <class Test>
-  std::string prove(const std::string& what, const Test& test);
-  FormatKernels prove_format(const Format& format);
-  HeadKernels prove_heads(const Attention& attention, CacheTypes types);
+  std::string self_test(const std::string& what, const Test& test);
+  FormatKernels test_format(const Format& format);
+  HeadKernels test_heads(const Attention& attention, CacheTypes types);
   void choose_sgemm();
   std::string row_obstacle();
   std::string expert_obstacle();
@@ -196,7 +197,7 @@ class GpuBackend final : public Accelerator {
   DeviceInfo info_;  // without the instructions and memory that the options forbid
   GpuOptions options_;
   std::shared_ptr<Backend> reference_;
-  Pool pool_;
+  ThreadPool pool_;
 
   // Other threads add to these while a step runs.
   mutable std::recursive_mutex mutex_;
@@ -213,7 +214,7 @@ class GpuBackend final : public Accelerator {
   std::array<DeviceBuffer, kScratches> scratch_;
   std::deque<DeviceBuffer> lists_;
   size_t lists_used_ = 0;
-  std::deque<Plan> plans_;
+  std::deque<AttentionMetadata> metadata_;
   std::map<const void*, std::shared_ptr<DeviceMemory>> vectors_;
   RouteArgs routed_{};
 };

@@ -1,7 +1,7 @@
 // The GPU back end's mixtures of experts. The routes stay on the device.
 //
-// With few visits each is a product of its own. Otherwise they are sorted, and each expert multiplies all of
-// its tokens at once.
+// With few tokens, each assignment to an expert is a matvec of its own. Otherwise they are sorted, and each
+// expert multiplies all of its tokens at once.
 #include <algorithm>
 
 #include "base/bits.h"
@@ -23,9 +23,9 @@ void GpuBackend::route(const Experts& experts, Rows scores) {
   launch(device_.kernel({"route", kRoutingThreads}), scores.count, 1,
          {chosen, scratch(kWeights, all, 1).memory, scores.memory, vector(experts.scales)}, routed_);
   if (!sorted) return;
-  launch(device_.kernel({"sort_visits", kRoutingThreads}), 1, 1,
+  launch(device_.kernel({"sort_assignments", kRoutingThreads}), 1, 1,
          {scratch(kStarts, scores.width + 1, 1).memory, scratch(kTokens, all, 1).memory,
-          scratch(kVisits, all, 1).memory, chosen},
+          scratch(kAssignments, all, 1).memory, chosen},
          routed_);
 }
 
@@ -33,7 +33,7 @@ void GpuBackend::route(const Experts& experts, Rows scores) {
 bool GpuBackend::multiplies_each(const Experts& experts) const {
   const FeedForward& expert = experts.each[0];
   return std::ranges::all_of(std::array{&expert.gate, &expert.up, &expert.down}, [&](const Linear* part) {
-    return multiplier(*part->weight, 1, 1).method.tokens == 1;
+    return select_matmul(*part->weight, 1, 1).variant.tokens == 1;
   });
 }
 
@@ -66,9 +66,9 @@ DeviceMemory* GpuBackend::biases(const Experts& experts, Linear FeedForward::* p
 
 void GpuBackend::expert_glu(Rows out, const Experts& experts, Curve curve, Rows in) {
   if (routed_.sorted != 0) {
-    const Rows by_visit = scratch(kVisitRows, out.count, in.width);
-    pick(by_visit, in, scratch_[kTokens].last());
-    in = by_visit;
+    const Rows sorted = scratch(kExpertRows, out.count, in.width);
+    pick(sorted, in, scratch_[kTokens].last());
+    in = sorted;
   }
   Prepared prepared{in};
   const FeedForward& first = experts.each[0];
@@ -77,13 +77,13 @@ void GpuBackend::expert_glu(Rows out, const Experts& experts, Curve curve, Rows 
 }
 
 void GpuBackend::expert_sum(Rows out, const Experts& experts, Rows in) {
-  const Rows results = scratch(kVisitRows, in.count, out.width);
+  const Rows results = scratch(kExpertRows, in.count, out.width);
   Prepared prepared{in};
   multiply(std::array{Operand{results, experts.each[0].down.weight, biases(experts, &FeedForward::down)}},
            prepared, nullptr, routing(1));
   routed_.out = at(out), routed_.width = out.width;
-  launch(device_.kernel({"sum_visits", kRoutingThreads}), ceil_div<size_t>(out.size(), kRoutingThreads), 1,
-         {out.memory, results.memory, scratch_[kWeights].last(), scratch_[kVisits].last()}, routed_);
+  launch(device_.kernel({"sum_experts", kRoutingThreads}), ceil_div<size_t>(out.size(), kRoutingThreads), 1,
+         {out.memory, results.memory, scratch_[kWeights].last(), scratch_[kAssignments].last()}, routed_);
 }
 
 }  // namespace llamacore

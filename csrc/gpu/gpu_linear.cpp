@@ -1,4 +1,4 @@
-// The GPU back end's matrix products.
+// The GPU back end's matmuls.
 #include <algorithm>
 #include <limits>
 #include <utility>
@@ -10,10 +10,10 @@ namespace llamacore {
 namespace {
 
 constexpr int kMostOperands = 3;
-constexpr int kDecodedFloats = 1 << 24;  // of the weights, for one call of `sgemm`
+constexpr int kDequantizedFloats = 1 << 24;  // of the weights, for one call of `sgemm`
 constexpr int kMostGroupTokens = 128;
 
-// The curves that a product can apply to a gate itself.
+// The activations that a matmul kernel can fuse.
 std::optional<Gate> gate_for(Curve curve) {
   constexpr float kNoLimit = std::numeric_limits<float>::infinity();
   if (curve.kind == Curve::kSilu) return Gate{1, 0, kNoLimit, 0};
@@ -29,20 +29,21 @@ bool is_fusable(const Input& in) {
 }  // namespace
 
 // Large tiles are the fastest, unless they are too few to keep the device busy.
-const GpuBackend::Multiplier& GpuBackend::multiplier(const Matrix& matrix, int tokens, int all_rows) const {
+const GpuBackend::MatmulChoice& GpuBackend::select_matmul(const Matrix& matrix, int tokens,
+                                                          int all_rows) const {
   const std::scoped_lock lock(mutex_);
-  const auto& products = formats_.at(matrix.format->type()).products;
-  size_t index = std::ranges::lower_bound(kClassTokens, tokens) - kClassTokens.begin();
-  const auto idles = [&](const ProductMethod& method) {
-    return 3 * int64_t{ceil_div(all_rows, 2 * method.side_rows)} * ceil_div(tokens, method.tokens) <
+  const auto& matmuls = formats_.at(matrix.format->type()).matmuls;
+  size_t index = std::ranges::lower_bound(kBucketTokens, tokens) - kBucketTokens.begin();
+  const auto idles = [&](const MatmulVariant& variant) {
+    return 3 * int64_t{ceil_div(all_rows, 2 * variant.side_rows)} * ceil_div(tokens, variant.tokens) <
            info_.units;
   };
-  while (index > 1 && products[index].method.tokens >= kClassTokens.back() && idles(products[index].method))
+  while (index > 1 && matmuls[index].variant.tokens >= kBucketTokens.back() && idles(matmuls[index].variant))
     --index;
-  return products[index];
+  return matmuls[index];
 }
 
-Rows GpuBackend::plain(Prepared& prepared) {
+Rows GpuBackend::normed(Prepared& prepared) {
   if (const Input in = prepared.in; in.norm != nullptr) {
     prepared.in = scratch(kNormed, in.rows.count, in.rows.width);
     norm(prepared.in.rows, *in.norm, in.rows);
@@ -51,15 +52,15 @@ Rows GpuBackend::plain(Prepared& prepared) {
 }
 
 bool GpuBackend::uses_sgemm(const Routing& routing) const {
-  return sgemm_ && routing.kind == ROUTE_NONE && routing.tokens > kClassTokens[1];
+  return sgemm_ && routing.kind == ROUTE_NONE && routing.tokens > kBucketTokens[1];
 }
 
 void GpuBackend::multiply_with_sgemm(const Operand& operand, Rows in) {
   const Matrix& matrix = *operand.weight;
-  const int step = std::max(1, kDecodedFloats / matrix.cols);
+  const int step = std::max(1, kDequantizedFloats / matrix.cols);
   for (int first = 0; first < matrix.rows; first += step) {
     const Rows weights = scratch(kFloats, std::min(step, matrix.rows - first), matrix.cols);
-    decode(weights, matrix, first, nullptr);
+    dequantize_rows(weights, matrix, first, nullptr);
     device_.sgemm({operand.out.memory, in.memory, weights.memory, operand.out.offset + first, in.offset,
                    in.count, weights.count, matrix.cols, matrix.rows, operand.add});
   }
@@ -71,7 +72,7 @@ void GpuBackend::multiply(std::span<const Operand> operands, Prepared& prepared,
                           const Routing& routing) {
   if (routing.tokens == 0) return;
   if (uses_sgemm(routing)) {
-    for (const Operand& operand : operands) multiply_with_sgemm(operand, plain(prepared));
+    for (const Operand& operand : operands) multiply_with_sgemm(operand, normed(prepared));
     return;
   }
   const Matrix& matrix = *operands[0].weight;
@@ -81,19 +82,19 @@ void GpuBackend::multiply(std::span<const Operand> operands, Prepared& prepared,
   const int usual_tokens = routing.kind == ROUTE_EACH   ? 1
                            : routing.kind == ROUTE_NONE ? count
                                                         : std::max(2, count / routing.experts);
-  const auto& [method, kernel] = multiplier(matrix, usual_tokens, all_rows * routing.experts);
+  const auto& [variant, kernel] = select_matmul(matrix, usual_tokens, all_rows * routing.experts);
   if (prepared.in.norm != nullptr &&
-      (method.reads == ProductMethod::kNormedInput || !is_fusable(prepared.in)))
-    plain(prepared);
+      (variant.reads == MatmulVariant::kNormedInput || !is_fusable(prepared.in)))
+    normed(prepared);
   const Input in = prepared.in;
 
-  ProductArgs args{};
+  MatmulArgs args{};
   std::array<DeviceMemory*, kMostOperands> weights{}, biases{}, outs{};
   const std::array targets{&args.a, &args.b, &args.c};
   for (size_t i = 0; const Operand& operand : operands) {
     const int rows = operand.weight->rows;
-    const int blocks = gate == nullptr ? ceil_div(rows, 2 * method.side_rows)
-                       : i == 0        ? ceil_div(rows, method.side_rows)
+    const int blocks = gate == nullptr ? ceil_div(rows, 2 * variant.side_rows)
+                       : i == 0        ? ceil_div(rows, variant.side_rows)
                                        : 0;
     const Resident& resident = *operand.weight->resident;
     const auto buffer =
@@ -105,20 +106,20 @@ void GpuBackend::multiply(std::span<const Operand> operands, Prepared& prepared,
                    static_cast<int>(buffer),
                    operand.bias != nullptr ? 1 : 0,
                    operand.add ? 1 : 0,
-                   resident.to_halves};
+                   resident.f16_scale};
     weights[buffer] = resident.memory.get(), biases[i] = operand.bias;
     outs[i++] = blocks != 0 ? operand.out.memory : nullptr;
   }
   if (gate != nullptr) args.gated = 1, args.gate = *gate;
   args.cols = matrix.cols, args.tiles = ceil_div<int>(matrix.cols, TILE_COLS);
   args.panel_bytes = static_cast<unsigned>(matrix.resident->tiles->panel_bytes(matrix.cols));
-  args.tokens = count, args.token_tiles = ceil_div(routing.tokens, method.tokens);
+  args.tokens = count, args.token_tiles = ceil_div(routing.tokens, variant.tokens);
   args.in = at(in.rows), args.routing = routing.kind, args.share = routing.share;
   if (in.norm != nullptr) args.normed = 1, args.epsilon = in.norm->epsilon;
 
   DeviceMemory *input = in.rows.memory, *beside = in.norm != nullptr ? vector(in.norm->weight) : nullptr;
-  if (method.reads == ProductMethod::kHalves) {
-    DeviceMemory* halves = scratch(kHalves, count + kMostGroupTokens, args.tiles * TILE_COLS / 2).memory;
+  if (variant.reads == MatmulVariant::kF16Input) {
+    DeviceMemory* halves = scratch(kF16Input, count + kMostGroupTokens, args.tiles * TILE_COLS / 2).memory;
     DeviceMemory* scales = scratch(kScales, count, 1).memory;
     if (!std::exchange(prepared.halves, true))
       launch(device_.kernel({"mma_input", 512, {}, true}), count, 1, {halves, scales, input, beside}, args);

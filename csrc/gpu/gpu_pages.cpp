@@ -1,4 +1,4 @@
-// The GPU back end's pools of pages, and the way between them and saved contexts.
+// The GPU back end's KV cache pools, and the conversion of their pages to and from saved contexts.
 #include <algorithm>
 
 #include "gpu/gpu_backend.h"
@@ -9,7 +9,7 @@ namespace {
 
 // Calls move(offset on the device, offset when saved, bytes) for every part of a position.
 template <class Move>
-void pair_up(const Attention& attention, CacheTypes types, const Move& move) {
+void for_parts(const Attention& attention, CacheTypes types, const Move& move) {
   const HeadShape shape(attention, types);
   const auto heads = static_cast<size_t>(attention.kv_heads);
   const std::array<size_t, 2> blocks{static_cast<size_t>(shape.key_size / kCacheBlock),
@@ -57,7 +57,7 @@ void GpuBackend::read_positions(Positions out, const Attention& attention, const
   for_pages(attention, sequence, out, [&](DeviceMemory& memory, size_t offset, size_t bytes, Positions some) {
     std::vector<uint8_t> page(some.count * bytes);
     device_.read(page.data(), memory, offset, page.size());
-    pair_up(attention, sequence.layout().types, [&](size_t from, size_t to, size_t size) {
+    for_parts(attention, sequence.layout().types, [&](size_t from, size_t to, size_t size) {
       for (int i = 0; i < some.count; ++i)
         std::memcpy(some.bytes + i * some.stride + to, page.data() + i * bytes + from, size);
     });
@@ -67,7 +67,7 @@ void GpuBackend::read_positions(Positions out, const Attention& attention, const
 void GpuBackend::write_positions(const Sequence& sequence, const Attention& attention, Positions in) const {
   for_pages(attention, sequence, in, [&](DeviceMemory& memory, size_t offset, size_t bytes, Positions some) {
     std::vector<uint8_t> page(some.count * bytes);
-    pair_up(attention, sequence.layout().types, [&](size_t to, size_t from, size_t size) {
+    for_parts(attention, sequence.layout().types, [&](size_t to, size_t from, size_t size) {
       for (int i = 0; i < some.count; ++i)
         std::memcpy(page.data() + i * bytes + to, some.bytes + i * some.stride + from, size);
     });

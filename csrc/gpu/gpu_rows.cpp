@@ -1,4 +1,4 @@
-// The GPU back end's memory for activations, and its work on them alone.
+// The GPU back end's scratch buffers, norms and elementwise operations.
 #include <utility>
 
 #include "base/bits.h"
@@ -10,10 +10,10 @@ namespace {
 
 constexpr int kThreads = 256;
 
-static_assert(+Curve::kScale == CURVE_SCALE && +Curve::kClamp == CURVE_CLAMP && +Curve::kCap == CURVE_CAP &&
-              +Curve::kSigmoid == CURVE_SIGMOID && +Curve::kSilu == CURVE_SILU &&
-              +Curve::kGelu == CURVE_GELU && +Curve::kExactGelu == CURVE_EXACT_GELU &&
-              +Curve::kClampedSilu == CURVE_CLAMPED_SILU);
+static_assert(+Curve::kScale == ACTIVATION_SCALE && +Curve::kClamp == ACTIVATION_CLAMP &&
+              +Curve::kCap == ACTIVATION_CAP && +Curve::kSigmoid == ACTIVATION_SIGMOID &&
+              +Curve::kSilu == ACTIVATION_SILU && +Curve::kGelu == ACTIVATION_GELU &&
+              +Curve::kExactGelu == ACTIVATION_EXACT_GELU && +Curve::kClampedSilu == ACTIVATION_CLAMPED_SILU);
 
 }  // namespace
 
@@ -51,7 +51,7 @@ void GpuBackend::download(float* out, Rows in) {
 
 void GpuBackend::begin() {
   lists_used_ = 0;
-  plans_.clear();
+  metadata_.clear();
 }
 
 DeviceMemory* GpuBackend::list(std::span<const int32_t> numbers) {
@@ -73,20 +73,20 @@ DeviceMemory* GpuBackend::vector(const std::vector<float>& numbers) {
   return kept.get();
 }
 
-// An input of one column serves all of the output's, and one of no rows has a row that serves all.
-void GpuBackend::mix(Rows out, Rows in, int how, Curve curve, DeviceMemory* list) {
+// An input of width 1 is broadcast along each row. One with a count of 0 is a single row, broadcast to all.
+void GpuBackend::elementwise(Rows out, Rows in, int op, Curve curve, DeviceMemory* list) {
   const bool in_place = in.memory == out.memory;
-  const RowArgs args{at(out),
-                     at(in),
-                     out.count,
-                     out.width,
-                     in.count != 0 ? in.width : 0,
-                     in.width != 1 ? 1 : 0,
-                     list != nullptr ? 1 : 0,
-                     how,
-                     curve.kind,
-                     curve.c,
-                     in_place ? 1 : 0};
+  const ElementwiseArgs args{at(out),
+                             at(in),
+                             out.count,
+                             out.width,
+                             in.count != 0 ? in.width : 0,
+                             in.width != 1 ? 1 : 0,
+                             list != nullptr ? 1 : 0,
+                             op,
+                             curve.kind,
+                             curve.c,
+                             in_place ? 1 : 0};
   launch(device_.kernel({"elementwise", kThreads}), ceil_div<size_t>(out.size(), kThreads), 1,
          {out.memory, in_place ? nullptr : in.memory, list}, args);
 }
@@ -101,12 +101,12 @@ void GpuBackend::keep_rows(Rows& rows, std::span<const int32_t> kept) {
 
 void GpuBackend::copy(Rows out, Rows in, int first) {
   in.offset += first;
-  mix(out, in, MIX_SET);
+  elementwise(out, in, OP_SET);
 }
 
-void GpuBackend::add(Rows out, Rows in) { mix(out, in, MIX_ADD); }
-void GpuBackend::apply(Rows rows, Curve curve) { mix(rows, rows, MIX_SET, curve); }
-void GpuBackend::modulate(Rows rows, Curve curve, Rows by) { mix(rows, by, MIX_MULTIPLY, curve); }
+void GpuBackend::add(Rows out, Rows in) { elementwise(out, in, OP_ADD); }
+void GpuBackend::apply(Rows rows, Curve curve) { elementwise(rows, rows, OP_SET, curve); }
+void GpuBackend::modulate(Rows rows, Curve curve, Rows by) { elementwise(rows, by, OP_MULTIPLY, curve); }
 
 void GpuBackend::norm(Rows out, const Norm& norm, Rows in) {
   const auto size = static_cast<int>(norm.weight.size());

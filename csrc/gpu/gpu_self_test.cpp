@@ -1,5 +1,5 @@
-// No kernel is used before it has compiled and agreed with the CPU. One that fails gives way to the next
-// method.
+// No kernel is used before it has compiled and agreed with the CPU. One that fails falls back to the next
+// variant.
 #include <algorithm>
 
 #include "base/error.h"
@@ -10,13 +10,13 @@ namespace llamacore {
 
 // Calls test(a back end of its own), since this one may be in a step. Returns the fault, or nothing.
 template <class Test>
-std::string GpuBackend::prove(const std::string& what, const Test& test) {
+std::string GpuBackend::self_test(const std::string& what, const Test& test) {
   std::string fault;
   try {
-    GpuBackend trial(device_, {options_.tuned, GpuOptions::kNever, 1}, nullptr);
-    trial.info_.units = 16;  // so that a small problem is split, on any device
-    trial.formats_ = formats_;
-    test(trial);
+    GpuBackend tester(device_, {options_.tuned, GpuOptions::kNever, 1}, nullptr);
+    tester.info_.units = 16;  // so that a small problem is split, on any device
+    tester.formats_ = formats_;
+    test(tester);
   } catch (const DeviceError& error) {
     fault = text("the kernel for ", what, " failed: ", error.what());
   } catch (const OutOfMemoryError& error) {
@@ -28,13 +28,13 @@ std::string GpuBackend::prove(const std::string& what, const Test& test) {
 
 namespace {
 
-// The first method that passes `prove`, which is asked once for each.
-template <class Chosen, class Method, class Prove>
-Chosen first_sound(const std::vector<Method>& methods, std::map<std::string, Kernel*>& verdicts,
-                   const Prove& prove) {
-  for (const Method& method : methods) {
-    if (!verdicts.contains(method.name)) verdicts[method.name] = prove(method);
-    if (verdicts[method.name] != nullptr) return {method, verdicts[method.name]};
+// The first variant that passes `test`. Each is tested once, and `verdicts` keeps the result.
+template <class Selected, class Variant, class Test>
+Selected first_passing(const std::vector<Variant>& variants, std::map<std::string, Kernel*>& verdicts,
+                       const Test& test) {
+  for (const Variant& variant : variants) {
+    if (!verdicts.contains(variant.name)) verdicts[variant.name] = test(variant);
+    if (verdicts[variant.name] != nullptr) return {variant, verdicts[variant.name]};
   }
   return {};
 }
@@ -43,7 +43,8 @@ Chosen first_sound(const std::vector<Method>& methods, std::map<std::string, Ker
 
 std::string GpuBackend::row_obstacle() {
   if (!row_obstacle_) {
-    row_obstacle_ = prove("norms and curves", [&](GpuBackend& trial) { check_rows(trial, *reference_); });
+    row_obstacle_ =
+        self_test("norms and activations", [&](GpuBackend& tester) { check_rows(tester, *reference_); });
     if (row_obstacle_->empty()) choose_sgemm();
   }
   return row_obstacle_.value_or("");
@@ -53,59 +54,61 @@ std::string GpuBackend::expert_obstacle() {
   if (!expert_obstacle_) {
     expert_obstacle_ = obstacle(format_named("F32"));
     if (expert_obstacle_->empty())
-      expert_obstacle_ = prove("experts", [&](GpuBackend& trial) { check_experts(trial, *reference_); });
+      expert_obstacle_ =
+          self_test("experts", [&](GpuBackend& tester) { check_experts(tester, *reference_); });
   }
   return expert_obstacle_.value_or("");
 }
 
-GpuBackend::FormatKernels GpuBackend::prove_format(const Format& format) {
+GpuBackend::FormatKernels GpuBackend::test_format(const Format& format) {
   FormatKernels out;
   const TileFormat& tiles = *tile_format(format);
-  out.obstacle = prove(text("rows of ", format.name),
-                       [&](GpuBackend& trial) { check_gather(trial, *reference_, format); });
+  out.obstacle = self_test(text("rows of ", format.name),
+                           [&](GpuBackend& tester) { check_gather(tester, *reference_, format); });
   std::map<std::string, Kernel*> verdicts;
-  for (size_t i = 0; i < kProductClasses && out.obstacle.empty(); ++i) {
-    out.products[i] =
-        first_sound<Multiplier>(product_methods(i, tiles, info_), verdicts, [&](const ProductMethod& method) {
-          Kernel* sound = nullptr;
-          prove(text(format.name, " products (", method.name, ")"), [&](GpuBackend& trial) {
-            Program program = method.program;
+  for (size_t i = 0; i < kTokenBuckets && out.obstacle.empty(); ++i) {
+    out.matmuls[i] = first_passing<MatmulChoice>(
+        matmul_variants(i, tiles, info_), verdicts, [&](const MatmulVariant& variant) {
+          Kernel* passed = nullptr;
+          self_test(text(format.name, " matmuls (", variant.name, ")"), [&](GpuBackend& tester) {
+            Program program = variant.program;
             program.defines += tiles.defines();
             Kernel& kernel = device_.kernel(program);
-            trial.formats_[format.type()].products.fill({method, &kernel});
-            if (!kernel.proven) check_products(trial, *reference_, format, method.tokens + 1);
-            kernel.proven = true, sound = &kernel;
+            tester.formats_[format.type()].matmuls.fill({variant, &kernel});
+            if (!kernel.tested) check_matmuls(tester, *reference_, format, variant.tokens + 1);
+            kernel.tested = true, passed = &kernel;
           });
-          return sound;
+          return passed;
         });
-    if (out.products[i].kernel == nullptr) out.obstacle = faults().back();
+    if (out.matmuls[i].kernel == nullptr) out.obstacle = faults().back();
   }
   return out;
 }
 
-GpuBackend::HeadKernels GpuBackend::prove_heads(const Attention& attention, CacheTypes types) {
+GpuBackend::HeadKernels GpuBackend::test_heads(const Attention& attention, CacheTypes types) {
   HeadKernels out;
   const HeadShape shape(attention, types);
   std::map<std::string, Kernel*> verdicts;
   for (const int many : {0, 1}) {
-    out.attenders[many] = first_sound<Attender>(
-        attention_methods(many != 0, shape, info_), verdicts, [&](const AttentionMethod& method) {
-          Kernel* sound = nullptr;
-          prove(text("attention with heads of ", attention.key_size, " and keys of ", shape.key_bits,
-                     " bits (", method.name, ")"),
-                [&](GpuBackend& trial) {
-                  out.store = &device_.kernel({"store", 128, shape.defines(info_)});
-                  out.merge = &device_.kernel({"merge", 128});
-                  if (method.reads_halves)
-                    out.queries = &device_.kernel({"mma_queries", 64, shape.defines(info_), true});
-                  Kernel& kernel = device_.kernel(method.program);
-                  (trial.heads_[shape] = out).attenders.fill({method, &kernel});
-                  check_attention(trial, *reference_, attention, types, method.queries / shape.group + 1);
-                  sound = &kernel;
-                });
-          return sound;
+    out.attention[many] = first_passing<AttentionChoice>(
+        attention_variants(many != 0, shape, info_), verdicts, [&](const AttentionVariant& variant) {
+          Kernel* passed = nullptr;
+          self_test(text("attention with heads of ", attention.key_size, " and keys of ", shape.key_bits,
+                         " bits (", variant.name, ")"),
+                    [&](GpuBackend& tester) {
+                      out.store = &device_.kernel({"store", 128, shape.defines(info_)});
+                      out.merge = &device_.kernel({"merge", 128});
+                      if (variant.reads_f16)
+                        out.queries = &device_.kernel({"mma_queries", 64, shape.defines(info_), true});
+                      Kernel& kernel = device_.kernel(variant.program);
+                      (tester.heads_[shape] = out).attention.fill({variant, &kernel});
+                      check_attention(tester, *reference_, attention, types,
+                                      variant.queries / shape.group + 1);
+                      passed = &kernel;
+                    });
+          return passed;
         });
-    if (out.attenders[many].kernel == nullptr) out.obstacle = faults().back();
+    if (out.attention[many].kernel == nullptr) out.obstacle = faults().back();
   }
   return out;
 }
@@ -124,12 +127,12 @@ void GpuBackend::choose_sgemm() {
   const Format& format = format_named("Q4_0");
   const bool known = verdict == "library";
   if (!known && !obstacle(format).empty()) return;
-  const std::string fault = prove("products in CLBlast", [&](GpuBackend& trial) {
+  const std::string fault = self_test("matmuls in CLBlast", [&](GpuBackend& tester) {
     const int size = info_.gpu ? 4096 : 512;
-    const double own = known ? 0 : seconds_for_product(trial, size, 256);
-    trial.sgemm_ = true;
-    check_products(trial, *reference_, format, 2 * kClassTokens[1]);
-    sgemm_ = known || seconds_for_product(trial, size, 256) < own;
+    const double own = known ? 0 : time_matmul(tester, size, 256);
+    tester.sgemm_ = true;
+    check_matmuls(tester, *reference_, format, 2 * kBucketTokens[1]);
+    sgemm_ = known || time_matmul(tester, size, 256) < own;
   });
   if (forced && !fault.empty()) fail<DeviceError>(fault);
   if (!known && !short_of_memory_) device_.remember(key, sgemm_ ? "library" : "own");
@@ -146,14 +149,14 @@ std::string GpuBackend::obstacle(const Format& format) {
   const std::scoped_lock lock(mutex_);
   if (tile_format(format) == nullptr) return text(format.name, " weights have no GPU kernel");
   if (!row_obstacle().empty()) return row_obstacle();
-  if (!formats_.contains(format.type())) formats_[format.type()] = prove_format(format);
+  if (!formats_.contains(format.type())) formats_[format.type()] = test_format(format);
   return formats_[format.type()].obstacle;
 }
 
 std::string GpuBackend::obstacle(const Attention& attention, CacheTypes types) {
   const std::scoped_lock lock(mutex_);
   const HeadShape shape(attention, types);
-  if (!heads_.contains(shape)) heads_[shape] = prove_heads(attention, types);
+  if (!heads_.contains(shape)) heads_[shape] = test_heads(attention, types);
   return heads_[shape].obstacle;
 }
 

@@ -28,13 +28,14 @@ size_t GpuBackend::free_bytes() const {
 
 // Drivers round a buffer up to megabytes, so each holds as many stacks as it can.
 void GpuBackend::load(const std::vector<Stack>& stacks) {
-  const auto room = [&](size_t i) { return round_up<size_t>(bytes_for(stacks[i]), 256); };
+  const auto padded_bytes = [&](size_t i) { return round_up<size_t>(bytes_for(stacks[i]), 256); };
   for (size_t first = 0, end = 0; first < stacks.size(); first = end) {
-    size_t bytes = room(end++);
-    while (end < stacks.size() && bytes + room(end) <= std::min<size_t>(info_.largest_buffer, UINT32_MAX))
-      bytes += room(end++);
+    size_t bytes = padded_bytes(end++);
+    while (end < stacks.size() &&
+           bytes + padded_bytes(end) <= std::min<size_t>(info_.largest_buffer, UINT32_MAX))
+      bytes += padded_bytes(end++);
     const std::shared_ptr<DeviceMemory> memory = device_.allocate(bytes);
-    for (size_t i = first, offset = 0; i < end; offset += room(i++)) fill(stacks[i], memory, offset);
+    for (size_t i = first, offset = 0; i < end; offset += padded_bytes(i++)) fill(stacks[i], memory, offset);
   }
 }
 
@@ -62,12 +63,12 @@ void GpuBackend::fill(const Stack& stack, std::shared_ptr<DeviceMemory> memory, 
   }
   device_.wait();
   if (const float bound = std::ranges::max(largest); bound > 0)
-    out.to_halves = std::ldexp(1.0F, std::clamp(13 - std::ilogb(bound), -120, 120));
+    out.f16_scale = std::ldexp(1.0F, std::clamp(13 - std::ilogb(bound), -120, 120));
   const auto resident = std::make_shared<Resident>(std::move(out));
   for (const Matrix* matrix : stack) matrix->resident = resident;
 }
 
-void GpuBackend::decode(Rows out, const Matrix& table, int first, DeviceMemory* list) {
+void GpuBackend::dequantize_rows(Rows out, const Matrix& table, int first, DeviceMemory* list) {
   const TileFormat& tiles = *table.resident->tiles;
   const GatherArgs args{at(out), table.resident->start, table.cols,
                         static_cast<unsigned>(tiles.panel_bytes(table.cols)), first};
@@ -76,7 +77,8 @@ void GpuBackend::decode(Rows out, const Matrix& table, int first, DeviceMemory* 
 }
 
 void GpuBackend::gather(Rows out, const Matrix& table, std::span<const int32_t> rows) {
-  rows.size() == 1 ? decode(out, table, rows[0], nullptr) : decode(out, table, -1, list(rows));
+  rows.size() == 1 ? dequantize_rows(out, table, rows[0], nullptr)
+                   : dequantize_rows(out, table, -1, list(rows));
 }
 
 }  // namespace llamacore

@@ -1,4 +1,4 @@
-// A device's cache pages: a buffer for each layer, with 32 positions for each slot.
+// A device's KV cache: a buffer for each layer, in which each slot holds a page of 32 positions.
 //
 // A position has all heads' key codes, then their value codes, and for quantized types the blocks' float16
 // scales in the same order. It is padded to 16 bytes.

@@ -32,7 +32,8 @@ class Problem {
     return {out.data(), count, width};
   }
 
-  // Any bytes are a sound block once its scales are. Each format's are among the bytes that get a fixed top.
+  // Random bytes are a valid block if its scales are sane. So the high bits are fixed in every byte that
+  // holds a scale's exponent in some format.
   Linear linear(const Format& format, int rows, int cols) {
     std::vector<uint8_t>& bytes = bytes_.emplace_back(rows * format.bytes(cols));
     for (uint8_t& byte : bytes) byte = static_cast<uint8_t>(next() >> 24);
@@ -102,7 +103,7 @@ void check_gather(Backend& tested, Backend& reference, const Format& format) {
             [&](const Trials& t, Rows out) { t.gather(out, table, std::array{19, 0, 9}); });
 }
 
-void check_products(Backend& tested, Backend& reference, const Format& format, int tokens) {
+void check_matmuls(Backend& tested, Backend& reference, const Format& format, int tokens) {
   constexpr int kRows = 75;
   const int cols = round_up(1027, format.block_values);
   Problem p;
@@ -163,7 +164,7 @@ void check_attention(Backend& tested, Backend& reference, const Attention& shape
   });
 }
 
-double seconds_for_product(Backend& backend, int size, int tokens) {
+double time_matmul(Backend& backend, int size, int tokens) {
   Problem p;
   const Linear linear = p.linear(format_named("Q4_0"), size, size);
   Trials(backend).load({Stack{linear.weight}});

@@ -1,4 +1,4 @@
-// Small problems with made-up numbers, for telling whether a back end is right and how fast it is.
+// Small problems with random numbers, for telling whether a back end is right and how fast it is.
 // A check throws DeviceError if the two back ends disagree.
 #pragma once
 
@@ -8,13 +8,13 @@ namespace llamacore {
 
 void check_rows(Backend& tested, Backend& reference);
 void check_gather(Backend& tested, Backend& reference, const Format& format);
-void check_products(Backend& tested, Backend& reference, const Format& format, int tokens);
+void check_matmuls(Backend& tested, Backend& reference, const Format& format, int tokens);
 // With F32 matrices.
 void check_experts(Backend& tested, Backend& reference);
 void check_attention(Backend& tested, Backend& reference, const Attention& shape, CacheTypes types,
                      int queries);
 
-// The least of a few times for a product with a square Q4_0 matrix.
-double seconds_for_product(Backend& backend, int size, int tokens);
+// The shortest of a few timings of a matmul with a square Q4_0 matrix.
+double time_matmul(Backend& backend, int size, int tokens);
 
 }  // namespace llamacore

@@ -1,10 +1,10 @@
-#include "gpu/sources.h"
-
+// The kernels' source, which the build embeds.
 #include <algorithm>
 #include <array>
 #include <vector>
 
 #include "base/error.h"
+#include "gpu/device.h"
 
 namespace llamacore {
 namespace {
@@ -36,11 +36,11 @@ void append(std::string& out, std::string_view name, std::vector<std::string_vie
 
 }  // namespace
 
-std::string source_of(const Program& program, std::string_view dialect) {
+std::string source_of(const Program& program, std::string_view macros) {
   std::string out = text("#define THREADS ", program.threads, "\n", program.defines);
   const std::string name = program.name + ".cl";
   std::vector<std::string_view> seen;
-  append(out, dialect, seen);
+  append(out, macros, seen);
   append(out, name, seen);
   return out;
 }

@@ -1,4 +1,4 @@
-// A matrix on a GPU, with its codes at their own width and no loss. kernels/weights.cl reads it.
+// A matrix on a GPU, repacked losslessly with its codes at their own bit width. kernels/weights.cl reads it.
 //
 // A panel of 8 rows is a run of tiles of 128 columns. Each of a tile's 32 lanes has a chunk: lane 4r + c has
 // columns 32c to 32c + 31 of row r. The chunks are cut into planes, in which the lanes lie side by side:
@@ -34,7 +34,7 @@ std::span<const TileFormat> tile_formats();
 // Null if no GPU kernel reads it.
 const TileFormat* tile_format(const Format& format);
 
-// `source` has up to 8 rows as GGUF stores them. Returns a bound on the size of the finite weights.
+// `source` has up to 8 rows as GGUF stores them. Returns a bound on the magnitude of the finite weights.
 float pack_tiles(uint8_t* panel, const Format& format, const uint8_t* source, int rows, int cols);
 
 }  // namespace llamacore

@@ -16,7 +16,7 @@ void draw(Span& span, Rows logits) {
   const auto guesses = std::span(span.tokens).last(span.outputs - 1);
   size_t right = 0;
   while (true) {
-    span.draws->draw({logits[static_cast<int>(right)], static_cast<size_t>(logits.width)});
+    span.draws->sample({logits[static_cast<int>(right)], static_cast<size_t>(logits.width)});
     if (right == guesses.size() || span.draws->ended() || span.draws->all().back().token != guesses[right])
       break;
     ++right;

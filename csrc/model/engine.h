@@ -11,7 +11,7 @@
 #include "model/forward.h"
 #include "model/observers.h"
 #include "model/placement.h"
-#include "sample/draws.h"
+#include "sample/sample_stream.h"
 
 namespace llamacore {
 
@@ -39,7 +39,7 @@ struct Span {
 
   // With this, the first output becomes a token. Each further one follows a guess at the token before it,
   // and is drawn from only while the guesses are right. The wrong ones are taken back.
-  Draws* draws = nullptr;
+  SampleStream* draws = nullptr;
   int max_draws = 1;  // for a step that goes on, counting those of earlier steps
   int second = 0;     // how many of the last tokens are the second text of a pair
 };

@@ -1,5 +1,5 @@
-// Mirostat (Basu et al., ICLR 2021) cuts off the unlikely tokens, and moves the cut after each draw so that
-// the mean surprise of the drawn tokens is `tau` bits.
+// Mirostat (Basu et al., ICLR 2021) cuts off the unlikely tokens, and moves the cut after each token so that
+// the mean surprise of the sampled tokens is `tau` bits.
 #pragma once
 
 #include <cstddef>
@@ -18,7 +18,7 @@ class Mirostat {
   size_t top_k(std::span<const float> best, double temperature, size_t vocab_size) const;
   // Version 2: the least probability to keep.
   double least_probability() const;
-  // Learns from the drawn token's probability among those kept.
+  // Learns from the sampled token's probability among those kept.
   void observe(double probability);
 
  private:

@@ -240,19 +240,19 @@ int32_t Sampler::sample(std::span<const float> logits, std::string_view allowed)
   const FloatMode mode;
   adjust(logits);
   if (!allowed.empty()) keep_allowed(allowed);
-  // XTC's coins come from the far end of the seed's sequence, so that they shift no draw.
-  filter(uniform(settings_.seed, ~draws_) < settings_.xtc_probability);
-  double left = uniform(settings_.seed, draws_++);
-  Candidate drawn = candidates_.front();
+  // XTC's coins come from the far end of the seed's sequence, so that they shift no other random number.
+  filter(uniform(settings_.seed, ~sampled_) < settings_.xtc_probability);
+  double left = uniform(settings_.seed, sampled_++);
+  Candidate sampled = candidates_.front();
   for (const Candidate& c : candidates_) {
-    if (c.p > 0) drawn = c;  // rounding may leave a little over at the end
+    if (c.p > 0) sampled = c;  // rounding may leave a little over at the end
     left -= c.p;
     if (left < 0) break;
   }
-  if (settings_.mirostat != 0) mirostat_.observe(drawn.p);
-  history_.push_back(drawn.id);
+  if (settings_.mirostat != 0) mirostat_.observe(sampled.p);
+  history_.push_back(sampled.id);
   seconds_ += std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
-  return drawn.id;
+  return sampled.id;
 }
 
 }  // namespace llamacore

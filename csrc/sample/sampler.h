@@ -1,4 +1,4 @@
-// Turns logits into a token: bias, penalties, DRY, top-k, typical, top-p, min-p, XTC, temperature, draw.
+// Turns logits into a token: bias, penalties, DRY, top-k, typical, top-p, min-p, XTC, temperature, sample.
 // Mirostat takes the place of the filters from top-k to XTC, and comes after the temperature.
 #pragma once
 
@@ -42,14 +42,14 @@ struct NonFiniteLogits : std::invalid_argument {
   using invalid_argument::invalid_argument;
 };
 
-// The random numbers of draw n are a function of the seed and n alone.
+// The random numbers for token n are a function of the seed and n alone.
 class Sampler {
  public:
   Sampler(SamplerSettings settings, std::vector<int32_t> history);
 
-  // Each token's chance in the next draw, over both sides of XTC's coin. Changes no later draw.
+  // Each token's chance of being sampled next, with and without XTC. This changes no later token.
   void probabilities(float* out, std::span<const float> logits);
-  // Draws a token and adds it to the history. Unless `allowed` is empty, the token has its bit set there.
+  // Samples a token and adds it to the history. Unless `allowed` is empty, the token has its bit set there.
   int32_t sample(std::span<const float> logits, std::string_view allowed = {});
 
   bool ends(int32_t token) const;
@@ -86,7 +86,7 @@ class Sampler {
   ptrdiff_t counted_ = 0;  // how many tokens of the history
   std::optional<Dry> dry_;
   Mirostat mirostat_;
-  uint64_t draws_ = 0;
+  uint64_t sampled_ = 0;
   double seconds_ = 0;
   std::vector<float> logits_;
   std::vector<Candidate> candidates_;

@@ -1,7 +1,7 @@
-// Attention for many queries, on the tensor cores. A warp has 16 queries, and a step takes one page.
-#include "cache.cl"
+// Flash attention for many queries, on the tensor cores. A warp has 16 queries, and a step takes one page.
+#include "kv_cache.cl"
 
-// A spare unit in each row keeps the rows of a square in different banks.
+// A spare unit in each row keeps the rows of a fragment in different banks.
 #define KEY_PITCH (KEY_UNITS + 1)
 #define VALUE_PITCH (VALUE_UNITS + 1)
 #define KEY_LOADS (PAGE_TOKENS * KEY_UNITS / THREADS)
@@ -15,14 +15,14 @@ INLINE uint4 unit_halves(uint4 unit, int bits) {
 
 INLINE float across_row(float x, int apart) { return AS_FLOAT(shuffle_xor(AS_UINT(x), apart)); }
 
-KERNEL mma_attend(GLOBAL float* out, GLOBAL const uchar* cache, GLOBAL const int* plan,
+KERNEL mma_attend(GLOBAL float* out, GLOBAL const uchar* cache, GLOBAL const int* metadata,
                   GLOBAL const uint* queries, GLOBAL const float* slopes, GLOBAL const float* sinks,
                   ARGS(AttentionArgs)) {
   SHARED uint4 keys[PAGE_TOKENS * KEY_PITCH];
   SHARED uint4 values[PAGE_TOKENS * VALUE_PITCH];
   const int id = THREAD, lane = id % LANES, t = lane % 4;
-  const Tile tile = find_tile(plan, args, GROUP_X);
-  const Place key_at = key_place(args, tile.kv_head), value_at = value_place(args, tile.kv_head);
+  const Tile tile = find_tile(metadata, args, GROUP_X);
+  const HeadOffsets key_at = key_offsets(args, tile.kv_head), value_at = value_offsets(args, tile.kv_head);
 
   // The lane's two queries are 8 apart.
   const int own = id / LANES * 16 + lane / 4;
@@ -32,25 +32,25 @@ KERNEL mma_attend(GLOBAL float* out, GLOBAL const uchar* cache, GLOBAL const int
   for (int r = 0; r < 2; ++r) {
     const int head = head_of(tile, own + 8 * r);
     heads[r] = token_of(tile, own + 8 * r) * args.heads + head;
-    top[r] = args.sunk ? sinks[head] : NO_SCORE, total[r] = args.sunk && t == 0 ? 1 : 0;
-    slope[r] = args.sloped ? slopes[head] : 0;
+    top[r] = args.has_sinks ? sinks[head] : NO_SCORE, total[r] = args.has_sinks && t == 0 ? 1 : 0;
+    slope[r] = args.has_alibi ? slopes[head] : 0;
   }
 
-  for (int prefix = plan[token_of(tile, 0) * SLOT_INTS + SLOT_KEPT] != 0; prefix >= 0; --prefix) {
-    const View leader = view_of(plan, token_of(tile, 0), prefix),
-               last = view_of(plan, token_of(tile, tile.count), prefix);
+  for (int prefix = metadata[token_of(tile, 0) * SLOT_INTS + SLOT_KEPT] != 0; prefix >= 0; --prefix) {
+    const View leader = view_of(metadata, token_of(tile, 0), prefix),
+               last = view_of(metadata, token_of(tile, tile.count), prefix);
     View views[2];
     uint q[KEY_UNITS][2];
     UNROLL
     for (int r = 0; r < 2; ++r) {
-      views[r] = view_of(plan, token_of(tile, own + 8 * r), prefix);
+      views[r] = view_of(metadata, token_of(tile, own + 8 * r), prefix);
       GLOBAL const uint* head =
           queries + ((size_t)prefix * args.tokens * args.heads + heads[r]) * (KEY_SIZE / 2);
       UNROLL
       for (int u = 0; u < KEY_UNITS; ++u) q[u][r] = head[4 * u + t];
     }
 
-    // Each round asks for the next page while it works on the one in the group's memory. Positions outside
+    // Each round asks for the next page while it works on the one in shared memory. Positions outside
     // the tile's range read its nearest, and weigh nothing.
     const int start = leader.first / PAGE_TOKENS * PAGE_TOKENS;
     UNROLL_BY(1)
@@ -58,7 +58,7 @@ KERNEL mma_attend(GLOBAL float* out, GLOBAL const uchar* cache, GLOBAL const int
       uint4 next_keys[KEY_LOADS], next_values[VALUE_LOADS];
       const int ahead = min(base + PAGE_TOKENS, (last.end - 1) / PAGE_TOKENS * PAGE_TOKENS);
       const int low = max(leader.first - ahead, 0), high = last.end - 1 - ahead;
-      GLOBAL const uchar* page = cache + position_at(plan, leader.pages, ahead, args);
+      GLOBAL const uchar* page = cache + position_at(metadata, leader.pages, ahead, args);
       UNROLL
       for (int n = 0; n < KEY_LOADS; ++n) {
         const int i = n * THREADS + id;
@@ -78,16 +78,16 @@ KERNEL mma_attend(GLOBAL float* out, GLOBAL const uchar* cache, GLOBAL const int
         for (int u = 0; u < KEY_UNITS; u += 4) {
           UNROLL
           for (int n = 0; n < 4; ++n) {
-            const uint4 k = load_squares(keys + (8 * n + lane % 8) * KEY_PITCH + u + lane / 8, 0);
+            const uint4 k = load_fragments(keys + (8 * n + lane % 8) * KEY_PITCH + u + lane / 8, 0);
             MMA(scores[n], q[u][0], q[u][1], q[u + 1][0], q[u + 1][1], k.x, k.y);
             MMA(scores[n], q[u + 2][0], q[u + 2][1], q[u + 3][0], q[u + 3][1], k.z, k.w);
           }
         }
         if (args.cap != 0) {
           UNROLL
-          for (int i = 0; i < 16; ++i) scores[i / 4][i % 4] = capped(scores[i / 4][i % 4], args.cap);
+          for (int i = 0; i < 16; ++i) scores[i / 4][i % 4] = soft_cap(scores[i / 4][i % 4], args.cap);
         }
-        if (args.sloped || base < last.first || base + PAGE_TOKENS > leader.end) {
+        if (args.has_alibi || base < last.first || base + PAGE_TOKENS > leader.end) {
           UNROLL
           for (int i = 0; i < 16; ++i) {
             const int position = base + i / 4 * 8 + 2 * t + i % 2, r = i % 4 / 2;
@@ -103,8 +103,8 @@ KERNEL mma_attend(GLOBAL float* out, GLOBAL const uchar* cache, GLOBAL const int
           for (int n = 0; n < 4; ++n) most = fmax(most, fmax(scores[n][2 * r], scores[n][2 * r + 1]));
           most = fmax(most, across_row(most, 1));
           most = fmax(most, across_row(most, 2));
-          const float fade = native_exp(top[r] - most);
-          top[r] = most, total[r] *= fade;
+          const float rescale = native_exp(top[r] - most);
+          top[r] = most, total[r] *= rescale;
           UNROLL
           for (int n = 0; n < 4; ++n) {
             const float a = native_exp(scores[n][2 * r] - most), b = native_exp(scores[n][2 * r + 1] - most);
@@ -112,11 +112,11 @@ KERNEL mma_attend(GLOBAL float* out, GLOBAL const uchar* cache, GLOBAL const int
             weights[n][r] = pair_of(a * 0x1p14F, b * 0x1p14F);  // so that float16 keeps the small ones
           }
           UNROLL
-          for (int u = 0; u < VALUE_UNITS; ++u) sums[u][2 * r] *= fade, sums[u][2 * r + 1] *= fade;
+          for (int u = 0; u < VALUE_UNITS; ++u) sums[u][2 * r] *= rescale, sums[u][2 * r + 1] *= rescale;
         }
         UNROLL
         for (int u = 0; u < VALUE_UNITS; ++u) {
-          const uint4 v = load_squares(values + lane * VALUE_PITCH + u, 1);
+          const uint4 v = load_fragments(values + lane * VALUE_PITCH + u, 1);
           MMA(sums[u], weights[0][0], weights[0][1], weights[1][0], weights[1][1], v.x, v.y);
           MMA(sums[u], weights[2][0], weights[2][1], weights[3][0], weights[3][1], v.z, v.w);
         }

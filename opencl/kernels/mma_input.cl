@@ -1,12 +1,12 @@
-// A product's input as float16, through an RMS norm if there is one. A group has one token.
+// A matmul's input as float16, through an RMS norm if there is one. A group has one token.
 //
 // Each token gets a power of two that brings its largest number to 2^14, so none overflows.
-// The order is [tile][quarter of a chunk's 32 columns: 4][token][chunk: 4][8], as `mma_product` reads it.
-#include "numbers.cl"
+// The order is [tile][quarter of a chunk's 32 columns: 4][token][chunk: 4][8], as `mma_matmul` reads it.
+#include "float_math.cl"
 
 KERNEL mma_input(GLOBAL uint4* out, GLOBAL float* scales, GLOBAL const float* in, GLOBAL const float* norm,
-                 ARGS(ProductArgs)) {
-  SHARED float2 room[THREADS + 8];
+                 ARGS(MatmulArgs)) {
+  SHARED float2 scratch[THREADS + 8];
   const int id = THREAD;
   in += args.in + (size_t)GROUP_X * args.cols;
   float squares = 0;
@@ -15,9 +15,9 @@ KERNEL mma_input(GLOBAL uint4* out, GLOBAL float* scales, GLOBAL const float* in
   for (int at = 4 * id; at < args.cols; at += 4 * THREADS) {
     const float4 x = load4(in, at, args.cols);
     squares = add_dot(squares, x, x);
-    largest = max(largest, size_bits(args.normed ? x * load4(norm, at, args.cols) : x));
+    largest = max(largest, abs_max_bits(args.normed ? x * load4(norm, at, args.cols) : x));
   }
-  const float2 all = sum_and_max(squares, AS_FLOAT(largest), room, id);
+  const float2 all = sum_and_max(squares, AS_FLOAT(largest), scratch, id);
   const uint exponent = clamp(AS_UINT(all.y) >> 23, 15U, 254U);
   const float factor = AS_FLOAT((268 - exponent) << 23);
   if (id == 0)

@@ -71,9 +71,9 @@ INLINE uint pair_fma(uint a, uint b, uint c) {
       : "+f"((sums)[0]), "+f"((sums)[1]), "+f"((sums)[2]), "+f"((sums)[3])                                   \
       : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(b0), "r"(b1))
 
-// Four squares of 8 by 8 float16. Lane 8i + r points to row r of square i, and lane 4g + t gets pair t of
+// Four fragments of 8 by 8 float16. Lane 8i + r points to row r of fragment i, and lane 4g + t gets pair t of
 // row g of each: of its transpose, if asked.
-INLINE uint4 load_squares(__local const uint4* row, int transposed) {
+INLINE uint4 load_fragments(__local const uint4* row, int transposed) {
   uint a, b, c, d;
   if (transposed) {
     __asm__ volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0,%1,%2,%3},[%4];"
@@ -92,6 +92,6 @@ INLINE uint4 load_squares(__local const uint4* row, int transposed) {
 INLINE void start_copy(__local uint4* to, __global const uint4* from) {
   __asm__ volatile("cp.async.cg.shared.global [%0],[%1],16;" ::"r"((uint)(size_t)to), "l"(from) : "memory");
 }
-#define END_BATCH_OF_COPIES __asm__ volatile("cp.async.commit_group;" ::: "memory")
+#define COMMIT_COPIES __asm__ volatile("cp.async.commit_group;" ::: "memory")
 #define WAIT_FOR_COPIES(batches_left) __asm__ volatile("cp.async.wait_group " #batches_left ";" ::: "memory")
 #endif

@@ -88,7 +88,7 @@ _DEFAULT_TYPES = (DefaultFloat, DefaultInt, _DefaultStrings)
 class Sampler:
     """Sampling settings. A field that is not given takes the model's recommendation, if its file has one.
 
-    The stages run in this order: bias, penalties, DRY, top-k, typical, top-p, min-p, XTC, temperature, draw.
+    The stages run in this order: bias, penalties, DRY, top-k, typical, top-p, min-p, XTC and temperature.
     Mirostat takes the place of the filters from top-k to XTC, and comes after the temperature.
     `temperature=0` is greedy, `top_k=0` keeps every token, and `repeat_last_n=-1` looks at the whole history.
     """
@@ -121,17 +121,17 @@ class Sampler:
         if self.mirostat and (rivals := _rivals_of_mirostat(self._given())):
             raise ValueError(
                 f"mirostat={self.mirostat} cannot be combined with {rivals[0]}={getattr(self, rivals[0])}, "
-                "since Mirostat itself chooses the tokens to draw from. Leave one of them out"
+                "since Mirostat itself chooses the tokens to sample from. Leave one of them out"
             )
 
     def probabilities(
         self, logits: ArrayLike, history: Sequence[int] = (), *, tokenizer: Tokenizer | None = None
     ) -> NDArray[np.float32]:
-        """Each token's chance of being the first draw of `start(history, tokenizer=tokenizer)`."""
+        """Each token's chance of being sampled first by `start(history, tokenizer=tokenizer)`."""
         return self.start(history, tokenizer=tokenizer).probabilities(logits)
 
     def start(self, history: Sequence[int] = (), *, tokenizer: Tokenizer | None = None) -> SamplerState:
-        """Begin a sequence of draws, for a loop of one's own.
+        """Begin sampling a sequence, for a loop of one's own.
 
         `history` is what the penalties and DRY see first. DRY needs `tokenizer` to find its breakers.
         """
@@ -199,18 +199,18 @@ class Sampler:
 
 
 class SamplerState:
-    """A sequence of draws, from `Sampler.start`. Draw n's random numbers depend on the seed and n alone."""
+    """Samples one sequence, from `Sampler.start`. Token n's random numbers depend on the seed and n."""
 
     def __init__(self, settings: _core.SamplerSettings, history: list[int]) -> None:
         self.seed = settings.seed
         self._core = _core.Sampler(settings, history)
 
     def probabilities(self, logits: ArrayLike) -> NDArray[np.float32]:
-        """Each token's chance of being the next draw. This changes no draw."""
+        """Each token's chance of being sampled next. This changes no later token."""
         return self._core.probabilities(_as_logits(logits))
 
     def sample(self, logits: ArrayLike) -> int:
-        """Draw a token, and add it to the history."""
+        """Sample a token, and add it to the history."""
         return self._core.sample(_as_logits(logits))
 
 

@@ -47,7 +47,7 @@ def test_auto_takes_metal_without_a_word(report, gpus):
 
 
 def test_a_matrix_kernel_that_the_gpu_cannot_compile_costs_only_itself(report):
-    fault = {"METAL_GPUS": "discrete 64 apple7", "METAL_REJECT": "KERNEL simd_product"}
+    fault = {"METAL_GPUS": "discrete 64 apple7", "METAL_REJECT": "KERNEL simd_matmul"}
     result = report({"gpu_layers": 2}, **fault)
     assert "SC compilation failure There is a call to an undefined label" in only_warning(result)
     assert (result["device"].startswith("metal"), result["layers"]) == (True, 2)
@@ -70,7 +70,7 @@ def test_a_zero_length_array_at_head_size_64_steps_down(report, tmp_path, others
             broken("KERNEL matvec|SIMD 1", "#define MAD metal::fma", "#define MAD (float)(half)metal::fma"),
             "metal",
         ),
-        (broken("KERNEL simd_product", "w[t * THREADS + at] + a", "(half)w[t * THREADS + at] + a"), "metal"),
+        (broken("KERNEL simd_matmul", "w[t * THREADS + at] + a", "(half)w[t * THREADS + at] + a"), "metal"),
         (broken("KERNEL attend", "sum += scores[p * V", "sum = (half)sum + (half)scores[p * V"), "opencl"),
         (broken("KERNEL norm", "squares = MAD", "squares = (half)MAD"), "opencl"),
     ],
@@ -85,9 +85,9 @@ def test_half_precision_sums_are_caught_before_any_text(report, fault, backend):
 @pytest.mark.parametrize(
     ("fault", "words"),
     [
-        (broken("KERNEL simd_product", "      BARRIER;\n      if (strip", "if (strip"), "differ from"),
-        (broken("KERNEL simd_product", "id / SIMD_WIDTH", "id / 32"), "went different ways"),
-        (broken("KERNEL simd_product", "s), THREADS)", "s), 99 * THREADS)"), "outside the group"),
+        (broken("KERNEL simd_matmul", "      BARRIER;\n      if (strip", "if (strip"), "differ from"),
+        (broken("KERNEL simd_matmul", "id / SIMD_WIDTH", "id / 32"), "went different ways"),
+        (broken("KERNEL simd_matmul", "s), THREADS)", "s), 99 * THREADS)"), "outside the group"),
         (broken("KERNEL matvec", "SIMD_SWAP(two, 2)", "SIMD_SWAP(two, 64)"), "past its SIMD group"),
         (broken("KERNEL matvec", "if (id % 4 == 0)", "if (id % 8 == 0)"), "differ from"),
         (
@@ -275,10 +275,10 @@ def test_the_self_test_s_report():
         command = [sys.executable, "-m", "llamacore", "info", "--self-test", *flags]
         return subprocess.run(command, capture_output=True, text=True, env=os.environ | mac() | environment)
 
-    good, bad = info("--json"), info(METAL_REJECT="KERNEL simd_product")
+    good, bad = info("--json"), info(METAL_REJECT="KERNEL simd_matmul")
     checks = dict(json.loads(good.stdout)["self_test"]["metal:0"])
     assert (good.returncode, set(checks.values())) == (0, {None})
-    assert {"Q4_K products (SIMD matrices)", "experts"} < set(checks)
+    assert {"Q4_K matmuls (SIMD matrices)", "experts"} < set(checks)
     assert (bad.returncode, bad.stderr) == (1, "llamacore: error: the self-test of metal:0 found faults\n")
     assert f"metal:0 (Emulated {APPLE}), macOS (emulated)" in bad.stdout
     assert bad.stdout.count("FAILED") == bad.stdout.count("undefined label") == 16

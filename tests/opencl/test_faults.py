@@ -30,7 +30,7 @@ def report(driver, tiny_file, tmp_path):
     ("environment", "words", "layers"),
     [
         ({"LLAMACORE_OPENCL_LIBRARY": "libmissing.so"}, "OpenCL is not installed", 0),
-        ({"KERNEL": "KERNEL matmul", **REJECTED}, "F32 products (tiles) failed: the compiler rejected it", 2),
+        ({"KERNEL": "KERNEL matmul", **REJECTED}, "F32 matmuls (tiles) failed: the compiler rejected it", 2),
         ({"KERNEL": "KERNEL norm", **REJECTED}, "nonsense", 0),
         (
             {"KERNEL": "KERNEL matvec|TOKENS 1\n", "FIND": "* scale +", "REPLACE": "* scale -"},

@@ -8,17 +8,18 @@
 // A matrix is a run of panels, and a panel a run of tiles (gpu/tiles.h).
 enum { PANEL_ROWS = 8, TILE_COLS = 128, LANES = 32, PAGE_TOKENS = 32, CACHE_BLOCK = 32 };
 
-// One of the matrices of a product.
+// One of the up to three weight matrices of a matmul launch.
 typedef struct {
   int rows;
   int blocks;  // of rows, one for each group of threads
   unsigned out, start;
   int buffer;  // which of the three has the weights
   int biased, add;
-  float to_halves;  // a power of two that brings the weights into the range of float16
-} Target;
+  float f16_scale;  // a power of two that brings the weights into the range of float16
+} MatmulWeights;
 
-// g sigmoid(g (linear + cubic g²)) (u + shift), where g is at most `limit` and u within ±limit.
+// A fused GLU: g sigmoid(g (linear + cubic g²)) (u + shift), where g is at most `limit` and u within
+// ±limit.
 typedef struct {
   float linear, cubic, limit, shift;
 } Gate;
@@ -30,7 +31,7 @@ enum {
 };
 
 typedef struct {
-  Target a, b, c;
+  MatmulWeights a, b, c;
   int gated;  // then `a` is the gate, `b` what it multiplies, and they have one output
   Gate gate;
   int cols, tiles;
@@ -41,7 +42,7 @@ typedef struct {
   float epsilon;
   int routing;
   int share;  // how many rows of the output have the same input
-} ProductArgs;
+} MatmulArgs;
 
 typedef struct {
   unsigned out, start;
@@ -51,27 +52,27 @@ typedef struct {
 } GatherArgs;
 
 enum {
-  CURVE_SCALE,
-  CURVE_CLAMP,
-  CURVE_CAP,
-  CURVE_SIGMOID,
-  CURVE_SILU,
-  CURVE_GELU,
-  CURVE_EXACT_GELU,
-  CURVE_CLAMPED_SILU
+  ACTIVATION_SCALE,
+  ACTIVATION_CLAMP,
+  ACTIVATION_CAP,
+  ACTIVATION_SIGMOID,
+  ACTIVATION_SILU,
+  ACTIVATION_GELU,
+  ACTIVATION_EXACT_GELU,
+  ACTIVATION_CLAMPED_SILU
 };
-enum { MIX_SET, MIX_ADD, MIX_MULTIPLY };
+enum { OP_SET, OP_ADD, OP_MULTIPLY };
 
-// out[row][i] is set to, gains or is multiplied by curve(in[row * row_step + i * step]).
+// out[row][i] is set to, gains or is multiplied by activation(in[row * row_step + i * step]).
 typedef struct {
   unsigned out, in;
   int count, width;
   int row_step, step;
   int listed;  // the input's rows come from a list
-  int mix, curve;
+  int op, activation;
   float c;
   int in_place;  // the input is in the output's buffer
-} RowArgs;
+} ElementwiseArgs;
 
 typedef struct {
   unsigned out, in;
@@ -86,17 +87,18 @@ typedef struct {
   int scaled, sorted;
 } RouteArgs;
 
-// Attention's plan is a list of ints, which starts with these for each token. The last four are places in it.
+// Attention's metadata is a list of ints, which starts with these fields for each token. The last four are
+// offsets in the list, of page tables and RoPE tables.
 enum {
   SLOT_POSITION,
   SLOT_FIRST,
   SLOT_END,
-  SLOT_KEPT,  // the length of the prefix that it meets apart, or 0
+  SLOT_KEPT,  // after a context shift, the length of the kept prefix; else 0
   SLOT_PREFIX_POSITION,
   SLOT_PAGES,
   SLOT_PREFIX_PAGES,
-  SLOT_TURN,
-  SLOT_PREFIX_TURN,
+  SLOT_ROPE,
+  SLOT_PREFIX_ROPE,
   SLOT_INTS
 };
 
@@ -104,11 +106,11 @@ typedef struct {
   unsigned out, queries, keys, values;
   int tokens, heads, kv_heads, key_size, value_size;
   int key_bits, value_bits;
-  int turned, split_pairs;  // how many pairs RoPE turns, and how they lie
+  int rope_pairs, split_pairs;  // how many pairs RoPE rotates, and whether in NeoX's order
   unsigned position_bytes;
-  int tiles;  // where the plan has a first query and a count for each tile
+  int tiles;  // where the metadata has a first query and a count for each tile
   int splits;
-  int sloped, sunk;
+  int has_alibi, has_sinks;
   float scale, cap;
 } AttentionArgs;
 

@@ -1,38 +1,38 @@
-// Streaming softmax over the cache, for up to QUERIES queries of one key head.
+// Flash attention over the paged KV cache, for up to QUERIES queries of one KV head.
 //
 // A step takes THREADS positions. For the scores a thread has one position, and for the values one unit of
-// every PHASES-th position. Several groups may split a long window, and leave their results for `merge`.
-#include "cache.cl"
+// every PHASES-th position. Several groups may split a long context (split-KV), for `merge` to combine.
+#include "kv_cache.cl"
 
 #define PHASES (THREADS / VALUE_UNITS)
 #define TEAM 16  // threads that look for a query's largest score
 
-KERNEL attend(GLOBAL float* out, GLOBAL const uchar* cache, GLOBAL const int* plan,
+KERNEL attend(GLOBAL float* out, GLOBAL const uchar* cache, GLOBAL const int* metadata,
               GLOBAL const float* queries, GLOBAL const float* slopes, GLOBAL const float* sinks,
               ARGS(AttentionArgs)) {
-  SHARED float4 q[QUERIES * KEY_ROOM / 4];
-  SHARED float4 room[MOST(QUERIES, 8) * THREADS / 4];
+  SHARED float4 q[QUERIES * MAX_KEY_SIZE / 4];
+  SHARED float4 scratch[MAX_OF(QUERIES, 8) * THREADS / 4];
   SHARED float4 tops[QUERIES * TEAM / 4];
   SHARED uint places[THREADS];
-  LOCAL float* scores = (LOCAL float*)room;  // [query][position]
+  LOCAL float* scores = (LOCAL float*)scratch;  // [query][position]
   const int id = THREAD, split = GROUP_Y, unit = id % VALUE_UNITS, phase = id / VALUE_UNITS;
-  const Tile tile = find_tile(plan, args, GROUP_X);
-  const Place keys = key_place(args, tile.kv_head), values = value_place(args, tile.kv_head);
+  const Tile tile = find_tile(metadata, args, GROUP_X);
+  const HeadOffsets keys = key_offsets(args, tile.kv_head), values = value_offsets(args, tile.kv_head);
 
   float top[QUERIES], total[QUERIES];
   float4 sums[QUERIES][2];
   UNROLL
   for (int r = 0; r < QUERIES; ++r) {
-    const int sunk = args.sunk && split == 0;
-    top[r] = sunk ? sinks[head_of(tile, r)] : NO_SCORE, total[r] = sunk && id == 0 ? 1 : 0;
+    const int has_sinks = args.has_sinks && split == 0;
+    top[r] = has_sinks ? sinks[head_of(tile, r)] : NO_SCORE, total[r] = has_sinks && id == 0 ? 1 : 0;
     sums[r][0] = sums[r][1] = FLOAT4(0, 0, 0, 0);
   }
 
-  for (int prefix = split == 0 && plan[token_of(tile, 0) * SLOT_INTS + SLOT_KEPT] != 0; prefix >= 0;
+  for (int prefix = split == 0 && metadata[token_of(tile, 0) * SLOT_INTS + SLOT_KEPT] != 0; prefix >= 0;
        --prefix) {
     View views[QUERIES];
     UNROLL
-    for (int r = 0; r < QUERIES; ++r) views[r] = view_of(plan, token_of(tile, r), prefix);
+    for (int r = 0; r < QUERIES; ++r) views[r] = view_of(metadata, token_of(tile, r), prefix);
     const int all = views[QUERIES - 1].end - views[0].first;
     const int share = prefix ? all : (all + args.splits * THREADS - 1) / (args.splits * THREADS) * THREADS;
     const int first = views[0].first + split * share, end = min(first + share, views[QUERIES - 1].end);
@@ -43,14 +43,15 @@ KERNEL attend(GLOBAL float* out, GLOBAL const uchar* cache, GLOBAL const int* pl
                                  (size_t)(token_of(tile, r) * args.heads + head_of(tile, r)) * args.key_size;
       for (int i = id; i < KEY_SIZE; i += THREADS)
         ((LOCAL float*)q)[r * KEY_SIZE + i] =
-            args.scale * SPREAD_SCALE * turned(head, plan + views[r].turn, i, args);
+            args.scale * HADAMARD_SCALE * rotated(head, metadata + views[r].rope, i, args);
     }
-    spread((LOCAL float*)q, QUERIES * KEY_SIZE, id, args);
+    hadamard((LOCAL float*)q, QUERIES * KEY_SIZE, id, args);
 
     for (int base = first; base < end; base += THREADS) {
       // Positions past the end read the last one, and weigh nothing.
       const int position = min(base + id, end - 1);
-      const uint place = plan[views[0].pages + position / PAGE_TOKENS] * PAGE_TOKENS + position % PAGE_TOKENS;
+      const uint place =
+          metadata[views[0].pages + position / PAGE_TOKENS] * PAGE_TOKENS + position % PAGE_TOKENS;
       GLOBAL const uchar* own = cache + (size_t)place * args.position_bytes;
       float score[QUERIES] = {0};
       UNROLL_BY(KEYS_AHEAD)
@@ -65,8 +66,8 @@ KERNEL attend(GLOBAL float* out, GLOBAL const uchar* cache, GLOBAL const int* pl
       places[id] = place;
       UNROLL
       for (int r = 0; r < QUERIES; ++r) {
-        if (args.cap != 0) score[r] = capped(score[r], args.cap);
-        if (args.sloped) score[r] -= slopes[head_of(tile, r)] * (float)(views[r].position - position);
+        if (args.cap != 0) score[r] = soft_cap(score[r], args.cap);
+        if (args.has_alibi) score[r] -= slopes[head_of(tile, r)] * (float)(views[r].position - position);
         if (base + id >= min(end, views[r].end) || position < views[r].first) score[r] = -INFINITY;
 #if SIMD
         const float most = SIMD_MAX(score[r]);
@@ -91,9 +92,9 @@ KERNEL attend(GLOBAL float* out, GLOBAL const uchar* cache, GLOBAL const int* pl
         LOCAL const float4* team = tops + r * TEAM / 4;
         const float4 four = fmax(fmax(team[0], team[1]), fmax(team[2], team[3]));
         const float most = fmax(top[r], fmax(fmax(four.x, four.y), fmax(four.z, four.w)));
-        const float fade = exp(top[r] - most), weight = exp(score[r] - most);
-        top[r] = most, total[r] = MAD(total[r], fade, weight);
-        sums[r][0] *= fade, sums[r][1] *= fade;
+        const float rescale = exp(top[r] - most), weight = exp(score[r] - most);
+        top[r] = most, total[r] = MAD(total[r], rescale, weight);
+        sums[r][0] *= rescale, sums[r][1] *= rescale;
         scores[id * QUERIES + r] = weight;  // now [position][query]
       }
       BARRIER;
@@ -127,7 +128,7 @@ KERNEL attend(GLOBAL float* out, GLOBAL const uchar* cache, GLOBAL const int* pl
   UNROLL
   for (int r = 0; r < QUERIES; ++r) {
     BARRIER;
-    room[2 * id] = sums[r][0], room[2 * id + 1] = sums[r][1];
+    scratch[2 * id] = sums[r][0], scratch[2 * id + 1] = sums[r][1];
     BARRIER;
     LOCAL const float4* team = tops + r * TEAM / 4;
     const float whole = sum4((team[0] + team[1]) + (team[2] + team[3]));

@@ -1,5 +1,5 @@
-// Copies, sums and curves (model/curve.h).
-#include "numbers.cl"
+// Copies, sums and activation functions.
+#include "float_math.cl"
 
 // With formula 7.1.26 of Abramowitz and Stegun, since not every device has erf.
 INLINE float exact_gelu(float x) {
@@ -10,37 +10,38 @@ INLINE float exact_gelu(float x) {
   return x * (x < 0 ? tail : 1 - tail);
 }
 
-INLINE float curve(int kind, float c, float x) {
+INLINE float activation(int kind, float c, float x) {
   switch (kind) {
-    case CURVE_SCALE:
+    case ACTIVATION_SCALE:
       return c * x;
-    case CURVE_CLAMP:
-      return within(x, c);
-    case CURVE_CAP:
-      return c * tanh(within(x / c, 20));
-    case CURVE_SIGMOID:
+    case ACTIVATION_CLAMP:
+      return clamp_abs(x, c);
+    case ACTIVATION_CAP:
+      return c * tanh(clamp_abs(x / c, 20));
+    case ACTIVATION_SIGMOID:
       return times_sigmoid(1, x);
-    case CURVE_SILU:
+    case ACTIVATION_SILU:
       return times_sigmoid(x, x);
-    case CURVE_GELU:
+    case ACTIVATION_GELU:
       return times_sigmoid(x, x * MAD(x * x, 0.071354816F, 1.5957691F));
-    case CURVE_EXACT_GELU:
+    case ACTIVATION_EXACT_GELU:
       return exact_gelu(x);
     default:
       return times_sigmoid(at_most(x, c), 1.702F * at_most(x, c));
   }
 }
 
-KERNEL elementwise(GLOBAL float* out, GLOBAL const float* in, GLOBAL const int* list, ARGS(RowArgs)) {
+KERNEL elementwise(GLOBAL float* out, GLOBAL const float* in, GLOBAL const int* list, ARGS(ElementwiseArgs)) {
   const uint index = (uint)GROUP_X * THREADS + THREAD, row = index / args.width, i = index % args.width;
   if (row >= (uint)args.count) return;
   if (args.in_place) in = out;
-  const float x = curve(args.curve, args.c,
-                        in[args.in + (args.listed ? (uint)list[row] : row) * args.row_step + i * args.step]);
+  const float x =
+      activation(args.activation, args.c,
+                 in[args.in + (args.listed ? (uint)list[row] : row) * args.row_step + i * args.step]);
   out += args.out + index;
-  if (args.mix == MIX_MULTIPLY) {
-    *out = x * (args.curve == CURVE_CLAMPED_SILU ? within(*out, args.c) + 1 : *out);
+  if (args.op == OP_MULTIPLY) {
+    *out = x * (args.activation == ACTIVATION_CLAMPED_SILU ? clamp_abs(*out, args.c) + 1 : *out);
   } else {
-    *out = args.mix == MIX_ADD ? *out + x : x;
+    *out = args.op == OP_ADD ? *out + x : x;
   }
 }

@@ -1,9 +1,9 @@
-// A product with many tokens. A group of 128 threads decodes 32 columns of 128 rows at a time, and each
+// A tiled matmul for many tokens. A group of 128 threads decodes 32 columns of 128 rows at a time, and each
 // thread sums 8 rows for 8 of the 64 tokens.
 #define SIDE_ROWS 64
-#include "product.cl"
+#include "matmul_common.cl"
 
-KERNEL matmul(PRODUCT_BUFFERS, GLOBAL const float* in, GLOBAL const float* unused, ARGS(ProductArgs)) {
+KERNEL matmul(MATMUL_BUFFERS, GLOBAL const float* in, GLOBAL const float* unused, ARGS(MatmulArgs)) {
   SHARED float4 w[32 * THREADS / 4];  // [column][row]
   SHARED float4 x[32 * TOKENS / 4];   // [column][token]
   const int id = THREAD, rows = id % 16, tokens = id / 16;
@@ -47,7 +47,7 @@ KERNEL matmul(PRODUCT_BUFFERS, GLOBAL const float* in, GLOBAL const float* unuse
     BARRIER;
   }
 
-  // Through the group's memory, so that neighbours write neighbours and `deliver` is compiled once.
+  // The results go through shared memory, so that the writes coalesce and `write_output` is compiled once.
   UNROLL
   for (int half_index = 0; half_index < 2; ++half_index) {
     UNROLL
@@ -61,8 +61,8 @@ KERNEL matmul(PRODUCT_BUFFERS, GLOBAL const float* in, GLOBAL const float* unuse
     UNROLL_BY(1)
     for (int t = id / SIDE_ROWS; t < 32; t += 2) {
       LOCAL const float* pair = (LOCAL const float*)w + t * 2 * SIDE_ROWS + at;
-      deliver(job, args, job.first + t / 4 * 8 + 4 * half_index + t % 4, at, pair[0] + first,
-              pair[SIDE_ROWS] + second);
+      write_output(job, args, job.first + t / 4 * 8 + 4 * half_index + t % 4, at, pair[0] + first,
+                   pair[SIDE_ROWS] + second);
     }
     BARRIER;
   }

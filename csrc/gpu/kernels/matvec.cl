@@ -1,10 +1,10 @@
-// A product with one token or a few, which memory paces. Each 32 threads take a share of the columns.
+// A matmul for one token or a few, bound by memory bandwidth. Each warp takes a share of the columns.
 // The input may go through an RMS norm on the way.
 //
 // With DOTS, the device has byte dot products and shuffles, and the input is rounded to 8 bits.
-// With SIMD, neighbours add up their sums without the group's memory.
+// With SIMD, the partial sums are reduced by shuffles, and not through shared memory.
 #define SIDE_ROWS (PANELS / 2 * PANEL_ROWS)
-#include "product.cl"
+#include "matmul_common.cl"
 
 #define WARPS (THREADS / LANES)
 #define SUMS (PANELS + 1)  // for each token: the panels', and that of the input's squares
@@ -19,7 +19,7 @@
 #if DOTS
 // `x` is this lane's four of the tile's columns.
 INLINE void add_tile(PRIVATE float* sums, PRIVATE const Chunk* chunks, float4 x, int lane) {
-  uint largest = size_bits(x);
+  uint largest = abs_max_bits(x);
   UNROLL
   for (int apart = 1; apart < 8; apart *= 2) largest = max(largest, shuffle_xor(largest, apart));
   const float own_step = AS_FLOAT(max(largest, 0x06000000U)) * (1.0F / 127);
@@ -79,8 +79,8 @@ INLINE void add_tile(PRIVATE float* sums, PRIVATE const Chunk* chunks, LOCAL con
 }
 #endif
 
-KERNEL matvec(PRODUCT_BUFFERS, GLOBAL const float* in, GLOBAL const float* norm, ARGS(ProductArgs)) {
-  SHARED float4 room[TOKENS * THREADS * MOST(DOTS ? 0 : 4 * DEPTH, SUMS) / 4];
+KERNEL matvec(MATMUL_BUFFERS, GLOBAL const float* in, GLOBAL const float* norm, ARGS(MatmulArgs)) {
+  SHARED float4 scratch[TOKENS * THREADS * MAX_OF(DOTS ? 0 : 4 * DEPTH, SUMS) / 4];
   SHARED float totals[TOKENS * SUMS * PANEL_ROWS];
   const int id = THREAD, warp = id / LANES, lane = id % LANES;
   const Job job = FIND_JOB();
@@ -116,7 +116,7 @@ KERNEL matvec(PRODUCT_BUFFERS, GLOBAL const float* in, GLOBAL const float* norm,
 #if DOTS
         if (first + d * WARPS + warp < args.tiles) add_tile(sums, chunks[d], x[d][t] * factors[d], lane);
 #else
-        room[(d * TOKENS + t) * THREADS + warp * LANES + lane % 8 * 4 + lane / 8] = x[d][t] * factors[d];
+        scratch[(d * TOKENS + t) * THREADS + warp * LANES + lane % 8 * 4 + lane / 8] = x[d][t] * factors[d];
 #endif
       }
     }
@@ -125,7 +125,7 @@ KERNEL matvec(PRODUCT_BUFFERS, GLOBAL const float* in, GLOBAL const float* norm,
     UNROLL
     for (int d = 0; d < DEPTH; ++d) {
       if (first + d * WARPS + warp < args.tiles)
-        add_tile(sums, chunks[d], room + d * TOKENS * THREADS + warp * LANES + lane % 4);
+        add_tile(sums, chunks[d], scratch + d * TOKENS * THREADS + warp * LANES + lane % 4);
     }
     WARP_BARRIER;
 #endif
@@ -133,7 +133,7 @@ KERNEL matvec(PRODUCT_BUFFERS, GLOBAL const float* in, GLOBAL const float* norm,
 
   // A row's sum is in four neighbours among each 32 threads.
 #if SIMD
-#define ROW_SUM(at) ((LOCAL float*)room)[at]
+#define ROW_SUM(at) ((LOCAL float*)scratch)[at]
   BARRIER;
   UNROLL
   for (int i = 0; i < TOKENS * SUMS; ++i) {
@@ -141,9 +141,9 @@ KERNEL matvec(PRODUCT_BUFFERS, GLOBAL const float* in, GLOBAL const float* norm,
     if (id % 4 == 0) ROW_SUM((i * THREADS + id) / 4) = four;
   }
 #else
-#define ROW_SUM(at) sum4(room[at])
+#define ROW_SUM(at) sum4(scratch[at])
   UNROLL
-  for (int i = 0; i < TOKENS * SUMS; ++i) ((LOCAL float*)room)[i * THREADS + id] = sums[i];
+  for (int i = 0; i < TOKENS * SUMS; ++i) ((LOCAL float*)scratch)[i * THREADS + id] = sums[i];
 #endif
   BARRIER;
   if (id < TOKENS * SUMS * PANEL_ROWS) {
@@ -162,7 +162,7 @@ KERNEL matvec(PRODUCT_BUFFERS, GLOBAL const float* in, GLOBAL const float* norm,
     for (int i = 0; i < PANEL_ROWS; ++i) squares += own[PANELS * PANEL_ROWS + i];
     const float scale = args.normed ? rsqrt(squares / (float)args.cols + args.epsilon) : 1;
     own += at / PANEL_ROWS * 2 * PANEL_ROWS + at % PANEL_ROWS;
-    deliver(job, args, job.first + id / SIDE_ROWS, at, own[0] * scale + bias_at(job, job.sides[0], at),
-            own[PANEL_ROWS] * scale + bias_at(job, job.sides[1], at));
+    write_output(job, args, job.first + id / SIDE_ROWS, at, own[0] * scale + bias_at(job, job.sides[0], at),
+                 own[PANEL_ROWS] * scale + bias_at(job, job.sides[1], at));
   }
 }

@@ -1,6 +1,6 @@
 // Reading a matrix (gpu/tiles.h). A lane holds a chunk: 32 columns of one row.
 // weight = scale * (code - ZERO) + min, with a scale and a min for each of the chunk's PARTS.
-#include "numbers.cl"
+#include "float_math.cl"
 
 typedef struct {
   uint words[BITS];

@@ -1,4 +1,4 @@
-// The words that the shared kernels (csrc/gpu/kernels) are written in, for the Metal Shading Language 2.3
+// The macros that the shared kernels (csrc/gpu/kernels) are written in, for the Metal Shading Language 2.3
 // (macOS 11). Only what the kernels use is taken from its namespace, so that none of their names can clash.
 using metal::exp;
 using metal::fabs;
@@ -45,7 +45,7 @@ using metal::tanh;
 #define AS_UINT(number) as_type<uint>(number)
 #define MAD metal::fma
 
-#include "words.cl"
+#include "macros.cl"
 
 // float16 in the low bits of a word. It is only ever loaded and stored.
 INLINE float from_half(uint bits) { return (float)as_type<half>((ushort)bits); }

@@ -1,9 +1,9 @@
-// Orders the tokens' choices by expert, in one group: each expert's first visit, each visit's token, and each
-// choice's visit.
+// Sorts the assignments of tokens to experts by expert, in one group. It writes where each expert's
+// assignments start, the token of each, and the sorted place of each of the router's choices.
 #include "args.h"
 
-KERNEL sort_visits(GLOBAL int* starts, GLOBAL int* tokens, GLOBAL int* visits, GLOBAL const int* chosen,
-                   ARGS(RouteArgs)) {
+KERNEL sort_assignments(GLOBAL int* starts, GLOBAL int* tokens, GLOBAL int* assignments,
+                        GLOBAL const int* chosen, ARGS(RouteArgs)) {
   SHARED int counts[1024];
   const int all = args.tokens * args.used;
   for (int e = THREAD; e < args.experts; e += THREADS) {
@@ -19,7 +19,7 @@ KERNEL sort_visits(GLOBAL int* starts, GLOBAL int* tokens, GLOBAL int* visits, G
     starts[e] = next;
     UNROLL_BY(8)
     for (int i = 0; i < all; ++i) {
-      if (chosen[i] == e) tokens[next] = i / args.used, visits[i] = next++;
+      if (chosen[i] == e) tokens[next] = i / args.used, assignments[i] = next++;
     }
   }
   if (THREAD == 0) starts[args.experts] = all;

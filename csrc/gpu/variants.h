@@ -1,4 +1,4 @@
-// The ways to multiply and to attend, and which is tried first for how many tokens.
+// The variants of the matmul and attention kernels, in order of preference for each batch size.
 #pragma once
 
 #include <array>
@@ -12,8 +12,8 @@
 
 namespace llamacore {
 
-struct ProductMethod {
-  enum Reads : uint8_t { kAnyInput, kNormedInput, kHalves };
+struct MatmulVariant {
+  enum Reads : uint8_t { kAnyInput, kNormedInput, kF16Input };
 
   std::string name;
   Program program;        // without a format's definitions
@@ -21,20 +21,19 @@ struct ProductMethod {
   Reads reads;
 };
 
-// The most tokens of each class of product but the last.
-constexpr std::array kClassTokens{1, 8, 64};
-constexpr size_t kProductClasses = kClassTokens.size() + 1;
+// Matmuls are bucketed by their number of tokens. These are the upper limits of all buckets but the last.
+constexpr std::array kBucketTokens{1, 8, 64};
+constexpr size_t kTokenBuckets = kBucketTokens.size() + 1;
 
-// Best first. Later ones stand in for any that fails.
-std::vector<ProductMethod> product_methods(size_t product_class, const TileFormat& format,
-                                           const DeviceInfo& device);
+// Best first. The later ones are fallbacks.
+std::vector<MatmulVariant> matmul_variants(size_t bucket, const TileFormat& format, const DeviceInfo& device);
 
 // What the attention kernels are compiled for.
 struct HeadShape {
   HeadShape(const Attention& attention, CacheTypes types);
 
   auto operator<=>(const HeadShape&) const = default;
-  // As macros. Nothing for a processor that poses as a device, which compiles slowly and gains little.
+  // As macros. Nothing for a CPU device such as PoCL, which compiles slowly and gains little.
   std::string defines(const DeviceInfo& device) const;
 
   int key_size, value_size;  // padded
@@ -42,14 +41,14 @@ struct HeadShape {
   int group;
 };
 
-struct AttentionMethod {
+struct AttentionVariant {
   std::string name;
   Program program;
   int queries;  // of one group
-  bool reads_halves;
+  bool reads_f16;
 };
 
 // For a sequence with few new tokens, or with many.
-std::vector<AttentionMethod> attention_methods(bool many, const HeadShape& shape, const DeviceInfo& device);
+std::vector<AttentionVariant> attention_variants(bool many, const HeadShape& shape, const DeviceInfo& device);
 
 }  // namespace llamacore

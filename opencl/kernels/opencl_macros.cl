@@ -1,4 +1,4 @@
-// The words that the shared kernels (csrc/gpu/kernels) are written in, for OpenCL C 1.2.
+// The macros that the shared kernels (csrc/gpu/kernels) are written in, for OpenCL C 1.2.
 #define KERNEL __kernel __attribute__((reqd_work_group_size(THREADS, 1, 1))) void
 #define ARGS(type) const type args
 #define THREAD ((int)get_local_id(0))
@@ -18,7 +18,7 @@
 #define AS_UINT(number) as_uint(number)
 #define MAD(a, b, c) ((a) * (b) + (c))  // fused where the device can
 
-#include "words.cl"
+#include "macros.cl"
 
 // float16 in the low bits of a word. Not every device can compute with it, but all can load and store it.
 INLINE float from_half(uint bits) {

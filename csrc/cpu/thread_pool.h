@@ -6,18 +6,18 @@
 namespace llamacore {
 
 // Persistent workers for one caller at a time. They spin briefly between jobs, and then sleep.
-class Pool {
+class ThreadPool {
  public:
-  explicit Pool(int threads);
-  ~Pool();
-  Pool(const Pool&) = delete;
-  Pool& operator=(const Pool&) = delete;
+  explicit ThreadPool(int threads);
+  ~ThreadPool();
+  ThreadPool(const ThreadPool&) = delete;
+  ThreadPool& operator=(const ThreadPool&) = delete;
 
   int threads() const { return threads_; }
 
   // Calls work(first, end, thread) on ranges that cover the items below `count`, and rethrows an exception
-  // from any of them. The caller is thread 0. It never waits for a worker that has not begun, so one that
-  // the system has put aside costs little.
+  // from any of them. The caller is thread 0. It never waits for a worker that has not begun, so one that is
+  // descheduled costs little.
   template <class Work>
   void run_ranges(int count, const Work& work) {
     dispatch(count, &work, [](const void* erased, int first, int end, int thread) {
@@ -35,14 +35,14 @@ class Pool {
 
  private:
   using Call = void (*)(const void* work, int first, int end, int thread);
-  class Crew;
+  class Workers;
 
   void dispatch(int count, const void* work, Call call);
-  void abandon_inherited_crew();
+  void abandon_inherited_workers();
 
   int threads_;
   int64_t process_ = 0;
-  std::unique_ptr<Crew> crew_;
+  std::unique_ptr<Workers> workers_;
 };
 
 }  // namespace llamacore

@@ -14,10 +14,10 @@ INLINE float sum4(float4 a) { return (a.x + a.y) + (a.z + a.w); }
 
 // These pass a NaN on, so that damaged weights end in an error and not in a token.
 INLINE float at_most(float x, float limit) { return x > limit ? limit : x; }
-INLINE float within(float x, float limit) { return x < -limit ? -limit : at_most(x, limit); }
+INLINE float clamp_abs(float x, float limit) { return x < -limit ? -limit : at_most(x, limit); }
 
-// The bits of the largest size. As an integer, a NaN is the largest of all.
-INLINE uint size_bits(float4 a) {
+// The bits of the largest absolute value. As an integer, a NaN is the largest of all.
+INLINE uint abs_max_bits(float4 a) {
   return max(max(AS_UINT(a.x) & 0x7FFFFFFFU, AS_UINT(a.y) & 0x7FFFFFFFU),
              max(AS_UINT(a.z) & 0x7FFFFFFFU, AS_UINT(a.w) & 0x7FFFFFFFU));
 }
@@ -36,18 +36,17 @@ INLINE float4 load4(GLOBAL const float* row, int at, int width) {
                 at + 3 < width ? row[at + 3] : 0);
 }
 
-// The sum and the largest of what the group's THREADS hold. They all call it, with room for THREADS + 8
-// pairs.
-INLINE float2 sum_and_max(float sum, float most, LOCAL float2* room, int id) {
+// The sum and the largest of what the group's THREADS hold. They all call it, with scratch for THREADS + 8.
+INLINE float2 sum_and_max(float sum, float most, LOCAL float2* scratch, int id) {
   BARRIER;
-  room[id] = FLOAT2(sum, most);
+  scratch[id] = FLOAT2(sum, most);
   BARRIER;
   if (id < 8) {
-    for (int i = id + 8; i < THREADS; i += 8) sum += room[i].x, most = fmax(most, room[i].y);
-    room[THREADS + id] = FLOAT2(sum, most);
+    for (int i = id + 8; i < THREADS; i += 8) sum += scratch[i].x, most = fmax(most, scratch[i].y);
+    scratch[THREADS + id] = FLOAT2(sum, most);
   }
   BARRIER;
-  sum = room[THREADS].x, most = room[THREADS].y;
-  for (int i = THREADS + 1; i < THREADS + 8; ++i) sum += room[i].x, most = fmax(most, room[i].y);
+  sum = scratch[THREADS].x, most = scratch[THREADS].y;
+  for (int i = THREADS + 1; i < THREADS + 8; ++i) sum += scratch[i].x, most = fmax(most, scratch[i].y);
   return FLOAT2(sum, most);
 }

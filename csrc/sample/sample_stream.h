@@ -1,4 +1,4 @@
-// What one request has drawn. It lives here, so that nothing is lost when a step is interrupted.
+// The tokens that one request has sampled. It lives here, so that nothing is lost when a step is interrupted.
 #pragma once
 
 #include <exception>
@@ -8,34 +8,34 @@
 
 namespace llamacore {
 
-struct Draw {
+struct SampledToken {
   int32_t token = 0;
   // These are of the model's own distribution, and only filled in if asked for.
   float logprob = 0;
   std::vector<std::pair<int32_t, float>> best;
 };
 
-class Draws {
+class SampleStream {
  public:
-  // With `alternatives`, each draw has its log-probability, and that many of the most likely tokens.
-  Draws(Sampler sampler, std::optional<int> alternatives)
+  // With `alternatives`, each token has its log-probability, and that many of the most likely tokens.
+  SampleStream(Sampler sampler, std::optional<int> alternatives)
       : sampler_(std::move(sampler)), alternatives_(alternatives) {}
 
-  // Constrains the next draws, each by a bit for every token. There can be no more draws than these.
+  // Constrains the next tokens, each by a bitmask over the vocabulary. No more may be sampled than these.
   void allow(std::vector<std::string> masks) { masks_ = std::move(masks), first_masked_ = all_.size(); }
 
-  // A failure ends these draws alone, and is kept for `check`.
-  void draw(std::span<const float> logits);
+  // A failure ends this stream alone, and is kept for `check`.
+  void sample(std::span<const float> logits);
   void check() const;
   bool ended() const { return error_ || (!all_.empty() && sampler_.ends(all_.back().token)); }
 
-  const std::vector<Draw>& all() const { return all_; }
+  const std::vector<SampledToken>& all() const { return all_; }
   double seconds() const { return sampler_.seconds(); }
 
  private:
   Sampler sampler_;
   std::optional<int> alternatives_;
-  std::vector<Draw> all_;
+  std::vector<SampledToken> all_;
   std::vector<std::string> masks_;
   size_t first_masked_ = 0;
   std::exception_ptr error_;

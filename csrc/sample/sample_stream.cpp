@@ -1,4 +1,4 @@
-#include "sample/draws.h"
+#include "sample/sample_stream.h"
 
 #include <algorithm>
 #include <cmath>
@@ -9,38 +9,38 @@
 namespace llamacore {
 namespace {
 
-void add_logprobs(Draw& draw, std::span<const float> logits, size_t alternatives) {
+void add_logprobs(SampledToken& sampled, std::span<const float> logits, size_t alternatives) {
   const float largest = std::ranges::max(logits);
   double sum = 0;
   for (const float logit : logits) sum += std::exp(logit - largest);
   const auto logprob = [&, total = largest + std::log(sum)](int32_t id) {
     return static_cast<float>(logits[id] - total);
   };
-  draw.logprob = logprob(draw.token);
+  sampled.logprob = logprob(sampled.token);
 
   std::vector<int32_t> ids(logits.size());
   std::iota(ids.begin(), ids.end(), 0);
   const std::span best = std::span(ids).first(std::min(alternatives, ids.size()));
   std::ranges::partial_sort(ids, ids.begin() + std::ssize(best), {},
                             [&](int32_t id) { return std::pair(-logits[id], id); });
-  for (const int32_t id : best) draw.best.emplace_back(id, logprob(id));
+  for (const int32_t id : best) sampled.best.emplace_back(id, logprob(id));
 }
 
 }  // namespace
 
-void Draws::draw(std::span<const float> logits) {
+void SampleStream::sample(std::span<const float> logits) {
   try {
-    Draw draw;
-    draw.token =
+    SampledToken sampled;
+    sampled.token =
         sampler_.sample(logits, masks_.empty() ? std::string_view() : masks_.at(all_.size() - first_masked_));
-    if (alternatives_) add_logprobs(draw, logits, *alternatives_);
-    all_.push_back(std::move(draw));
+    if (alternatives_) add_logprobs(sampled, logits, *alternatives_);
+    all_.push_back(std::move(sampled));
   } catch (const std::exception&) {
     error_ = std::current_exception();
   }
 }
 
-void Draws::check() const {
+void SampleStream::check() const {
   try {
     if (error_) std::rethrow_exception(error_);
   } catch (const NonFiniteLogits&) {

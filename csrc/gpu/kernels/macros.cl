@@ -1,11 +1,11 @@
-// The words that are the same on every device. Each device's own file defines the others, and includes this.
+// The macros that are the same on every device. Each device's own file defines the others, and includes this.
 #define INLINE static inline __attribute__((always_inline))
 
 #define PRAGMA(text) _Pragma(#text)
 #define UNROLL _Pragma("unroll")
 #define UNROLL_BY(count) PRAGMA(unroll count)
 
-#define MOST(a, b) ((a) > (b) ? (a) : (b))
+#define MAX_OF(a, b) ((a) > (b) ? (a) : (b))
 
 #if !PTX
 // For memory that the group reads only once.

@@ -1,11 +1,11 @@
-// A product on the tensor cores. Weights go from memory to registers, and become float16 there.
+// A matmul on the tensor cores. Weights go from memory to registers, and become float16 there.
 //
 // The order of a sum's terms is free, so a lane's own chunk serves as its share of the instruction's columns.
-// A warp has PAIRS panels of each side. With SPLIT all warps have the same rows and a share of the tiles,
-// which suits few tokens. Otherwise each has its own rows, and they share the input.
+// A warp has PAIRS panels of each side. With SPLIT (split-K) all warps have the same rows and a share of the
+// tiles, which suits few tokens. Otherwise each has its own rows, and they share the input.
 #define WARPS (THREADS / 32)
 #define SIDE_ROWS ((SPLIT ? 1 : WARPS) * PAIRS * PANEL_ROWS)
-#include "product.cl"
+#include "matmul_common.cl"
 
 #define GROUPS (TOKENS / 8)
 #define STAGE (4 * TOKENS)
@@ -49,10 +49,10 @@ INLINE void fill_stage(LOCAL uint4* stage, GLOBAL const uint4* in, int id) {
   }
 }
 
-// The input has room for TOKENS more, whose results are dropped.
-KERNEL mma_product(PRODUCT_BUFFERS, GLOBAL const uint4* in, GLOBAL const float* token_scales,
-                   ARGS(ProductArgs)) {
-  SHARED uint4 room[SPLIT ? THREADS * PAIRS * GROUPS : MOST(4 * STAGE, 2 * BATCH * PITCH)];
+// The input is padded by TOKENS tokens, whose results are dropped.
+KERNEL mma_matmul(MATMUL_BUFFERS, GLOBAL const uint4* in, GLOBAL const float* token_scales,
+                  ARGS(MatmulArgs)) {
+  SHARED uint4 scratch[SPLIT ? THREADS * PAIRS * GROUPS : MAX_OF(4 * STAGE, 2 * BATCH * PITCH)];
   const int id = THREAD, warp = id / LANES, lane = id % LANES;
   const Job job = FIND_JOB();
   if (job.first >= job.end) return;
@@ -71,8 +71,8 @@ KERNEL mma_product(PRODUCT_BUFFERS, GLOBAL const uint4* in, GLOBAL const float* 
 #if !SPLIT
   UNROLL
   for (int i = 0; i < 3; ++i) {
-    fill_stage(room + i * STAGE, in + i * in_step, id);
-    END_BATCH_OF_COPIES;
+    fill_stage(scratch + i * STAGE, in + i * in_step, id);
+    COMMIT_COPIES;
   }
 #endif
 
@@ -93,7 +93,7 @@ KERNEL mma_product(PRODUCT_BUFFERS, GLOBAL const uint4* in, GLOBAL const float* 
     UNROLL
     for (int p = 0; p < 2 * PAIRS; ++p) {
       chunks[p] = next[p];
-      scales[p] = half_scales(chunks[p], job.sides[p % 2].to_halves);
+      scales[p] = half_scales(chunks[p], job.sides[p % 2].f16_scale);
       next[p] = load_chunk(panels[p], tile + stride < args.tiles ? tile + stride : tile, lane);
     }
     UNROLL
@@ -103,20 +103,20 @@ KERNEL mma_product(PRODUCT_BUFFERS, GLOBAL const uint4* in, GLOBAL const float* 
       for (int p = 0; p < 2 * PAIRS; ++p) {
         UNROLL
         for (int h = 0; h < 2; ++h)
-          w[p][h] = half_weights(chunks[p], scales[p], job.sides[p % 2].to_halves, 2 * i + h);
+          w[p][h] = half_weights(chunks[p], scales[p], job.sides[p % 2].f16_scale, 2 * i + h);
       }
 #if !SPLIT
       WAIT_FOR_COPIES(2);
       BARRIER;
-      fill_stage(room + (i + 3) % 4 * STAGE, in + min(4 * tile + i + 3, 4 * args.tiles - 1) * in_step, id);
-      END_BATCH_OF_COPIES;
+      fill_stage(scratch + (i + 3) % 4 * STAGE, in + min(4 * tile + i + 3, 4 * args.tiles - 1) * in_step, id);
+      COMMIT_COPIES;
 #endif
       UNROLL
       for (int n = 0; n < GROUPS; ++n) {
 #if SPLIT
         const uint4 x = inputs[i][n];
 #else
-        const uint4 x = room[i * STAGE + n * LANES + lane];
+        const uint4 x = scratch[i * STAGE + n * LANES + lane];
 #endif
         UNROLL
         for (int r = 0; r < PAIRS; ++r)
@@ -128,30 +128,31 @@ KERNEL mma_product(PRODUCT_BUFFERS, GLOBAL const uint4* in, GLOBAL const float* 
     }
   }
 
-  const float back[2] = {1 / job.sides[0].to_halves, 1 / job.sides[1].to_halves};
+  const float back[2] = {1 / job.sides[0].f16_scale, 1 / job.sides[1].f16_scale};
 #if SPLIT
   UNROLL
   for (int i = 0; i < PAIRS * GROUPS; ++i) {
     PRIVATE const float* four = sums[i / GROUPS][i % GROUPS];
-    room[i * THREADS + id] = as_uint4(FLOAT4(four[0], four[1], four[2], four[3]));
+    scratch[i * THREADS + id] = as_uint4(FLOAT4(four[0], four[1], four[2], four[3]));
   }
   BARRIER;
   for (int i = warp; i < PAIRS * GROUPS; i += WARPS) {
     float4 sum = FLOAT4(0, 0, 0, 0);
     UNROLL
-    for (int w = 0; w < WARPS; ++w) sum += as_float4(room[i * THREADS + w * LANES + lane]);
+    for (int w = 0; w < WARPS; ++w) sum += as_float4(scratch[i * THREADS + w * LANES + lane]);
     const int at = i / GROUPS * PANEL_ROWS + lane / 4;
     UNROLL
     for (int e = 0; e < 2; ++e) {
       const int token = job.first + i % GROUPS * 8 + lane % 4 * 2 + e;
       const float scale = token_scales[min(token, job.end - 1)];
-      deliver(job, args, token, at, (e ? sum.y : sum.x) * back[0] * scale + bias_at(job, job.sides[0], at),
-              (e ? sum.w : sum.z) * back[1] * scale + bias_at(job, job.sides[1], at));
+      write_output(job, args, token, at,
+                   (e ? sum.y : sum.x) * back[0] * scale + bias_at(job, job.sides[0], at),
+                   (e ? sum.w : sum.z) * back[1] * scale + bias_at(job, job.sides[1], at));
     }
   }
 #else
-  // A quarter of the tokens at a time goes through the group's memory, so that neighbours write neighbours.
-  LOCAL float* results = (LOCAL float*)room;
+  // A quarter of the tokens at a time goes through shared memory, so that the writes coalesce.
+  LOCAL float* results = (LOCAL float*)scratch;
   WAIT_FOR_COPIES(0);
   const int at = id % SIDE_ROWS;
   const float biases[2] = {bias_at(job, job.sides[0], at), bias_at(job, job.sides[1], at)};
@@ -169,8 +170,8 @@ KERNEL mma_product(PRODUCT_BUFFERS, GLOBAL const uint4* in, GLOBAL const float* 
     for (int t = id / SIDE_ROWS; t < 8 * BATCH; t += THREADS / SIDE_ROWS) {
       const int token = job.first + quarter * 8 * BATCH + t;
       const float scale = token_scales[min(token, job.end - 1)];
-      deliver(job, args, token, at, results[t * PITCH + at] * back[0] * scale + biases[0],
-              results[t * PITCH + SIDE_ROWS + at] * back[1] * scale + biases[1]);
+      write_output(job, args, token, at, results[t * PITCH + at] * back[0] * scale + biases[0],
+                   results[t * PITCH + SIDE_ROWS + at] * back[1] * scale + biases[1]);
     }
   }
 #endif

@@ -1,12 +1,12 @@
-// What every matrix product shares: finding a group's rows and tokens, and writing its results.
+// What every matmul kernel shares: finding a group's rows and tokens, and writing its results.
 //
 // A group computes two sides of SIDE_ROWS rows for TOKENS tokens. The sides follow each other in one matrix,
-// or they are the same rows of a gate and of what it multiplies.
+// or in a fused GLU they are the same rows of the gate and up matrices.
 //
 // A group without tokens runs through with nothing to do: PoCL miscompiles a return before a barrier.
 #include "weights.cl"
 
-#define PRODUCT_BUFFERS                                                                        \
+#define MATMUL_BUFFERS                                                                         \
   GLOBAL const uchar *weights_a, GLOBAL const uchar *weights_b, GLOBAL const uchar *weights_c, \
       GLOBAL const float *bias_a, GLOBAL const float *bias_b, GLOBAL const float *bias_c,      \
       GLOBAL float *out_a, GLOBAL float *out_b, GLOBAL float *out_c, GLOBAL const int *routes
@@ -19,7 +19,7 @@ typedef struct {
   GLOBAL const uchar* weights;
   GLOBAL const float* bias;
   int row, biased;
-  float to_halves;
+  float f16_scale;
 } Side;
 
 typedef struct {
@@ -33,7 +33,7 @@ typedef struct {
 #define BUFFER(which, name) ((which) == 0 ? name##_a : (which) == 1 ? name##_b : name##_c)
 
 // Groups with the same rows are neighbours, so that they find each other's weights in the cache.
-INLINE Job find_job(PRODUCT_BUFFERS, ProductArgs args, int group, int expert) {
+INLINE Job find_job(MATMUL_BUFFERS, MatmulArgs args, int group, int expert) {
   Job job;
   int block = group / args.token_tiles;
   job.first = (group - block * args.token_tiles) * TOKENS, job.end = args.tokens;
@@ -51,14 +51,14 @@ INLINE Job find_job(PRODUCT_BUFFERS, ProductArgs args, int group, int expert) {
     const int buffer = OF(from, buffer);
     job.sides[s].weights = BUFFER(buffer, weights) + (size_t)OF(from, start) * 16 + skipped;
     job.sides[s].bias = BUFFER(from, bias) + expert * job.rows;
-    job.sides[s].biased = OF(from, biased), job.sides[s].to_halves = OF(from, to_halves);
+    job.sides[s].biased = OF(from, biased), job.sides[s].f16_scale = OF(from, f16_scale);
     job.sides[s].row = (args.gated ? block : 2 * block + s) * SIDE_ROWS;
   }
   return job;
 }
 
 // The panel with a side's row `at`. Past the matrix's end it is the last, whose results are dropped.
-INLINE GLOBAL const uchar* panel_at(Job job, Side side, ProductArgs args, int at) {
+INLINE GLOBAL const uchar* panel_at(Job job, Side side, MatmulArgs args, int at) {
   return side.weights + (size_t)(min(side.row + at, job.rows - 1) / PANEL_ROWS) * args.panel_bytes;
 }
 
@@ -72,11 +72,11 @@ INLINE float bias_at(Job job, Side side, int at) {
 
 INLINE float gated(Gate gate, float g, float u) {
   g = at_most(g, gate.limit);
-  return times_sigmoid(g, g * MAD(gate.cubic * g, g, gate.linear)) * (within(u, gate.limit) + gate.shift);
+  return times_sigmoid(g, g * MAD(gate.cubic * g, g, gate.linear)) * (clamp_abs(u, gate.limit) + gate.shift);
 }
 
 // Takes row `at` of both sides, with their biases.
-INLINE void deliver(Job job, ProductArgs args, int token, int at, float a, float b) {
+INLINE void write_output(Job job, MatmulArgs args, int token, int at, float a, float b) {
   if (token >= job.end) return;
   GLOBAL float* out = job.out + (size_t)token * job.rows;
   const int first = job.sides[0].row + at, second = job.sides[1].row + at;

@@ -1,21 +1,21 @@
-// A product with many tokens, on the 8 by 8 matrices of a SIMD group (Apple7 and later, macOS 11), in
+// A matmul for many tokens, on the 8 by 8 matrices of a SIMD group (Apple7 and later, macOS 11), in
 // float32.
 //
 // 128 threads decode 32 columns of 128 rows at a time. A SIMD group sums a strip: the same 16 rows of both
 // sides, for all 32 tokens. If the SIMD groups are fewer than the strips, they go through the columns again.
 #define SIDE_ROWS 64
-#include "product.cl"
+#include "matmul_common.cl"
 
 #define STRIP_ROWS 16
 #define STRIPS (SIDE_ROWS / STRIP_ROWS)
-#define TOKEN_SQUARES (TOKENS / 8)
+#define TOKEN_FRAGMENTS (TOKENS / 8)
 
-// The first row of one of a strip's four squares.
-INLINE int square_at(int strip, int square) {
-  return square / 2 * SIDE_ROWS + strip * STRIP_ROWS + square % 2 * 8;
+// The first row of one of a strip's four 8 by 8 fragments.
+INLINE int fragment_at(int strip, int index) {
+  return index / 2 * SIDE_ROWS + strip * STRIP_ROWS + index % 2 * 8;
 }
 
-KERNEL simd_product(PRODUCT_BUFFERS, GLOBAL const float* in, GLOBAL const float* unused, ARGS(ProductArgs)) {
+KERNEL simd_matmul(MATMUL_BUFFERS, GLOBAL const float* in, GLOBAL const float* unused, ARGS(MatmulArgs)) {
   SHARED float w[32 * THREADS];      // [column][row], and in the end [token][row]
   SHARED float4 x[TOKENS * 32 / 4];  // [token][column]
   const int id = THREAD, simd_groups = THREADS / SIMD_WIDTH;
@@ -28,9 +28,9 @@ KERNEL simd_product(PRODUCT_BUFFERS, GLOBAL const float* in, GLOBAL const float*
 
   for (int first = 0; first < STRIPS; first += simd_groups) {
     const int strip = first + id / SIMD_WIDTH;
-    metal::simdgroup_float8x8 sums[TOKEN_SQUARES * 4];
+    metal::simdgroup_float8x8 sums[TOKEN_FRAGMENTS * 4];
     UNROLL
-    for (int i = 0; i < TOKEN_SQUARES * 4; ++i)
+    for (int i = 0; i < TOKEN_FRAGMENTS * 4; ++i)
       sums[i] = metal::make_filled_simdgroup_matrix<float, 8, 8>(0.0F);
 
     for (int step = 0; step < steps; ++step) {
@@ -44,16 +44,16 @@ KERNEL simd_product(PRODUCT_BUFFERS, GLOBAL const float* in, GLOBAL const float*
       if (strip < STRIPS) {
         UNROLL
         for (int k = 0; k < 32; k += 8) {
-          metal::simdgroup_float8x8 inputs, squares[4];
+          metal::simdgroup_float8x8 inputs, fragments[4];
           UNROLL
           for (int s = 0; s < 4; ++s)
-            metal::simdgroup_load(squares[s], w + k * THREADS + square_at(strip, s), THREADS);
+            metal::simdgroup_load(fragments[s], w + k * THREADS + fragment_at(strip, s), THREADS);
           UNROLL
-          for (int t = 0; t < TOKEN_SQUARES; ++t) {
+          for (int t = 0; t < TOKEN_FRAGMENTS; ++t) {
             metal::simdgroup_load(inputs, (LOCAL const float*)x + t * 8 * 32 + k, 32);
             UNROLL
             for (int s = 0; s < 4; ++s)
-              metal::simdgroup_multiply_accumulate(sums[4 * t + s], inputs, squares[s], sums[4 * t + s]);
+              metal::simdgroup_multiply_accumulate(sums[4 * t + s], inputs, fragments[s], sums[4 * t + s]);
           }
         }
       }
@@ -62,8 +62,8 @@ KERNEL simd_product(PRODUCT_BUFFERS, GLOBAL const float* in, GLOBAL const float*
 
     if (strip < STRIPS) {
       UNROLL
-      for (int i = 0; i < TOKEN_SQUARES * 4; ++i)
-        metal::simdgroup_store(sums[i], w + i / 4 * 8 * THREADS + square_at(strip, i % 4), THREADS);
+      for (int i = 0; i < TOKEN_FRAGMENTS * 4; ++i)
+        metal::simdgroup_store(sums[i], w + i / 4 * 8 * THREADS + fragment_at(strip, i % 4), THREADS);
     }
     BARRIER;
     const int at = id % SIDE_ROWS;
@@ -71,7 +71,8 @@ KERNEL simd_product(PRODUCT_BUFFERS, GLOBAL const float* in, GLOBAL const float*
       const float a = bias_at(job, job.sides[0], at), b = bias_at(job, job.sides[1], at);
       UNROLL_BY(1)
       for (int t = id / SIDE_ROWS; t < TOKENS; t += THREADS / SIDE_ROWS)
-        deliver(job, args, job.first + t, at, w[t * THREADS + at] + a, w[t * THREADS + SIDE_ROWS + at] + b);
+        write_output(job, args, job.first + t, at, w[t * THREADS + at] + a,
+                     w[t * THREADS + SIDE_ROWS + at] + b);
     }
     BARRIER;
   }

@@ -1,4 +1,4 @@
-#include "cpu/pool.h"
+#include "cpu/thread_pool.h"
 
 #include <atomic>
 #include <chrono>
@@ -82,21 +82,21 @@ class alignas(128) Share {
 
 }  // namespace
 
-class Pool::Crew {
+class ThreadPool::Workers {
  public:
-  explicit Crew(int threads) : shares_(threads) {
-    workers_.reserve(threads);
+  explicit Workers(int threads) : shares_(threads) {
+    threads_.reserve(threads);
     try {
       for (int thread = 1; thread < threads; ++thread)
-        workers_.emplace_back([this, thread] { serve(thread); });
+        threads_.emplace_back([this, thread] { serve(thread); });
     } catch (const std::exception& error) {
       stop();
       fail<OutOfMemoryError>("cannot start ", threads, " threads (", error.what(), "). Ask for fewer");
     }
   }
-  ~Crew() { stop(); }
-  Crew(const Crew&) = delete;
-  Crew& operator=(const Crew&) = delete;
+  ~Workers() { stop(); }
+  Workers(const Workers&) = delete;
+  Workers& operator=(const Workers&) = delete;
 
   void run(int count, const void* work, Call call) {
     work_ = work;
@@ -116,7 +116,7 @@ class Pool::Crew {
     stopping_ = true;
     ++job_;
     posted_.notify();
-    for (std::thread& worker : workers_) worker.join();
+    for (std::thread& worker : threads_) worker.join();
   }
 
   void serve(int thread) {
@@ -146,7 +146,7 @@ class Pool::Crew {
   }
 
   std::vector<Share> shares_;
-  std::vector<std::thread> workers_;
+  std::vector<std::thread> threads_;
   const void* work_ = nullptr;
   Call call_ = nullptr;
   std::atomic<uint64_t> job_ = 0;
@@ -157,23 +157,23 @@ class Pool::Crew {
   std::exception_ptr error_;
 };
 
-Pool::Pool(int threads) : threads_(threads) {
+ThreadPool::ThreadPool(int threads) : threads_(threads) {
   if (threads < 1) fail<std::invalid_argument>("threads must be at least 1, not ", threads);
 }
 
-Pool::~Pool() { abandon_inherited_crew(); }
+ThreadPool::~ThreadPool() { abandon_inherited_workers(); }
 
-// A forked child has the crew's memory but none of its threads, so it can neither use nor join them.
-void Pool::abandon_inherited_crew() {
+// A forked child has the workers' memory but none of their threads, so it can neither use nor join them.
+void ThreadPool::abandon_inherited_workers() {
   const int64_t process = process_id();
-  if (std::exchange(process_, process) != process) std::ignore = crew_.release();
+  if (std::exchange(process_, process) != process) std::ignore = workers_.release();
 }
 
-void Pool::dispatch(int count, const void* work, Call call) {
+void ThreadPool::dispatch(int count, const void* work, Call call) {
   if (count <= 1 || threads_ == 1) return call(work, 0, count, 0);
-  abandon_inherited_crew();
-  if (!crew_) crew_ = std::make_unique<Crew>(threads_);
-  crew_->run(count, work, call);
+  abandon_inherited_workers();
+  if (!workers_) workers_ = std::make_unique<Workers>(threads_);
+  workers_->run(count, work, call);
 }
 
 }  // namespace llamacore

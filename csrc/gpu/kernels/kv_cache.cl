@@ -1,0 +1,87 @@
+// The layout of the KV cache (gpu/page_pool.h), and RoPE and the Hadamard transform for keys and queries.
+// KEY_SIZE and VALUE_SIZE are padded to whole blocks. A unit is 8 numbers of a head.
+#include "attention_metadata.cl"
+
+// A program that is not compiled for one shape serves all.
+#ifdef KEY_SIZE
+#define MAX_KEY_SIZE KEY_SIZE
+#define MAX_VALUE_SIZE VALUE_SIZE
+#else
+#define MAX_KEY_SIZE 1024
+#define MAX_VALUE_SIZE 1024
+#define KEY_SIZE ((args.key_size + CACHE_BLOCK - 1) & -CACHE_BLOCK)
+#define VALUE_SIZE ((args.value_size + CACHE_BLOCK - 1) & -CACHE_BLOCK)
+#define KEY_BITS args.key_bits
+#define VALUE_BITS args.value_bits
+#endif
+
+#define KEY_UNITS (KEY_SIZE / 8)
+#define VALUE_UNITS (VALUE_SIZE / 8)
+
+// Where a head's codes and scales start clamp_abs a position.
+typedef struct {
+  uint codes, scales;
+} HeadOffsets;
+
+INLINE HeadOffsets key_offsets(AttentionArgs args, int head) {
+  const uint codes = args.kv_heads * (KEY_UNITS * KEY_BITS + VALUE_UNITS * VALUE_BITS);
+  const HeadOffsets offsets = {(uint)head * KEY_UNITS * KEY_BITS, codes + head * (KEY_UNITS / 2)};
+  return offsets;
+}
+
+INLINE HeadOffsets value_offsets(AttentionArgs args, int head) {
+  const HeadOffsets after = key_offsets(args, args.kv_heads), first = key_offsets(args, 0);
+  const HeadOffsets offsets = {after.codes + head * VALUE_UNITS * VALUE_BITS,
+                               (KEY_BITS < 16 ? after : first).scales + head * (VALUE_UNITS / 2)};
+  return offsets;
+}
+
+INLINE size_t position_at(GLOBAL const int* metadata, int pages, int position, AttentionArgs args) {
+  return (size_t)(metadata[pages + position / PAGE_TOKENS] * PAGE_TOKENS + position % PAGE_TOKENS) *
+         args.position_bytes;
+}
+
+// A unit as it is stored. If it is quantized, `w` has its scale.
+INLINE uint4 load_unit(GLOBAL const uchar* position, HeadOffsets offsets, int unit, int bits) {
+  if (bits == 16) return ((GLOBAL const uint4*)(position + offsets.codes))[unit];
+  const uint2 codes =
+      ((GLOBAL const uint2*)(position + offsets.codes))[bits == 8 ? unit : unit / 4 * 2 + unit % 2];
+  const uint up = bits == 4 && unit % 4 < 2 ? 4 : 0, mask = bits == 8 ? 0xFFFFFFFFU : 0xF0F0F0F0U;
+  return UINT4(codes.x << up & mask, codes.y << up & mask, 0,
+               (uint)((GLOBAL const ushort*)(position + offsets.scales))[unit / 4]);
+}
+
+// Its first or second four numbers.
+INLINE float4 unit_floats(uint4 unit, int second, int bits) {
+  if (bits == 16) return second ? from_halves(unit.z, unit.w) : from_halves(unit.x, unit.y);
+  const uint w = second ? unit.y : unit.x;
+  return FLOAT4((float)((int)(w << 24) >> 24), (float)((int)(w << 16) >> 24), (float)((int)(w << 8) >> 24),
+                (float)((int)w >> 24)) *
+         (from_half(unit.w) * (bits == 8 ? 1 : 0.0625F));
+}
+
+// Element i of a key or query after RoPE, or 0 in the padding.
+INLINE float rotated(GLOBAL const float* head, GLOBAL const int* rope, int i, AttentionArgs args) {
+  if (i >= 2 * args.rope_pairs) return i < args.key_size ? head[i] : 0;
+  const int second = args.split_pairs ? i >= args.rope_pairs : i % 2,
+            apart = args.split_pairs ? args.rope_pairs : 1;
+  const int pair = args.split_pairs ? i - second * apart : i / 2;
+  return head[i] * AS_FLOAT(rope[2 * pair]) +
+         (second ? head[i - apart] : -head[i + apart]) * AS_FLOAT(rope[2 * pair + 1]);
+}
+
+// The factor that makes `hadamard` orthogonal.
+#define HADAMARD_SCALE (KEY_BITS < 16 ? 0.17677669F : 1.0F)
+
+// For quantized keys, a Hadamard transform of each block. All threads call it, and it ends in a barrier.
+INLINE void hadamard(LOCAL float* x, int count, int id, AttentionArgs args) {
+  BARRIER;
+  for (int apart = 1; apart < (KEY_BITS < 16 ? CACHE_BLOCK : 1); apart *= 2) {
+    for (int i = id; i < count / 2; i += THREADS) {
+      const int at = (i & -apart) * 2 + (i & (apart - 1));
+      const float a = x[at], b = x[at + apart];
+      x[at] = a + b, x[at + apart] = a - b;
+    }
+    BARRIER;
+  }
+}

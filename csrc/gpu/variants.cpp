@@ -1,0 +1,99 @@
+#include "gpu/variants.h"
+
+#include <algorithm>
+
+#include "base/bits.h"
+#include "base/error.h"
+#include "gpu/kernels/args.h"
+
+namespace llamacore {
+namespace {
+
+MatmulVariant matvec(const char* name, int tokens, int depth, bool dots) {
+  const std::string defines = text("#define TOKENS ", tokens, "\n#define PANELS 2\n#define DEPTH ", depth,
+                                   "\n#define DOTS ", dots, "\n");
+  return {name, {"matvec", 256, defines, dots}, tokens, PANEL_ROWS, MatmulVariant::kAnyInput};
+}
+
+// The same source, compiled with the device's own instructions.
+template <class Variant>
+Variant across_simd(Variant variant) {
+  variant.name += ", SIMD groups", variant.program.tuned = true;
+  return variant;
+}
+
+MatmulVariant mma(const char* name, int tokens, bool split) {
+  constexpr int kPairs = 2;
+  const int threads = split ? 256 : 128;
+  const std::string defines =
+      text("#define TOKENS ", tokens, "\n#define PAIRS ", kPairs, "\n#define SPLIT ", split, "\n");
+  return {name,
+          {"mma_matmul", threads, defines, true},
+          tokens,
+          (split ? 1 : threads / LANES) * kPairs * PANEL_ROWS,
+          MatmulVariant::kF16Input};
+}
+
+}  // namespace
+
+std::vector<MatmulVariant> matmul_variants(size_t bucket, const TileFormat& format,
+                                           const DeviceInfo& device) {
+  // A CPU device such as PoCL has no latency to hide, and compiles unrolled code slowly.
+  const int depth = format.bits > 8 || !device.gpu ? 1 : 2;
+  const MatmulVariant one = matvec("one token", 1, depth, false);
+  const MatmulVariant four = matvec("four tokens", 4, 1, false);
+  const MatmulVariant tiles{
+      "tiles", {"matmul", 128, "#define TOKENS 64\n"}, 64, 64, MatmulVariant::kNormedInput};
+  std::vector variants = bucket == 0   ? std::vector{one, four, tiles}
+                         : bucket == 1 ? std::vector{four, one, tiles}
+                                       : std::vector{tiles, four, one};
+  const auto prefer = [&](const MatmulVariant& variant) { variants.insert(variants.begin(), variant); };
+
+  // As on the CPU, 8-bit weights are not multiplied with 8-bit inputs, whose error would be the larger.
+  if (bucket == 0 && device.byte_dots && format.bits < 8) prefer(matvec("byte dots", 1, 2, true));
+  if (bucket < 2 && device.simd_sums) prefer(across_simd(variants[0]));
+  if (bucket >= 2 && device.simd_matrices)
+    prefer({"SIMD matrices",
+            {"simd_matmul", 128, "#define TOKENS 32\n", true},
+            32,
+            64,
+            MatmulVariant::kNormedInput});
+  if (!device.tensor_cores || format.bits > 16) return variants;
+  if (bucket == 1) prefer(mma("tensor cores, 8 tokens", 8, true));
+  if (bucket == 2) prefer(mma("tensor cores, 32 tokens", 32, true));
+  if (bucket == 3) prefer(mma("tensor cores", format.bits > 8 ? 64 : 128, false));
+  return variants;
+}
+
+HeadShape::HeadShape(const Attention& attention, CacheTypes types)
+    : key_size(round_up(attention.key_size, kCacheBlock)),
+      value_size(round_up(attention.value_size, kCacheBlock)),
+      key_bits(static_cast<int>(types.keys)),
+      value_bits(static_cast<int>(types.values)),
+      group(attention.heads / attention.kv_heads) {}
+
+std::string HeadShape::defines(const DeviceInfo& device) const {
+  if (!device.gpu) return {};
+  return text("#define KEY_SIZE ", key_size, "\n#define VALUE_SIZE ", value_size, "\n#define KEY_BITS ",
+              key_bits, "\n#define VALUE_BITS ", value_bits, "\n");
+}
+
+std::vector<AttentionVariant> attention_variants(bool many, const HeadShape& shape,
+                                                 const DeviceInfo& device) {
+  const auto plain = [&](int queries) {
+    queries = std::min({queries, 8, 4096 / shape.key_size});
+    const int ahead = !device.gpu ? 1 : queries > 2 ? 4 : 16;
+    const std::string defines = text("#define QUERIES ", queries, "\n#define KEYS_AHEAD ", ahead, "\n");
+    return AttentionVariant{
+        text(queries, " queries"), {"attend", 128, defines + shape.defines(device)}, queries, false};
+  };
+  if (!many && device.simd_sums) return {across_simd(plain(shape.group)), plain(shape.group), plain(1)};
+  if (!many || !device.gpu) return {plain(device.gpu ? shape.group : 2), plain(1)};
+  std::vector variants{plain(8), plain(shape.group), plain(1)};
+  if (device.tensor_cores && shape.key_size <= 256 && shape.value_size <= 256)
+    variants.insert(variants.begin(),
+                    {"tensor cores", {"mma_attend", 128, shape.defines(device), true}, 64, true});
+  return variants;
+}
+
+}  // namespace llamacore
