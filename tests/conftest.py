@@ -77,7 +77,7 @@ def driver(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def family(tmp_path_factory):
-    """`family(name)` is one of `families.FAMILIES`, converted once, with transformers' results."""
+    """`family(name)` is one of `families.FAMILIES`, converted once."""
     # The folder names the model, and engines expect Phi-3's vocabulary in a model that is named after it.
     return cache(lambda name: convert_family(name, tmp_path_factory.mktemp(name) / "small"))
 

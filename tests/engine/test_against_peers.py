@@ -1,10 +1,10 @@
 """Our logits beside those of transformers in float32, and of llama.cpp on the same files."""
 
 import gguf
-import numpy as np
 import pytest
-from reference import mean_kl
-from tiny_checkpoint import make_checkpoint
+from families import FAMILIES, VARIANTS
+from reference import error, mean_kl
+from store_families import results_of
 from vocabularies import outside
 
 import llamacore
@@ -13,13 +13,6 @@ from llamacore import Context, Model
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
 
-LLAMA3 = {
-    "factor": 8.0,
-    "low_freq_factor": 1.0,
-    "high_freq_factor": 4.0,
-    "original_max_position_embeddings": 64,
-}
-
 
 def transformers_logits(source, tokens):
     model = transformers.AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
@@ -27,23 +20,10 @@ def transformers_logits(source, tokens):
         return model(torch.tensor([tokens])).logits[0].numpy()
 
 
-@pytest.mark.parametrize(
-    "config",
-    [
-        {"tie_word_embeddings": True},
-        {"attention_bias": True, "mlp_bias": True, "head_dim": 24, "num_key_value_heads": 1},
-        {"rope_scaling": {"rope_type": "linear", "factor": 4.0}},
-        {"rope_scaling": {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}},
-        {"rope_scaling": {"rope_type": "llama3", **LLAMA3}, "rope_theta": 500000.0},
-    ],
-    ids=["tied", "biases", "linear", "yarn", "llama3"],
-)
-def test_small_checkpoints_match_transformers(tmp_path, config):
-    folder = make_checkpoint(tmp_path / "checkpoint", **config)
-    tokens = np.random.default_rng(0).integers(0, 320, 200).tolist()
-    ours = Context(Model(folder, quantize="F32")).eval(tokens, all_logits=True)
-    expected = transformers_logits(folder, tokens)
-    assert np.linalg.norm(ours - expected) / np.linalg.norm(expected) < 2**-9  # four roundings to float16
+@pytest.mark.parametrize("name", FAMILIES + VARIANTS)
+def test_the_stored_results_are_those_of_transformers(family, name):
+    case = family(name)
+    assert error(case.stored, results_of(case)) < 2**-14  # processors differ in the order of float32 sums
 
 
 @pytest.fixture(scope="module")

@@ -1,9 +1,24 @@
-"""Each family against transformers, on small random checkpoints."""
+"""Each family against transformers, on small random checkpoints.
+
+Most tests compare with its stored results. Those that use `case.model` run it, and skip without torch.
+"""
 
 import numpy as np
 import pytest
 from cache import busy_bytes, record_steps, used_bytes
-from families import DECODERS, WINDOW, convert_family, run
+from families import (
+    DECODERS,
+    DOCUMENTS,
+    ENCODERS,
+    QUERY,
+    REPRESENTATIVES,
+    RERANKERS,
+    VARIANTS,
+    WINDOW,
+    convert_family,
+    run,
+    sample,
+)
 from reference import error
 from rewriting import rewrite
 
@@ -19,32 +34,34 @@ def logits_of(path, tokens, **options):
     return Context(Model(path, **options)).eval(tokens, all_logits=True)
 
 
-@pytest.mark.parametrize("name", DECODERS)
-def test_the_logits_are_those_of_transformers_however_they_are_computed(family, name, isa):
-    case = family(name)
+def check_logits(case):
     whole = logits_of(case.path, case.tokens)
-    assert error(whole, case.expected) < BOUND
+    assert case.error(whole) < BOUND
     context = Context(Model(case.path, threads=3, weights="mapped"))
     assert np.array_equal([context.eval([token]) for token in case.tokens], whole)
     assert np.array_equal(Context(Model(case.path, batch_size=13)).eval(case.tokens), whole[-1])
 
 
-@pytest.mark.parametrize(
-    ("name", "changes"),
-    [
-        ("falcon-40b", {"num_ln_in_parallel_attn": 1}),
-        ("gemma2", {"layer_types": ["full_attention", "sliding_attention", "sliding_attention"]}),
-        ("gemma3", {"sliding_window_pattern": 2, "final_logit_softcapping": 4.0}),
-        (
-            "qwen35",
-            {"layer_types": ["linear_attention", "full_attention", "full_attention", "linear_attention"]},
-        ),
-        ("qwen35", {"linear_key_head_dim": 40, "linear_value_head_dim": 40, "linear_conv_kernel_dim": 3}),
-    ],
-)
-def test_other_settings(tmp_path, name, changes):
-    case = convert_family(name, tmp_path / "small", **changes)
-    assert error(logits_of(case.path, case.tokens), case.expected) < BOUND
+@pytest.mark.parametrize("name", DECODERS + VARIANTS)
+def test_the_logits_are_those_of_transformers_however_they_are_computed(family, name):
+    check_logits(family(name))
+
+
+@pytest.mark.parametrize("name", REPRESENTATIVES)
+def test_every_kind_of_block_on_every_instruction_set(family, name, isa):
+    check_logits(family(name))
+
+
+@pytest.mark.parametrize("name", ENCODERS)
+def test_the_embeddings_are_those_of_transformers(family, name):
+    case = family(name)
+    assert error(Model(case.path).embed(DOCUMENTS, pooling="mean", normalize=False), case.stored) < BOUND
+
+
+@pytest.mark.parametrize("name", RERANKERS)
+def test_the_scores_are_those_of_transformers(family, name):
+    case = family(name)
+    assert Model(case.path).rerank(QUERY, DOCUMENTS) == pytest.approx(case.stored, abs=BOUND)
 
 
 def test_longrope_goes_by_the_size_of_the_context(family):
@@ -102,7 +119,7 @@ def test_keys_that_cannot_be_right(family, tmp_path, name, keys, fault, words):
 def test_every_way_to_a_text_gives_the_same_tokens(family, name, size, tmp_path, monkeypatch):
     monkeypatch.setattr(engine, "_BURST_SECONDS", 0)  # or there would be no chance to guess
     path, prompt = family(name).path, TOKENS[:70]
-    options = {"max_tokens": 80, "ignore_eos": True, "seed": 1, "logprobs": 0}
+    options = {"max_tokens": 80, "ignore_eos": True, "seed": 1, "logprobs": 0, "overflow": "shift"}
     options["logit_bias"] = dict.fromkeys(range(10, 12), 12)  # so that the text repeats itself
     expected = Model(path, context_size=size).generate(prompt, draft=None, **options)
 
@@ -195,5 +212,5 @@ def test_importance_and_quantizing(family, tmp_path, name):
     path = quantize(case.path, tmp_path / "q.gguf", "Q8_0", imatrix=importance)
     whole = logits_of(path, case.tokens)
     # Weights are off by 2^-8 of their block's largest, which sends a few tokens to other experts.
-    assert np.median([error(*rows) for rows in zip(whole, case.expected, strict=True)]) < 2**-4
+    assert np.median([error(*rows) for rows in zip(sample(whole), case.stored, strict=True)]) < 2**-4
     assert np.array_equal(logits_of(path, case.tokens, batch_size=5, threads=3), whole)

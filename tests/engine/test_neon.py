@@ -34,4 +34,4 @@ def test_a_model_matches_numpy_and_no_cut_changes_a_bit(tmp_path, name, formats)
 @pytest.mark.parametrize("name", ["gemma3", "qwen35moe", "gpt2"])
 def test_other_families_give_the_logits_of_transformers(family, name):
     case = family(name)
-    assert error(open_unit("neon-n1").logits(case.path, case.tokens, 2, 50), case.expected) < 2**-9
+    assert case.error(open_unit("neon-n1").logits(case.path, case.tokens, 2, 50)) < 2**-9

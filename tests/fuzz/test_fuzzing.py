@@ -13,7 +13,6 @@ import random
 import struct
 import time
 import warnings
-from importlib.util import find_spec
 
 import gguf
 import numpy as np
@@ -90,7 +89,7 @@ def test_models(tmp_path, tiny_file, family):
     spaced.keys = {k: v for k, v in spaced.keys.items() if "tokenizer" not in k} | spm({"▁a": 0.0})
     spaced.resize(261)
     paths = [tiny_file, spaced.write(tmp_path / "spaced.gguf")]
-    paths += [family(name).path for name in FAMILIES] if SECONDS and find_spec("transformers") else []
+    paths += [family(name).path for name in FAMILIES] if SECONDS else []
     seeds = list(map(with_places, paths))
 
     def use(path, weights):
@@ -107,11 +106,7 @@ def test_models(tmp_path, tiny_file, family):
 def test_saved_contexts(tmp_path, tiny_file, family):
     """The checksums and the size are mostly made right again, or nothing behind them would be reached."""
     paths = [tiny_file]
-    paths += (
-        [family(name).path for name in ("gemma3", "qwen35", "gpt2")]
-        if SECONDS and find_spec("transformers")
-        else []
-    )
+    paths += [family(name).path for name in ("gemma3", "qwen35", "gpt2")] if SECONDS else []
     seeds = []
     for path, size, kind, count in itertools.product(paths, (20, 64), ("f16", "q4_0"), (3, 130)):
         context = Context(Model(path, threads=1, cache_bytes=1 << 26), size=size, cache_type=kind)

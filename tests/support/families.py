@@ -1,18 +1,38 @@
-"""A small random checkpoint of each family, made by transformers, and transformers' results for it."""
+"""A small random checkpoint of each family, and transformers' results for it.
+
+numpy makes the weights from a seed. `stored/` holds each checkpoint's config and tensor shapes as
+transformers saves them, and a sample of transformers' logits, so most tests need no torch.
+`python tests/support/store_families.py` makes those files again.
+"""
 
 import json
+import tempfile
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
 import pytest
-from safetensors.numpy import load_file
-from tiny_checkpoint import BOS, BYTE_LEVEL, EOS, added_token, byte_level_tokenizer, edit, edit_weights
+from reference import error
+from safetensors.numpy import load_file, save_file
+from tiny_checkpoint import (
+    BOS,
+    BYTE_LEVEL,
+    EOS,
+    added_token,
+    byte_level_tokenizer,
+    edit,
+    edit_weights,
+    make_checkpoint,
+)
 
 import llamacore
 
 WINDOW = 16
 LENGTH = 72  # of the reference text
+STORED = Path(__file__).with_name("stored")
+# What encoders and rerankers are given.
+QUERY, DOCUMENTS = "is it tea?", ["a cat sat on the mat, and then it went out.", "tea " * 25, "no"]
 
 _COMMON = {
     "vocab_size": 320,
@@ -132,11 +152,47 @@ _RERANKERS = {
 DECODERS, ENCODERS, RERANKERS = list(_DECODERS), list(_ENCODERS), list(_RERANKERS)
 FAMILIES = DECODERS + ENCODERS + RERANKERS
 
+# Between them, these have every kind of block and every operation. They run on each instruction set and
+# device, and the other families on one.
+REPRESENTATIVES = [
+    "gemma2",  # sliding windows, soft caps and GELU
+    "gemma4",  # a shared KV cache and per-layer embeddings
+    "gemma4-moe",  # experts beside a dense FFN
+    "qwen35moe",  # the delta net, gated attention and a shared expert
+    "gpt-oss-mxfp4",  # attention sinks, YaRN, and quantized experts with biases
+    "falcon-40b",  # attention and the FFN in parallel
+    "gpt2",  # learned positions and LayerNorm
+    "mpt",  # ALiBi and clamped projections
+]
+
+# A family with other settings.
+_VARIANTS = {
+    "falcon-one-norm": ("falcon-40b", {"num_ln_in_parallel_attn": 1}),
+    "gemma2-layer-types": ("gemma2", {"layer_types": [_FULL, _SLIDING, _SLIDING]}),
+    "gemma3-pattern": ("gemma3", {"sliding_window_pattern": 2, "final_logit_softcapping": 4.0}),
+    "qwen35-layer-types": ("qwen35", {"layer_types": ["linear_attention", _FULL, _FULL, "linear_attention"]}),
+    "qwen35-odd-sizes": (
+        "qwen35",
+        {"linear_key_head_dim": 40, "linear_value_head_dim": 40, "linear_conv_kernel_dim": 3},
+    ),
+}
+_SCALED = {"factor": 4.0, "original_max_position_embeddings": 64}
+_LLAMA3 = _SCALED | {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+# These are checkpoints of tiny_checkpoint.py, in bfloat16 and with the older spelling of RoPE's settings.
+_LLAMAS = {
+    "llama-tied": {"tie_word_embeddings": True},
+    "llama-biases": {"attention_bias": True, "mlp_bias": True, "head_dim": 24, "num_key_value_heads": 1},
+    "llama-linear": {"rope_scaling": {"rope_type": "linear", "factor": 4.0}},
+    "llama-yarn": {"rope_scaling": _SCALED | {"rope_type": "yarn"}},
+    "llama-llama3": {"rope_scaling": _LLAMA3, "rope_theta": 500000.0},
+}
+VARIANTS = [*_LLAMAS, *_VARIANTS]
+
 # Texts in which no router comes close to a tie, where rounding would pick another expert.
 _TEXT_SEEDS = {
-    "mixtral": 147,
-    "qwen3moe": 90,
-    "qwen35moe": 17,
+    "mixtral": 115,
+    "qwen3moe": 277,
+    "qwen35moe": 192,
     "gemma4-moe": 64,
     "gpt-oss": 21,
     "gpt-oss-mxfp4": 33,
@@ -145,19 +201,46 @@ _TEXT_SEEDS = {
 
 @dataclass(frozen=True)
 class Converted:
+    name: str
     folder: Path
-    model: object  # transformers' own, in float32
     path: Path  # the F32 GGUF file
     tokens: list[int]
-    expected: np.ndarray  # logits or hidden states by token; of a reranker, its score with all segments 0
+
+    @cached_property
+    def model(self):
+        """transformers' own, in float32. Without torch, this skips the test."""
+        return load(self.name, self.folder)
+
+    @cached_property
+    def expected(self):
+        """`model`'s logits or hidden states by token; of a reranker, its score with all segments 0."""
+        return run(self.model, self.tokens)
+
+    @cached_property
+    def stored(self):
+        """A decoder's `sample` of `expected`, an encoder's mean states, or a reranker's scores."""
+        return _read_stored(self.name)["results"]
+
+    def error(self, logits):
+        """How far a decoder's logits for all of `tokens` are from the stored ones."""
+        return error(sample(logits), self.stored)
+
+
+def sample(logits):
+    """16 logits of each position. The columns move along, so that every token of the vocabulary is there."""
+    logits = np.asarray(logits)
+    columns = np.arange(len(logits) * 16).reshape(-1, 16) % logits.shape[1]
+    return np.take_along_axis(logits, columns, 1)
 
 
 def convert_family(name, folder, **changes):
-    folder, model = make(name, folder, **changes)
+    """With `changes` to the config, this needs torch, and only `expected` holds."""
+    write_checkpoint(name, folder, **changes)
     # Ids from 5 on are plain text in each tokenizer here. RoBERTa gives its padding token no position.
-    tokens = np.random.default_rng(_TEXT_SEEDS.get(name, 0)).integers(5, 256, LENGTH).tolist()
+    rng = np.random.default_rng(_TEXT_SEEDS.get(name, 0))
+    tokens = rng.integers(5, 256, 200 if name in _LLAMAS else LENGTH).tolist()
     path = llamacore.convert(folder, folder.with_suffix(".gguf"), quantize="F32")
-    return Converted(folder, model, path, tokens, run(model, tokens))
+    return Converted(name, folder, path, tokens)
 
 
 def run(model, tokens, **inputs):
@@ -168,48 +251,111 @@ def run(model, tokens, **inputs):
         return model(**tensors)[0][0].numpy()
 
 
+def settings_of(name):
+    if name in _LLAMAS:
+        return "llama", _LLAMAS[name]
+    base, changes = _VARIANTS.get(name, (name, {}))
+    kind, settings = (_DECODERS | _ENCODERS | _RERANKERS)[base]
+    return kind, _COMMON | settings | changes
+
+
 def make_config(name, **changes):
     transformers = pytest.importorskip("transformers")
-    kind, settings = (_DECODERS | _ENCODERS | _RERANKERS)[name]
-    return transformers.AutoConfig.for_model(kind, **json.loads(json.dumps(_COMMON | settings | changes)))
+    kind, settings = settings_of(name)
+    return transformers.AutoConfig.for_model(kind, **json.loads(json.dumps(settings | changes)))
 
 
-def make(name, folder, **changes):
-    """Save the checkpoint, with these changes to its config. Gives the folder and the float32 model."""
+def _auto_class(name):
     pytest.importorskip("torch")
     transformers = pytest.importorskip("transformers")
-    if name in DECODERS:
-        auto = transformers.AutoModelForCausalLM
-    else:
-        auto = transformers.AutoModel if name in ENCODERS else transformers.AutoModelForSequenceClassification
-    # Only the eager attention applies soft caps.
-    model = auto.from_config(make_config(name, **changes), attn_implementation="eager").eval()
-    _randomize(model)
-    packed = _round_to_mxfp4(model) if name.endswith("mxfp4") else {}
-    save(model, folder)
-    if packed:
-        edit_weights(folder, packed)
+    if name in RERANKERS:
+        return transformers.AutoModelForSequenceClassification
+    return transformers.AutoModel if name in ENCODERS else transformers.AutoModelForCausalLM
+
+
+def make_layout(name, **changes):
+    """What transformers saves: its JSON files, and each tensor's shape and whether it starts as ones."""
+    if name in _LLAMAS:
+        return {}
+    with tempfile.TemporaryDirectory() as temporary:
+        folder = Path(temporary)
+        _auto_class(name).from_config(make_config(name, **changes)).save_pretrained(folder)
+        return {
+            "files": {path.name: json.loads(path.read_text()) for path in sorted(folder.glob("*.json"))},
+            "tensors": {key: [w.shape, bool((w == 1).all())] for key, w in weights_of(folder).items()},
+        }
+
+
+def _read_stored(name):
+    with np.load(STORED / f"{name}.npz") as file:
+        stored = dict(file)
+    assert stored["settings"].item() == json.dumps(settings_of(name)), "run tests/support/store_families.py"
+    return stored
+
+
+def write_checkpoint(name, folder, **changes):
+    if name in _LLAMAS:
+        return make_checkpoint(folder, **_LLAMAS[name] | changes)
+    layout = make_layout(name, **changes) if changes else json.loads(_read_stored(name)["layout"].item())
+    folder.mkdir(parents=True, exist_ok=True)
+    for file, fields in layout["files"].items():
+        (folder / file).write_text(json.dumps(fields))
+    kind = layout["files"]["config.json"]["model_type"]
+    weights = _random_weights(kind, layout["tensors"])
+    save_file(weights, folder / "model.safetensors", metadata={"format": "pt"})
+    _add_tokenizer(kind, folder)
+    if name.endswith("mxfp4"):
+        edit_weights(folder, _random_mxfp4(weights))
         edit(folder / "config.json", quantization_config={"quant_method": "mxfp4"})
     if name == "bert-sentence":
         add_sentence_files(folder)
-    return folder, model
+    return folder
+
+
+def make(name, folder, **changes):
+    """Writes the checkpoint, and gives its folder and transformers' model."""
+    return folder, load(name, write_checkpoint(name, folder, **changes))
+
+
+def load(name, folder):
+    """The checkpoint as transformers reads it, in float32. Only the eager attention applies soft caps."""
+    auto, options = _auto_class(name), {"dtype": "float32", "attn_implementation": "eager"}
+    if not name.endswith("mxfp4"):
+        return auto.from_pretrained(folder, **options)
+    # `from_pretrained` wants a GPU's libraries for these weights, so this calls its decoder directly.
+    import torch
+    from transformers import AutoConfig
+    from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+    config = AutoConfig.from_pretrained(folder)
+    del config.quantization_config
+    state = {key: torch.from_numpy(w) for key, w in weights_of(folder).items()}
+    for key in [key.removesuffix("_blocks") for key in state if key.endswith("_blocks")]:
+        state[key] = convert_moe_packed_tensors(state.pop(f"{key}_blocks"), state.pop(f"{key}_scales"))
+    model = auto.from_config(config, **options).eval()
+    model.load_state_dict(state)
+    return model
 
 
 def save(model, folder, **options):
     """The model as transformers saves it, and a tokenizer."""
     model.save_pretrained(folder, **options)
-    if model.config.model_type == "bert":
+    _add_tokenizer(model.config.model_type, folder)
+    return folder
+
+
+def _add_tokenizer(kind, folder):
+    if kind == "bert":
         edit(folder / "tokenizer.json", **_wordpiece_tokenizer())
         roles = {f"{role}_token": f"[{role.upper()}]" for role in ("pad", "unk", "cls", "sep", "mask")}
         edit(folder / "tokenizer_config.json", do_lower_case=True, **roles)
-        return folder
+        return
     edit(folder / "tokenizer.json", **byte_level_tokenizer())
     edit(folder / "tokenizer_config.json", bos_token="<bos>", eos_token="<eos>")
-    if "roberta" in model.config.model_type:
+    if "roberta" in kind:
         frame = {"type": "RobertaProcessing", "cls": ["<bos>", BOS], "sep": ["<eos>", EOS]}
         edit(folder / "tokenizer.json", post_processor=BYTE_LEVEL | frame)
         edit(folder / "tokenizer_config.json", sep_token="<eos>")
-    return folder
 
 
 def weights_of(folder):
@@ -237,38 +383,34 @@ def add_sentence_files(folder, mode="mean_tokens", modules=("Transformer", "Pool
     edit(folder / "sentence_bert_config.json", max_seq_length=128, do_lower_case=False)
 
 
-def _randomize(model):
+def _random_weights(kind, tensors):
     """Outputs and attention scores of about size 1, and norms and biases well away from their defaults."""
-    rng = np.random.default_rng(0)
-    scalars = {name: buffer for name, buffer in model.named_buffers() if name.endswith("layer_scalar")}
-    for name, tensor in sorted((dict(model.named_parameters()) | scalars).items()):
-        if tensor.ndim == 1:
-            mean = -2 if "A_log" in name else float(bool((tensor == 1).all()))
+    rng, weights = np.random.default_rng(0), {}
+    for name, (shape, ones) in sorted(tensors.items()):
+        if len(shape) == 1:
+            mean = -2 if "A_log" in name else float(ones)
             spread = 1 if "A_log" in name or "sinks" in name else 0.2
         else:
             mean, spread = 0, 0.5 if "conv1d" in name else 0.125
-        values = rng.normal(mean, spread, tensor.shape)
-        if model.config.model_type == "gemma4_text" and "q_norm" in name:
+        values = rng.normal(mean, spread, shape)
+        if kind == "gemma4_text" and "q_norm" in name:
             values /= 6  # its scores have no other scale
         if name.endswith("router.scale"):
             values *= 8  # Gemma 4 divides by the root of the width
-        if model.config.model_type == "gpt_oss" and "experts" in name:
+        if kind == "gpt_oss" and "experts" in name:
             values *= 3 if "gate_up" in name else 1 / 4  # so that the clamp at 7 matters
-        tensor.data.copy_(tensor.new_tensor(values))
+        weights[name] = np.float32(values)
+    return weights
 
 
-def _round_to_mxfp4(model):
-    """Give the experts random MXFP4 weights, decoded by transformers. Returns the changes to its file."""
-    import torch
-    from transformers.integrations.mxfp4 import convert_moe_packed_tensors
-
+def _random_mxfp4(weights):
+    """The changes to a checkpoint that give its experts random MXFP4 weights."""
     rng, changes = np.random.default_rng(0), {}
-    for name, tensor in model.named_parameters():
-        if name.endswith(("experts.gate_up_proj", "experts.down_proj")):
-            experts, columns, rows = tensor.shape
+    for stem in [name.removesuffix("gate_up_proj") for name in weights if name.endswith("gate_up_proj")]:
+        for name, exponent in [(f"{stem}gate_up_proj", 123), (f"{stem}down_proj", 119)]:
+            experts, columns, rows = weights[name].shape
             blocks = rng.integers(0, 256, (experts, rows, columns // 32, 16), np.uint8)
-            scales = rng.integers(0, 3, blocks.shape[:-1], np.uint8) + (123 if "gate_up" in name else 119)
-            tensor.data.copy_(convert_moe_packed_tensors(*map(torch.from_numpy, (blocks, scales))))
+            scales = rng.integers(0, 3, blocks.shape[:-1], np.uint8) + exponent
             changes |= {name: None, f"{name}_blocks": blocks, f"{name}_scales": scales}
     return changes
 
