@@ -101,8 +101,8 @@ class Context:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the tokens with their KV cache. The file appears whole or not at all."""
-        target = user_path(path)
-        check_target(target, self._runtime.path)
+        target, lora = user_path(path), self._state.lora
+        check_target(target, *self._runtime.input_files, lora.path if lora else None)
         saved.save(self._runtime, self._between_steps(self._state.fork), target)
 
     @classmethod

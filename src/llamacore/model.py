@@ -20,7 +20,7 @@ from llamacore.card import card
 from llamacore.chat import Chat
 from llamacore.completion import Completion
 from llamacore.errors import LlamacoreError
-from llamacore.formats.fingerprint import fingerprint
+from llamacore.formats.fingerprint import fingerprints
 from llamacore.hardware.devices import DeviceChoice
 from llamacore.hardware.placement import Placement
 from llamacore.hardware.resources import instruction_set, thread_count
@@ -36,7 +36,7 @@ from llamacore.runtime.request import CheckedRequest, Prompt, Tokens
 from llamacore.runtime.sequence import cache_types
 from llamacore.sampler import recommended_settings
 from llamacore.sources.location import locate
-from llamacore.sources.resolve import resolve
+from llamacore.sources.resolve import fetch, input_files
 from llamacore.stream import AsyncStream, Stream
 from llamacore.text.replies.tools import Tools
 from llamacore.text.templates.messages import Message
@@ -92,8 +92,8 @@ class Model(LoadedModel):
         )
         batch_size = None if batch_size is None else integer("batch_size", batch_size, 1)
 
-        path = resolve(source, quantize=quantize, revision=revision, threads=threads, progress=progress)
         place = locate(source, revision)
+        path = fetch(place, quantize, threads, progress)
         self._reopen = partial(Model, place.absolute() if isinstance(place, Path) else source, **arguments)
         file = _core.Gguf(os.fsencode(path))
         metadata = MappingProxyType(file.metadata)
@@ -113,8 +113,9 @@ class Model(LoadedModel):
         usual_size = min(core.context_length, embeddings.longest_text(metadata) or sys.maxsize)
         self._runtime = Runtime(
             path,
+            input_files(place, path),
             metadata,
-            fingerprint(metadata, file.tensors),
+            fingerprints(metadata, file.tensors),
             tokenizer,
             recommended,
             Engine(core, batch_size, loading.isa),

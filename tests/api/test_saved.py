@@ -3,11 +3,11 @@ import json
 import struct
 import subprocess
 import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
 from cache import busy_bytes, token_bytes
+from saved_samples import FOLDER, SAMPLES, write_model
 from tiny_model import TinyModel
 
 from llamacore import (
@@ -65,12 +65,41 @@ def test_a_file_holds_nothing_of_the_tokens_that_were_taken_back(tiny, tmp_path)
     assert (tmp_path / "short").read_bytes() == (tmp_path / "long").read_bytes()
 
 
-def test_a_file_of_version_1_opens(tiny):
-    """Its keys and values may be from another instruction set, and a code may have rounded the other way."""
-    loaded = Context.load(tiny, Path(__file__).with_name("version-1.context"))
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_file_of_each_version_opens(tiny, version):
+    """Its KV cache may be from another instruction set, and a code may have rounded the other way."""
+    loaded = Context.load(tiny, FOLDER / f"version-{version}.context")
     fresh = Context(tiny, size=20, keep=3, cache_type=("q8_0", "q4_0"))
     assert (loaded.tokens, len(loaded._state.sequence)) == (list(range(40)), 40)
     assert loaded.eval([5]) == pytest.approx(fresh.eval([*range(40), 5]), abs=0.02)
+
+
+@pytest.mark.parametrize("name", SAMPLES)
+def test_a_cache_of_version_1_is_kept_only_where_it_holds(tmp_path, name):
+    sample, path = SAMPLES[name], FOLDER / f"version-1-{name}.context"
+    model = Model(write_model(name, tmp_path / "tiny.gguf", sample.keys | sample.added))
+    loaded = Context.load(model, path)
+    assert (loaded.tokens, len(loaded._state.sequence)) == (list(range(40)), 40 if sample.holds else 0)
+    expected = Context(model, size=sample.size).eval([*range(40), 5])
+    assert loaded.eval([5]) == pytest.approx(expected, abs=0.02)
+
+    loaded.save(tmp_path / "new")
+    again = Context.load(model, tmp_path / "new")
+    assert len(again._state.sequence) == 41
+    np.testing.assert_array_equal(again.eval([6]), loaded.eval([6]))
+
+    whole = path.read_bytes()
+    (tmp_path / "bad").write_bytes(whole[:-40] + bytes([whole[-40] ^ 1]) + whole[-39:])
+    with pytest.raises(ModelFileError, match="checksum"):
+        Context.load(model, tmp_path / "bad")
+
+
+def test_a_cache_from_an_outdated_conversion_is_computed_again(tmp_path):
+    sample = SAMPLES["window-converted-again-passed"]
+    saved(Model(write_model("", tmp_path / "old.gguf", sample.keys)), tmp_path / "c", 40, size=64)
+    model = Model(write_model("", tmp_path / "new.gguf", sample.added))
+    expected = Context(model, size=64).eval(TOKENS[:41])
+    np.testing.assert_array_equal(Context.load(model, tmp_path / "c").eval(TOKENS[40:41]), expected)
 
 
 def test_every_cut_and_every_changed_byte_is_noticed(tiny_file, tmp_path):
@@ -127,14 +156,14 @@ def test_another_model_is_refused_by_name(tiny, tiny_file, tmp_path):
         Context.load(tiny, tiny_file)
 
 
-def test_loading_evicts_prefixes_or_names_the_budget(tiny, tiny_file, tmp_path):
+def test_loading_evicts_idle_pages_or_names_the_budget(tiny, tiny_file, tmp_path):
     saved(tiny, tmp_path / "c", 100)
     model = Model(tiny_file, cache_bytes=128 * token_bytes(tiny))
     model.generate(TOKENS[200:300], max_tokens=1)
-    first = Context.load(model, tmp_path / "c")
+    first, second = Context.load(model, tmp_path / "c"), Context.load(model, tmp_path / "c")
+    np.testing.assert_array_equal(first.eval([5]), second.eval([5]))
     with pytest.raises(OutOfMemoryError, match="cache_bytes"):
-        Context.load(model, tmp_path / "c")
-    assert len(first) == 100
+        Context.load(Model(tiny_file, cache_bytes=64 * token_bytes(tiny)), tmp_path / "c")
 
 
 def test_saving_never_replaces_the_model(tiny, tmp_path):

@@ -57,6 +57,9 @@ def assert_refused(write, inputs, tmp_path):
 def test_no_file_of_a_checkpoint_is_overwritten(folder, tmp_path):
     inputs = list(folder.iterdir())
     assert_refused(lambda out: llamacore.convert(folder, out), inputs, tmp_path)
+    with Model(folder) as model:
+        assert_refused(Context(model).save, inputs, tmp_path)
+        assert_refused(lambda out: llamacore.imatrix(model, TEXT, out, context=16), inputs, tmp_path)
     assert llamacore.convert(folder, folder / "tiny.gguf") == llamacore.convert(folder, folder / "tiny.gguf")
 
 

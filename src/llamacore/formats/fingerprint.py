@@ -11,15 +11,24 @@ from llamacore import _core
 _SAMPLE_BYTES = 1 << 13
 
 
-def fingerprint(metadata: Mapping[str, Any], tensors: list[_core.Tensor]) -> str:
+def fingerprints(metadata: Mapping[str, Any], tensors: list[_core.Tensor]) -> list[str]:
+    """The model's fingerprint, and then the one of its conversion by the first release, if that differs."""
+    prefix = f"{metadata.get('general.architecture')}."
+    keys = {key: value for key, value in metadata.items() if key.startswith(prefix)}
+    earlier = {key: value for key, value in keys.items() if key != prefix + "rope.scaling.yarn_truncate"}
+    if prefix in ("llama.", "qwen2.", "qwen3.", "qwen3moe."):  # a sliding window used to end the context
+        earlier.pop(prefix + "attention.sliding_window_pattern", None)
+        if window := earlier.pop(prefix + "attention.sliding_window", None):
+            earlier[prefix + "context_length"] = window
+    return [_fingerprint(each, tensors) for each in ([keys] if earlier == keys else [keys, earlier])]
+
+
+def _fingerprint(keys: Mapping[str, Any], tensors: list[_core.Tensor]) -> str:
     """A digest of the architecture's keys, and of each tensor's name, format, shape and middle rows.
 
     Saved contexts hold it, so it must stay the same for every file.
     """
-    prefix = f"{metadata.get('general.architecture')}."
-    digest = hashlib.sha256(
-        repr(sorted(item for item in metadata.items() if item[0].startswith(prefix))).encode(errors="replace")
-    )
+    digest = hashlib.sha256(repr(sorted(keys.items())).encode(errors="replace"))
     for tensor in sorted(tensors, key=lambda tensor: tensor.name):
         rows = math.prod(tensor.shape[:-1])
         count = min(rows, max(1, _SAMPLE_BYTES * rows // max(1, tensor.nbytes)))

@@ -8,6 +8,7 @@ from llamacore.arguments import user_path
 from llamacore.measure.chunks import cut, logits_from
 from llamacore.model import Model
 from llamacore.progress import Progress, report_chunks
+from llamacore.runtime.loaded import generator_of
 
 
 def imatrix(
@@ -31,7 +32,7 @@ def imatrix(
 
     pieces = cut(model, text, context, chunks)
     target, file = user_path(out), None if isinstance(text, str) else user_path(text)
-    check_target(target, model.path, file)
+    check_target(target, *generator_of("model", model).input_files, file)
     seen = _core.Observations(inputs=True)
     with report_chunks(progress, len(pieces), "Importance") as finished:
         for tokens in pieces:

@@ -2,6 +2,7 @@
 
 import os
 from itertools import count
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from llamacore import _core
@@ -15,6 +16,7 @@ class LoadedLora(NamedTuple):
     serial: int  # from 1, and never used twice by a model
     scale: float
     core: _core.Adapter
+    path: Path
 
 
 class LoraCache:
@@ -42,7 +44,7 @@ class LoraCache:
             return self._loaded[key]
 
         serial, core = self._loaded.get(key) or self._engine.lock.hold(load)
-        return LoadedLora(serial, lora.scale, core)
+        return LoadedLora(serial, lora.scale, core, lora.path)
 
     def clear(self) -> None:
         self._loaded = {}

@@ -21,8 +21,9 @@ KEEP = DefaultInt(4)  # attention sinks: the first tokens, which a context shift
 @dataclass(eq=False)
 class Runtime:
     path: Path
+    input_files: list[Path]  # the user's files behind the model, which no output may replace
     metadata: Mapping[str, Any]
-    fingerprint: str
+    fingerprints: list[str]  # its own first
     optional_tokenizer: Tokenizer | None
     recommended: Mapping[str, Any]  # the file's sampling settings
     engine: Engine

@@ -1,4 +1,4 @@
-"""Saved contexts. docs/architecture.md gives the format."""
+"""Saved contexts. docs/saved-contexts.md gives the format."""
 
 from __future__ import annotations
 
@@ -21,11 +21,14 @@ from llamacore.runtime.loaded import Runtime
 from llamacore.runtime.sequence import CacheConfig, SequenceState, cache_types
 
 _MAGIC = b"llamactx"
-_VERSION = 1
+_VERSION = 2
 _OPENING = struct.Struct("<8sIIQ")  # magic, version, the header's size, the file's size
 _DIGEST_BYTES = 32
 _LONGEST_HEADER = 1 << 16
 _LONGEST_NAME = 200
+_CHUNK_BYTES = 1 << 20
+_USUAL_YARN = {"beta_fast": 32, "beta_slow": 1, "truncate": True, "attn_factor": 0}
+_NO_LONGROPE = 2**31 - 1  # the short context of a model without LongRoPE
 
 
 def save(runtime: Runtime, state: SequenceState, path: Path) -> None:
@@ -34,19 +37,20 @@ def save(runtime: Runtime, state: SequenceState, path: Path) -> None:
     sequence = state.sequence
     header = {
         "model": runtime.name[:_LONGEST_NAME],
-        "fingerprint": runtime.fingerprint,
+        "fingerprint": runtime.fingerprints[0],
         "size": state.config.size,
         "keep": state.config.keep,
         "cache_type": state.config.types,
         "overflow": "shift" if state.shifts else "error",
         "tokens": len(state.tokens),
+        "forgotten": state.forgotten,
         "cached": len(sequence),
         "gap_end": sequence.tracks[0][3],
         "sliding_gap_end": sequence.tracks[-1][3],
     }
     text, tokens = json.dumps(header).encode(), np.array(state.tokens, "<i4").tobytes()
     size = _OPENING.size + len(text) + len(tokens) + _cache_bytes(state) + 2 * _DIGEST_BYTES
-    with replacing(path, size) as draft, draft.open("wb") as file:
+    with replacing(path, size) as partial, partial.open("wb") as file:
         front = _OPENING.pack(_MAGIC, _VERSION, len(text), size) + text
         file.write(front + hashlib.sha256(front).digest() + tokens)
         digest = hashlib.sha256(tokens)
@@ -59,22 +63,22 @@ def save(runtime: Runtime, state: SequenceState, path: Path) -> None:
 
 def load(runtime: Runtime, path: Path) -> SequenceState:
     with path.open("rb") as file:
-        header, left = _read_header(file, path)
+        version, header, left = _read_header(file, path)
         try:
-            if header["fingerprint"] != runtime.fingerprint:
+            if header["fingerprint"] not in runtime.fingerprints:
                 raise ModelFileError(
                     f"{path} was saved with another model, {header['model']!r}, and this is {runtime.name!r} "
                     f"from {runtime.path}. Open the same weights in the same quantization"
                 )
-            return _read_state(file, runtime, header, left - _DIGEST_BYTES)
+            return _read_state(file, runtime, version, header, left - _DIGEST_BYTES)
         except (KeyError, TypeError, ValueError) as error:
             if runtime.engine.closed:
                 raise
             raise _damaged(path, str(error)) from None
 
 
-def _read_header(file: IO[bytes], path: Path) -> tuple[Any, int]:
-    """Also returns the number of bytes after it."""
+def _read_header(file: IO[bytes], path: Path) -> tuple[int, Any, int]:
+    """The version, the header, and the number of bytes after it."""
     opening, found = file.read(_OPENING.size), os.fstat(file.fileno()).st_size
     if not _MAGIC.startswith(opening[: len(_MAGIC)]):
         raise ModelFileError(f"{path} is not a saved context. Give a file that Context.save wrote")
@@ -93,41 +97,82 @@ def _read_header(file: IO[bytes], path: Path) -> tuple[Any, int]:
     if file.read(_DIGEST_BYTES) != hashlib.sha256(opening + text).digest():
         raise _damaged(path, "its header does not match its checksum")
     try:
-        return json.loads(text), size - file.tell()
+        return version, json.loads(text), size - file.tell()
     except (ValueError, RecursionError):
         raise _damaged(path, "its header is not JSON") from None
 
 
-def _read_state(file: IO[bytes], runtime: Runtime, header: Any, left: int) -> SequenceState:
+def _read_state(file: IO[bytes], runtime: Runtime, version: int, header: Any, left: int) -> SequenceState:
     size = integer("size", header["size"], 1)
     config = CacheConfig(
         size, integer("keep", header["keep"], 0, size - 1), cache_types(header["cache_type"])
     )
     shifts = one_of("overflow", header["overflow"], ("shift", "error")) == "shift"
     count = integer("tokens", header["tokens"], 0, left // 4)
-    cached = integer("cached", header["cached"], 0, count)
-    gap_ends = integer("gap_end", header["gap_end"], 0), integer("gap", header.get("sliding_gap_end", 0), 0)
 
     state = SequenceState(runtime.engine, config, shifts=shifts)
     state.shares = False  # another processor's keys and values have other bits, which must stay in here
     tokens = file.read(4 * count)
     state.tokens = np.frombuffer(tokens, "<i4").tolist()
+    state.forgotten = integer("forgotten", header.get("forgotten", 0), 0)
     state.seek(state.tokens, count)
-    runtime.scheduler.allocate(lambda: state.sequence.restore(cached, gap_ends))
-    if 4 * count + _cache_bytes(state) != left or state.position > count:
-        raise ValueError("its size does not agree with its header")
-    digest = hashlib.sha256(tokens)
-    for track, first, positions, size in _runs(state):
-        data = np.frombuffer(file.read(size), np.uint8)
-        digest.update(data.data)
-        state.engine.core.write_positions(state.sequence, track, first, positions, data)
-    recurrent = state.sequence.state
-    recurrent[:] = np.frombuffer(file.read(recurrent.size), np.uint8)
-    digest.update(recurrent.data)
+    digest, left = hashlib.sha256(tokens), left - len(tokens)
+    is_same_file = header["fingerprint"] == runtime.fingerprints[0]
+    if _version_1_holds(runtime, state) if version == 1 else is_same_file:
+        chunks = _restore_cache(file, runtime, state, header, left)
+    else:  # the next call computes the KV cache from the tokens
+        chunks = (file.read(min(_CHUNK_BYTES, left - done)) for done in range(0, left, _CHUNK_BYTES))
+    for chunk in chunks:
+        digest.update(chunk)
     if file.read() != digest.digest():
         raise ValueError("its content does not match its checksum")
     token_ids("it", state.tokens, runtime.vocab_size)
     return state
+
+
+def _restore_cache(
+    file: IO[bytes], runtime: Runtime, state: SequenceState, header: Any, size: int
+) -> Iterator[bytes]:
+    """Fill the sequence from the next `size` bytes, and yield them for the checksum."""
+    cached = integer("cached", header["cached"], 0, len(state.tokens))
+    gap_ends = integer("gap_end", header["gap_end"], 0), integer("gap", header.get("sliding_gap_end", 0), 0)
+    runtime.scheduler.allocate(lambda: state.sequence.restore(cached, gap_ends))
+    if _cache_bytes(state) != size or state.position > len(state.tokens):
+        raise ValueError("its size does not agree with its header")
+    for track, first, positions, length in _runs(state):
+        yield (data := file.read(length))
+        state.engine.core.write_positions(
+            state.sequence, track, first, positions, np.frombuffer(data, np.uint8)
+        )
+    yield (data := file.read(state.sequence.state.size))
+    state.sequence.state[:] = np.frombuffer(data, np.uint8)
+
+
+def _version_1_holds(runtime: Runtime, state: SequenceState) -> bool:
+    """Whether the release that wrote version 1 computed this KV cache as we do, and laid it out the same."""
+    architecture = runtime.metadata["general.architecture"]
+    keys = {key.removeprefix(f"{architecture}."): value for key, value in runtime.metadata.items()}
+    size, short_context = state.config.size, runtime.engine.traits.short_context
+    window = keys.get("attention.sliding_window", 0)
+    yarn = {"rope.scaling.yarn_truncate": architecture != "gpt-oss"} | keys
+    faults = (
+        # It ignored these families' sliding windows. A window for only some layers also changes the layout.
+        architecture in ("llama", "phi3", "qwen2", "qwen3", "qwen3moe")
+        and 0 < window < runtime.context_length
+        and (window < min(size, len(state.tokens)) or "attention.sliding_window_pattern" in keys),
+        # It gave YaRN the usual settings, whatever the file said.
+        keys.get("rope.scaling.type") == "yarn"
+        and any(yarn.get(f"rope.scaling.yarn_{key}", usual) != usual for key, usual in _USUAL_YARN.items()),
+        # It chose LongRoPE's factors by the context's size, and had no default for their magnitude.
+        short_context < _NO_LONGROPE
+        and (state.long_rope != (size > short_context) or "rope.scaling.attn_factor" not in keys),
+        # It gave other converters' files the tanh form of GELU.
+        architecture in ("falcon", "mpt") and not keys.keys() & {"gelu_exact", "vocab_size"},
+        # It did not read these keys.
+        keys.keys() & {"rope.global.freq_base", "rope.local.freq_base"},
+        architecture == "gemma4" and "attention.scale" in keys,
+    )
+    return not any(faults)
 
 
 def _runs(state: SequenceState) -> Iterator[tuple[int, int, int, int]]:

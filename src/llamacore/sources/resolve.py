@@ -67,7 +67,8 @@ def fetch(place: Path | HubSource, quantize: str | None, threads: int | None, pr
 
 def input_files(place: Path | HubSource, path: Path) -> list[Path]:
     """The user's files behind the GGUF file that `fetch` gave for `place`. No output may replace them."""
-    return [path, *Snapshot(place).files] if isinstance(place, Path) and place.is_dir() else [path]
+    checkpoint = Snapshot(place).files if isinstance(place, Path) and place.is_dir() else {}
+    return [file.absolute() for file in (path, *checkpoint)]
 
 
 @dataclass(frozen=True)
