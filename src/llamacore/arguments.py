@@ -56,15 +56,22 @@ def user_path(path: str | os.PathLike[str]) -> Path:
 
 
 def listed(name: str, items: Any) -> list[Any]:
+    _refuse_table(name, items)
     if isinstance(items, str | bytes | Mapping) or not isinstance(items, Iterable):
         raise TypeError(f"{name} must be a list of them, not one {type(items).__name__}")
-    return list(items)
+    to_list: Any = getattr(type(items), "to_pylist", list)  # a column of Arrow iterates over wrapped values
+    return list(to_list(items))
+
+
+def _refuse_table(name: str, items: Any) -> None:
+    """Iterating over a table gives its columns or their names, which could pass for its contents."""
+    if any(hasattr(type(items), each) for each in ("columns", "column_names")):
+        raise TypeError(f"{name} is a whole {type(items).__name__}; pass the column, as in table['text']")
 
 
 def token_ids(name: str, tokens: Any, vocab_size: int = INT_MAX) -> list[int]:
-    if not isinstance(tokens, list) and (
-        isinstance(tokens, str | bytes | Mapping | Set) or not isinstance(tokens, Iterable)
-    ):
+    _refuse_table(name, tokens)
+    if isinstance(tokens, str | bytes | Mapping | Set) or not isinstance(tokens, Iterable):
         raise TypeError(f"{name} must be a sequence of token ids, not {type(tokens).__name__}")
     try:
         ids = list(map(operator.index, tokens))

@@ -45,7 +45,7 @@ def test_roberta_doubles_its_eos_inside_a_pair():
 @pytest.mark.parametrize(
     ("call", "error", "words"),
     [
-        (lambda: BERT.encode_documents("a"), TypeError, "sequence of str"),
+        (lambda: BERT.encode_documents("a"), TypeError, "list of them"),
         (lambda: BERT.encode_documents(["a", None]), TypeError, "not NoneType"),
         (lambda: BERT.encode_documents(["a"], limit=1), ValueError, "alone take 2"),
         (lambda: BERT.encode_pair("a", "b", limit=2), ValueError, "alone take 3"),

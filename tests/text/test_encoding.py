@@ -166,7 +166,7 @@ def test_bpe_drops_a_byte_that_has_no_token(make):
 
 @pytest.mark.parametrize("make", [Tokenizer, prepared])
 def test_merges_cannot_make_a_control_token(make):
-    metadata = bpe(["[ EOS]", "E O", "EO S", "EOS ]"], pre="bloom")
+    metadata = bpe(["[ EOS]", "E O", "EO S", "EOS ]"], pre="bloom", eos_token_id=256)
     tokenizer = make(metadata)
     assert spell(metadata, tokenizer.encode("[EOS]")) == ["[EOS]"]
     assert spell(metadata, tokenizer.encode("[EOS]", parse_special=False)) == ["[", "EOS]"]

@@ -9,6 +9,7 @@ from test_unigram import trained
 from vocabularies import bpe, gemma4, real, spm, wordpiece, write_gguf
 
 from llamacore import ContextOverflowError, Tokenizer
+from llamacore.text.tokenizers.encoder import Encoder
 
 MERGES = ["a a", "aa aa", "aaaa aaaa", "a b", "b a", "1 2", "12 3", "1 1", "11 1"]
 SPACES = ["Ġ Ġ", "ĠĠ ĠĠ", "Ċ Ġ", "Ċ Ċ", "Ġ a"]
@@ -16,7 +17,7 @@ PIECES = {"a": -9.0, "b": -9.0, "aa": -1.0, "aaaa": -2.0, "ab": -3.0, "▁a": -4
 NO_NUL = {"tokenizer.ggml.token_type": (5,) + (1,) * 269}  # a byte without a token is dropped
 KINDS = {
     "bpe": lambda: bpe(MERGES + SPACES, control=["<c>"], user=["<u>"], pre="llama-bpe"),
-    "composing": lambda: bpe(MERGES + SPACES, pre="qwen2", **{"normalizer.nfc": True}) | NO_NUL,
+    "composing": lambda: bpe(MERGES + SPACES, pre="qwen2") | NO_NUL,
     "spm": lambda: spm(PIECES, control=["<c>"], user=["<u>"]),
     "gemma4": lambda: gemma4([*MERGES, "▁ ▁", "b ▁", "\n \n"]),
     "wordpiece": lambda: wordpiece("▁a", "▁b", "a", "b", "aaaa", "▁123", "▁中"),
@@ -43,10 +44,8 @@ def tokenizer(request):
 @pytest.fixture
 def encoded(monkeypatch):
     """The length of each text that was given to a library."""
-    lengths, split = [], Tokenizer._split
-    monkeypatch.setattr(
-        Tokenizer, "_split", lambda t, text, c: lengths.append(len(text)) or split(t, text, c)
-    )
+    lengths, split = [], Encoder._split
+    monkeypatch.setattr(Encoder, "_split", lambda t, text, c: lengths.append(len(text)) or split(t, text, c))
     return lengths
 
 

@@ -35,7 +35,7 @@ CUTS = {
 
 @cache
 def revealing():
-    return word_revealing_bpe(TEXTS, None)
+    return word_revealing_bpe(TEXTS, None) | {"tokenizer.ggml.normalizer.nfc": False}
 
 
 def words(tokenizer, ids):

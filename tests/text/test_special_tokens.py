@@ -85,3 +85,24 @@ def test_gemma_4_takes_the_closing_s_tag_as_text():
     metadata = bpe(control=["</s>", "<|tool_response>"])
     assert ends(metadata) == {"<|tool_response>"}
     assert Tokenizer(metadata).decode([256]) == "</s>"
+
+
+@pytest.mark.parametrize("kind", ["normal", "user"])
+def test_an_ordinary_token_that_looks_like_an_end_stays_text(kind):
+    """Qwen has `</s>` as a normal token, and Gemma 3 as a user-defined one."""
+    tokenizer = Tokenizer(bpe(control=["<|im_end|>"], **{kind: ["</s>"]}))
+    assert [tokenizer.decode([token], special=True) for token in tokenizer.end_tokens] == ["<|im_end|>"]
+    assert tokenizer.decode(tokenizer.encode("<s>old</s>")) == "<s>old</s>"
+    assert "</s>" in tokenizer.decode([256, 257])
+    assert ends(bpe(eos_token_id=256, **{kind: ["</s>"]})) == {"</s>"}
+
+
+@pytest.mark.parametrize(("scheme", "later"), [("always", "▁a"), ("first", "a")])
+def test_a_metaspace_step_never_adds_a_second_space(scheme, later):
+    metadata = spm({"a": 0.0, "▁a": 0.0}, prepend_scheme=scheme)
+    assert cut(metadata, "a</s> a</s>a") == ["<s>", "▁a", "</s>", "▁a", "</s>", later]
+
+
+def test_qwen_composes_its_text_unless_the_file_says_otherwise():
+    assert Tokenizer(bpe(pre="qwen2")).encode("e\u0301") == list("é".encode())
+    assert Tokenizer(bpe(pre="qwen2", **{"normalizer.nfc": False})).encode("e\u0301") == list(b"e\xcc\x81")

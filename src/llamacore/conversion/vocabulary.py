@@ -126,7 +126,7 @@ def _bpe(model: Json, steps: list[Json], folder: Path) -> CheckpointVocabulary:
     if any(step["type"] == "ByteLevel" for step in steps):
         composes, whole_words = steps[0]["type"] == "NFC", bool(model.get("ignore_merges"))
         pre = pretokenizer_name(steps[composes:], whole_words)
-        flags: Flags = {"normalizer.nfc": True} if composes else {}
+        flags: Flags = {"normalizer.nfc": composes} if composes or PRE_TOKENIZERS[pre].composes else {}
         if whole_words != PRE_TOKENIZERS[pre].whole_words:
             flags["ignore_merges"] = whole_words
         return CheckpointVocabulary(

@@ -10,6 +10,9 @@ from contextlib import suppress
 from queue import Empty, SimpleQueue
 from typing import TypeVar
 
+# A step makes guarded calls, so a fork must take the engines' locks first. The later hook runs earlier.
+import llamacore.text.guard  # noqa: F401
+
 _T = TypeVar("_T")
 
 # A sleeper looks again after this long, in case an interrupt cut short the call that would have woken it.

@@ -4,31 +4,26 @@ import operator
 import os
 import re
 import sys
-import threading
-import unicodedata
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
-from itertools import chain, islice
+from itertools import islice
 from types import MappingProxyType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from llamacore.arguments import integer, user_path
+from llamacore.arguments import integer, listed, user_path
 from llamacore.errors import ContextOverflowError, UnsupportedModelError
 from llamacore.text.templates.chat_template import ChatTemplate
 from llamacore.text.templates.messages import Message, normalize_messages, normalize_tools
 from llamacore.text.tokenizers.bpe import ByteLevelBpe
+from llamacore.text.tokenizers.encoder import Encoder
 from llamacore.text.tokenizers.gemma import CharacterBpe
-from llamacore.text.tokenizers.scheme import Encode, Scheme
+from llamacore.text.tokenizers.scheme import Scheme
 from llamacore.text.tokenizers.specials import Specials
 from llamacore.text.tokenizers.spm import SentencePiece
 from llamacore.text.tokenizers.unigram import Unigram
 from llamacore.text.tokenizers.vocabulary import BYTE, NORMAL, UNUSED, USER_DEFINED, Keys
-from llamacore.text.tokenizers.windows import encode_in_windows
 from llamacore.text.tokenizers.wordpiece import WordPiece
-
-if TYPE_CHECKING:
-    from llamacore.text.tokenizers.bound import TokenBound
 
 _SCHEMES: dict[str, Callable[[Keys], Scheme]] = {
     "llama": SentencePiece,
@@ -38,21 +33,7 @@ _SCHEMES: dict[str, Callable[[Keys], Scheme]] = {
     "t5": Unigram,
 }
 _TEMPLATE_TOKENS = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
-
-# The whole encoder takes longer to build than a small model takes to load. So the first texts each get one
-# with only the tokens inside them, until that has cost about as much as the whole one would.
-_PARTIAL_BUDGET = 8192  # in characters of text
-_PARTIAL_OVERHEAD = 128  # what a build costs besides its text, in the same unit
-
-_SHORT_TEXT = 1 << 16  # in characters; it is encoded sooner than a bound on its tokens is built
 _LONGEST_QUERY = 1 << 16  # in tokens past the limit; a pair's texts are compared in length only so far
-
-# A fork waits for a build on another thread, or the child would inherit a lock that nobody releases.
-_BUILD_LOCK = threading.Lock()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        before=_BUILD_LOCK.acquire, after_in_parent=_BUILD_LOCK.release, after_in_child=_BUILD_LOCK.release
-    )
 
 
 class Tokenizer:
@@ -82,10 +63,8 @@ class Tokenizer:
         self._vocabulary = self._scheme.vocabulary
         self._template = ChatTemplate(metadata, chat_template)
         self._specials = Specials(self._vocabulary, str(metadata.get("general.name", "")))
-        self._composes = keys.scalar("normalizer.nfc", False)
-        self._whole_encoder: Encode | None = None
-        self._partial_budget = _PARTIAL_BUDGET if self._scheme.is_literal else 0
-        self._bound: TokenBound | None = None
+        self._scheme.composes = keys.scalar("normalizer.nfc", self._scheme.composes)
+        self._encoder = Encoder(self._scheme, self._specials)
 
     @classmethod
     def load(cls, gguf_path: str | os.PathLike[str], *, chat_template: str | None = None) -> "Tokenizer":
@@ -135,8 +114,8 @@ class Tokenizer:
 
     def prepare(self) -> None:
         """Build the whole encoder and compile the chat template now, instead of when they are needed."""
-        self._encoder()
-        with _BUILD_LOCK, suppress(ValueError):  # a broken template is an error only to those who chat
+        self._encoder.build()
+        with suppress(ValueError):  # a broken template is an error only to those who chat
             self._template.prepare()
 
     def encode(
@@ -148,7 +127,7 @@ class Tokenizer:
         `parse_special` reads spellings such as `<|im_end|>` as control tokens.
         With a `limit`, ContextOverflowError is raised as soon as there must be more ids than that.
         """
-        self._check_bound(_checked(text), limit)
+        self._refuse_early(_checked(text), limit)
         opening, closing = (self._vocabulary.opening, self._vocabulary.closing) if add_special else ([], [])
         return self._encode_framed(opening, text, closing, parse_special, limit)
 
@@ -157,12 +136,11 @@ class Tokenizer:
 
         A text loses its end as far as needed to fit in `limit` ids, and keeps the BOS and EOS.
         """
-        if isinstance(texts, str | bytes) or not isinstance(texts, Iterable):
-            raise TypeError(f"texts must be a sequence of str, not {type(texts).__name__}")
+        texts = list(map(_checked, listed("texts", texts)))
         opening, closing = self._vocabulary.opening, self._vocabulary.closing
         room = _room(limit, len(opening + closing))
         return [
-            [*opening, *islice(ids, room), *closing] for ids in self._encode_lazily(texts, controls=False)
+            [*opening, *islice(ids, room), *closing] for ids in self._encoder.encode(texts, controls=False)
         ]
 
     def encode_pair(
@@ -176,13 +154,14 @@ class Tokenizer:
 
         A reranker's `template`, with `{query}` and `{document}` in it, makes a prompt of one segment instead.
         """
+        first, second = _checked(first), _checked(second)
         if template is not None:
-            ids = self._encode_form(template, _checked(first), _checked(second), limit)
+            ids = self._encode_form(template, first, second, limit)
             return ids, len(ids)
         vocabulary = self._vocabulary
         between = vocabulary.closing + ([vocabulary.ids["seperator"]] if vocabulary.add_sep else [])
         room = _room(limit, len(vocabulary.opening + between + vocabulary.closing))
-        first_ids, second_ids = self._encode_lazily((first, second), controls=False)
+        first_ids, second_ids = self._encoder.encode((first, second), controls=False)
         query = list(islice(first_ids, None if room is None else room + _LONGEST_QUERY))
         document = list(islice(second_ids, None if room is None else max(room, len(query))))
         if room is not None and len(query) + len(document) > room:
@@ -260,7 +239,7 @@ class Tokenizer:
         length = sum(len(message.get("content") or "") for message in messages)
         if limit is not None and length > 8 * integer("limit", limit, 0, sys.maxsize):
             # Quoting is slow, and only the template knows which parts of the messages it leaves out.
-            self._check_bound(self._template.render(messages, tools, variables), limit)
+            self._refuse_early(self._template.render(messages, tools, variables), limit)
         quote = self._specials.quote
         quoted = {
             name: value if name.endswith("_token") else quote(value) for name, value in variables.items()
@@ -274,7 +253,7 @@ class Tokenizer:
         texts = {"{query}": self._specials.quote(query), "{document}": self._specials.quote(document)}
         parts: list[str] = re.split("({query}|{document})", form)
         text = "".join(texts.get(part, part) for part in parts)
-        whole, end = self._encode_lazily((text, parts[-1]), controls=True)
+        whole, end = self._encoder.encode((text, parts[-1]), controls=True)
         ids, closing = list(islice(whole, None if limit is None else limit + 1)), list(end)
         return ids if limit is None or len(ids) <= limit else ids[: _room(limit, len(closing))] + closing
 
@@ -285,28 +264,14 @@ class Tokenizer:
         }
         return {"add_generation_prompt": add_generation_prompt, "documents": None, **spellings}
 
-    def _check_bound(self, text: str, limit: int | None) -> None:
-        """Refuses a text that is far too long, without encoding any of it."""
-        if limit is None or len(text) <= max(integer("limit", limit, 0, sys.maxsize), _SHORT_TEXT):
-            return
-        scheme = self._scheme
-        if scheme.is_literal:
-            from llamacore.text.tokenizers.bound import TokenBound
-
-            if self._bound is None:
-                with _BUILD_LOCK:
-                    tokens = [*scheme.index.ids, *map(scheme.spell, self._specials.ids)]
-                normalize = partial(unicodedata.normalize, "NFC") if self._composes else str
-                self._bound = TokenBound(
-                    tokens, lambda text: scheme.spell(normalize(text)), self._specials.swallowed
-                )
-            if self._bound.exceeds(text, limit):
-                raise _overflow(limit)
+    def _refuse_early(self, text: str, limit: int | None) -> None:
+        if limit is not None and self._encoder.exceeds(text, integer("limit", limit, 0, sys.maxsize)):
+            raise _overflow(limit)
 
     def _encode_framed(
         self, opening: list[int], text: str, closing: list[int], controls: bool, limit: int | None
     ) -> list[int]:
-        [encoded] = self._encode_lazily((text,), controls=controls)
+        [encoded] = self._encoder.encode((text,), controls=controls)
         ids = list(islice(encoded, None if limit is None else limit + 1))
         if ids[:1] != opening:
             ids[:0] = opening
@@ -314,44 +279,6 @@ class Tokenizer:
         if limit is not None and len(ids) > limit:
             raise _overflow(limit)
         return ids
-
-    def _encode_lazily(self, texts: Iterable[str], *, controls: bool) -> Iterator[Iterator[int]]:
-        """The ids of each text, of which only as much is encoded as is read."""
-        texts = list(map(_checked, texts))
-        plain = self._whole_encoder or self._encoder(texts, controls)
-
-        def encode(text: str) -> list[int]:
-            ids: list[int] = []
-            for part in self._split(text, controls):
-                ids += plain(part) if isinstance(part, str) else (part,)
-            return ids
-
-        return (chain.from_iterable(encode_in_windows(encode, text, self._scheme.window)) for text in texts)
-
-    def _split(self, text: str, controls: bool) -> list[str | int]:
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise ValueError(
-                f"the text is not valid Unicode: it holds the lone surrogate {text[error.start]!r}. "
-                "Decode its source with errors='replace'."
-            ) from None
-        return [
-            unicodedata.normalize("NFC", part) if self._composes and isinstance(part, str) else part
-            for part in self._specials.split(text, controls=controls)
-        ]
-
-    def _encoder(self, texts: Sequence[str] | None = None, controls: bool = False) -> Encode:
-        """An encoder that is right for `texts`, or without them for any text."""
-        with _BUILD_LOCK:
-            if self._whole_encoder is None:
-                if texts is not None:
-                    self._partial_budget -= _PARTIAL_OVERHEAD + sum(map(len, texts))
-                    if self._partial_budget >= 0:
-                        parts = (part for text in texts for part in self._split(text, controls))
-                        return self._scheme.build([part for part in parts if isinstance(part, str)])
-                self._whole_encoder = self._scheme.build()
-            return self._whole_encoder
 
 
 def _checked(text: object) -> str:

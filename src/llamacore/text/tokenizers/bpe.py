@@ -25,6 +25,7 @@ class ByteLevelBpe(MergingScheme):
     def __init__(self, keys: Keys) -> None:
         self._pre = find_pre_tokenizer(keys.scalar("pre", "") or "default")
         self._whole_words = keys.scalar("ignore_merges", self._pre.whole_words)
+        self.composes = self._pre.composes
         super().__init__(keys, Vocabulary(keys, {}, default_add_bos=self._pre.add_bos))
 
     def spell(self, text: str) -> str:

@@ -12,8 +12,6 @@ from llamacore.text.tokenizers.vocabulary import BYTE, NORMAL, USER_DEFINED, Key
 class MergingScheme(Scheme):
     """Joins neighbours in the order of the merge list."""
 
-    adds_prefix_space = False
-
     def __init__(self, keys: Keys, vocabulary: Vocabulary) -> None:
         self.vocabulary = vocabulary
         if "tokenizer.ggml.merges" not in keys.metadata:

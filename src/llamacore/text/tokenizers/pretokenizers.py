@@ -12,6 +12,7 @@ class PreTokenizer(NamedTuple):
     patterns: tuple[str, ...]  # each in turn cuts every piece; the gaps between matches stay as pieces
     whole_words: bool = False  # a word that is a token skips the merges
     add_bos: bool = False  # unless the file says otherwise
+    composes: bool = False  # to NFC, unless the file says otherwise
 
 
 _CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
@@ -49,10 +50,11 @@ _FAMILIES = {
     ("llama-bpe", "llama3", "llama-v3", "falcon3"): PreTokenizer(_GPT4, whole_words=True, add_bos=True),
     ("dbrx", "smaug-bpe"): PreTokenizer(_GPT4),
     ("qwen2", "deepseek-r1-qwen"): PreTokenizer(
-        _either(_CONTRACTION, _LEAD + r"\p{L}+", r"\p{N}", _SYMBOLS + r"[\r\n]*", _SPACES)
+        _either(_CONTRACTION, _LEAD + r"\p{L}+", r"\p{N}", _SYMBOLS + r"[\r\n]*", _SPACES), composes=True
     ),
     ("qwen35",): PreTokenizer(
-        _either(_CONTRACTION, _LEAD + r"[\p{L}\p{M}]+", r"\p{N}", r" ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*", _SPACES)
+        _either(_CONTRACTION, _LEAD + r"[\p{L}\p{M}]+", r"\p{N}", r" ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*", _SPACES),
+        composes=True,
     ),
     ("tekken", "pixtral"): PreTokenizer(
         _either(

@@ -2,6 +2,7 @@
 
 import json
 import re
+import unicodedata
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
@@ -19,7 +20,8 @@ class Scheme(ABC):
     """One value of `tokenizer.ggml.model`. Making one only checks the keys; `build` does the slow work."""
 
     vocabulary: Vocabulary
-    adds_prefix_space: bool
+    adds_prefix_space = False
+    composes = False  # to NFC
     # Whether tokens are found in a text as `spell` writes it. A normalizer may drop or rewrite anything.
     is_literal = True
     window = 8192  # how many characters of a long text are encoded at a time
@@ -28,6 +30,13 @@ class Scheme(ABC):
     def index(self) -> "TokenIndex":
         """The tokens that plain text can become."""
         return TokenIndex(self.vocabulary.spellings(NORMAL))
+
+    def composed(self, text: str) -> str:
+        return unicodedata.normalize("NFC", text) if self.composes else text
+
+    def prefixed(self, text: str, *, first: bool) -> str:
+        """With the space that the library does not add by itself. `first` is false after a special token."""
+        return text
 
     def spell(self, text: str) -> str:
         """A text in the characters that tokens are written in."""

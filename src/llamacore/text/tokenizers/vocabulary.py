@@ -21,6 +21,8 @@ END_SPELLINGS = frozenset({
     "<|tool_response>", "<EOT>", "[EOT]", "[EOS]", "<｜end▁of▁sentence｜>",
     "<|fim_pad|>", "<|repo_name|>", "<|file_sep|>",
 })  # fmt: skip
+# Other vocabularies have these as ordinary text, as Qwen and Gemma have the HTML tag.
+_AMBIGUOUS_SPELLINGS = frozenset({"</s>", "<eos>", "<EOT>", "[EOT]", "[EOS]"})
 _HARMONY_SPELLINGS = frozenset({"<|start|>", "<|end|>", "<|channel|>", "<|message|>", "<|constrain|>"})
 
 
@@ -133,8 +135,10 @@ class Vocabulary:
         found = {text: token for token, text in enumerate(self.tokens) if text in known}
         ends = {self.ids[role] for role in _END_ROLES if role in self.ids}
         for text in found.keys() & END_SPELLINGS:
-            self.types[found[text]] = CONTROL
-            ends.add(found[text])
+            token = found[text]
+            if token in ends or self.types[token] == CONTROL or text not in _AMBIGUOUS_SPELLINGS:
+                self.types[token] = CONTROL
+                ends.add(token)
 
         # gpt-oss frames several messages within one reply, so whoever reads the reply needs the frames.
         harmony = "<|return|>" in found and "<|call|>" in found
