@@ -540,6 +540,51 @@ def test_a_schema_that_cannot_be_enforced_only_describes_a_call_of_the_model_s_o
     )
 
 
+@pytest.mark.parametrize("name", ["hermes", "xml", "gemma"])
+def test_all_that_can_be_enforced_of_such_a_schema_is(load, name):
+    def pay(amount: int, currency: Literal["EUR", "USD"], extra: set[str]): ...
+
+    model, right = load(published(name)), {"amount": 5, "currency": "EUR", "extra": ["a"]}
+    wrong = [{"sum": "five"}, right | {"amount": "x"}, right | {"currency": "GBP"}, right | {"extra": [1]}]
+    texts = [written(model, name, [("pay", arguments)]) for arguments in (right, *wrong)]
+    assert [allows(model, text, tools=[pay], thinking=False) for text in texts] == [True] + [False] * 4
+
+
+@pytest.mark.parametrize(
+    ("schema", "right", "wrong"),
+    [
+        ({"type": "string", "format": "path", "maxLength": 2}, "ab", "abc"),
+        ({"type": "string", "pattern": "^(?=a)"}, "a", 1),
+        ({"oneOf": [INTEGER, {"type": "number", "minimum": 5}]}, 1, "x"),
+        ({"type": "integer", "minimum": 2, "not": {"const": 3}}, 2, 1),
+        ({"$ref": "#/$defs/tags"}, ["x"], [1]),
+        ({"type": "object", "patternProperties": {"^(?=a)": {}}, "additionalProperties": False}, {"a": 1}, 1),
+        ({"$ref": "#/$defs/missing"}, 1, ...),
+    ],
+)
+def test_only_the_keywords_that_cannot_be_enforced_are_dropped(tiny, schema, right, wrong):
+    tags = {"type": "array", "items": STRING, "uniqueItems": True}
+    parameters = {"properties": {"a": schema, "b": INTEGER}, "$defs": {"tags": tags}}
+    cases = [{"a": right, "b": 1}, {"a": right, "b": "x"}, {"c": 1} if wrong is ... else {"a": wrong}]
+    texts = [f"<tool_call>\n{json.dumps({'name': 'f', 'arguments': each})}\n</tool_call>" for each in cases]
+    tools = [{"name": "f", "parameters": parameters}]
+    assert [allows(tiny, text, tools=tools) for text in texts] == [True, False, False]
+
+
+def test_the_definitions_of_other_clients_are_used(load):
+    import openai
+
+    parameters = {"type": "object", "properties": {"a": INTEGER}}
+    for key in ("input_schema", "inputSchema"):
+        assert description(load, {"name": "f", key: parameters})["parameters"] == parameters
+    flat = {"type": "function", "name": "f", "parameters": parameters, "strict": None}
+    assert description(load, flat)["parameters"] == parameters
+    assert list(description(load, openai.pydantic_function_tool(Place))["parameters"]["properties"]) == [
+        "exact",
+        "spot",
+    ]
+
+
 @pytest.mark.parametrize(
     ("prompt", "options", "error", "words"),
     [
@@ -550,6 +595,10 @@ def test_a_schema_that_cannot_be_enforced_only_describes_a_call_of_the_model_s_o
         (ASK, {"tool_choice": "required"}, ValueError, "there are none"),
         (ASK, {"tools": [weather, weather]}, ValueError, "two tools"),
         (ASK, {"tools": [{"name": 'a"b'}]}, ValueError, "needs a name"),
+        (ASK, {"tools": [{"name": "f", "paramters": {}}]}, ValueError, "unknown key 'paramters'"),
+        (ASK, {"tools": [{"function": {"name": "f"}, "stict": True}]}, ValueError, "unknown key 'stict'"),
+        (ASK, {"tools": [{"name": "f", "parameters": {"a": STRING}}]}, ValueError, "'a' outside"),
+        (ASK, {"tools": [{"type": "web_search", "name": "f"}]}, ValueError, "type 'web_search'"),
         (ASK, {"tools": weather}, TypeError, "list of them"),
         (ASK, {"tools": [3]}, TypeError, r"tools\[0\]"),
         (ASK, {"tools": TOOLS, "tool_choice": "required", "grammar": forcing("a")}, ValueError, "together"),

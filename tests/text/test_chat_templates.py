@@ -6,7 +6,7 @@ from datetime import datetime
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from vocabularies import bpe, spell, spm
+from vocabularies import bpe, outside, spell, spm
 
 from llamacore.text.tokenizer import Tokenizer
 
@@ -111,6 +111,9 @@ def test_a_template_without_tools_gets_them_and_their_history_as_text():
         (user([{"type": "image_url"}]), ValueError, "'image_url'; only 'text'"),
         (user([{"type": "text"}]), TypeError, "needs a str under 'text'"),
         ([{"role": "assistant", "tool_calls": "f()"}], TypeError, "tool_calls"),
+        ([{"role": "usr", "content": "hi"}], ValueError, "does not know the role 'usr'"),
+        ([{**user("hi")[0], "images": ["a.png"]}], ValueError, "the key 'images'"),
+        ([{"role": "assistant", "function_call": {"name": "f"}}], ValueError, "the key 'function_call'"),
         (user("\ud83d"), ValueError, "lone surrogate"),
     ],
 )
@@ -130,6 +133,42 @@ def test_openai_shapes_are_adapted_without_changing_the_callers_messages():
     assert render(arguments, messages) == render(arguments, call({"a": 1})) == '{"a": 1}'
     assert render(arguments, call("{oops")) == '"{oops"'
     assert messages == original
+
+
+def test_a_role_or_a_key_that_the_template_knows_is_used():
+    template = (
+        "{% for m in messages if m.role in ['user', 'ipython'] %}{{ m.content }}{{ m.mood }}{% endfor %}"
+    )
+    assert render(template, [{"role": "ipython", "content": "a", "mood": "b"}]) == "ab"
+    with pytest.raises(ValueError, match="role 'function'"):
+        render(template + "{% set kind = 'function' %}", [{"role": "function", "content": "a"}])
+
+
+def test_a_reply_of_the_openai_client_can_be_sent_back():
+    from openai.types.chat import ChatCompletionMessage, ParsedChatCompletionMessage
+
+    calls = [{"id": "1", "type": "function", "function": {"name": "f", "arguments": "{}"}}]
+    for reply, expected in [
+        (ChatCompletionMessage(role="assistant", content="Yes", annotations=[]), "Yes"),
+        (ChatCompletionMessage(role="assistant", refusal="No"), "No"),
+        (ChatCompletionMessage(role="assistant", tool_calls=calls), '"name": "f"'),
+        (ParsedChatCompletionMessage(role="assistant", content="[1]", parsed=[1]), "[1]"),
+    ]:
+        assert expected in render("chatml", [reply.model_dump()])
+
+
+def test_a_result_reaches_a_model_whose_template_would_drop_it():
+    template = outside("templates/microsoft-Phi-3.5-mini-instruct.jinja").read_text()
+    assert "21 degrees" in render(template, [{"role": "tool", "content": "21 degrees"}])
+
+
+def test_mistral_nemo_keeps_the_system_message_after_a_result():
+    template = outside("templates/mistralai-Mistral-Nemo-Instruct-2407.jinja").read_text()
+    asked = [{"role": "system", "content": "Be brief."}, *user("hi")]
+    calls = [{"id": "abcdefghi", "function": {"name": "f", "arguments": {}}}]
+    result = {"role": "tool", "tool_call_id": "abcdefghi", "content": "1"}
+    whole = render(template, [*asked, {"role": "assistant", "tool_calls": calls}, result])
+    assert whole.startswith(render(template, asked))
 
 
 def test_a_tool_calls_content_is_none_unless_the_template_needs_a_string():

@@ -8,6 +8,7 @@ from llamacore.text.constraints.gbnf import is_gbnf
 from llamacore.text.constraints.lark import json_expression
 from llamacore.text.constraints.lexemes import lark_from_gbnf
 from llamacore.text.constraints.schema import MOST_DEFINITIONS, closed
+from llamacore.text.guard import guarded
 
 _MOST_CHARACTERS = 100_000
 
@@ -18,6 +19,7 @@ class Answer(NamedTuple):
     lark: str
 
 
+@guarded
 def answer_of(options: Mapping[str, Any]) -> Answer | None:
     names = [name for name in ("schema", "regex", "grammar") if options.get(name) is not None]
     if not names:
@@ -44,6 +46,7 @@ def answer_of(options: Mapping[str, Any]) -> Answer | None:
     return Answer(name, given, given)
 
 
+@guarded
 def typed_schema(typed: Any, what: str) -> dict[str, Any]:
     """Of a class's fields or a function's arguments."""
     from pydantic import BaseModel, PydanticUndefinedAnnotation, PydanticUserError, TypeAdapter

@@ -1,29 +1,35 @@
-"""Which tokens a grammar allows next. Slow to import, so import it on first use."""
+"""Which tokens a grammar allows next. llguidance is slow to import, so that waits for the first use."""
 
 from __future__ import annotations
 
 import json
+import mmap
 import re
 import threading
 import time
 from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import Future
-from functools import lru_cache, partial
+from functools import cache, lru_cache, partial
 from types import SimpleNamespace
+from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
 
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
-
+from llamacore.errors import OutOfMemoryError
+from llamacore.text.constraints.lark import json_expression
+from llamacore.text.guard import GATE, guarded
 from llamacore.text.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from llguidance import LLMatcher, LLTokenizer
 
 _MOST_CHARACTERS = 2_000_000
 # llguidance recurses as deep as rules refer to each other, and an overflow would end the process.
 _STACK_BYTES = 240 << 20
-_STARTING = threading.Lock()
+_HEAP_BYTES = 128 << 20  # to have free, since llguidance also ends the process when an allocation fails
 
 
 # For each tokenizer, a compiler for each set of control tokens that count as their spellings.
-_Compiler = Callable[[str], LLMatcher]
+_Compiler = Callable[[str], "LLMatcher"]
 _COMPILERS: WeakKeyDictionary[Tokenizer, dict[frozenset[int], _Compiler]] = WeakKeyDictionary()
 
 
@@ -42,10 +48,14 @@ def compile_grammar(tokenizer: Tokenizer, shown: frozenset[int], main: str, answ
     return Matcher(compilers[shown](source), partial(tokenizer.encode, add_special=False))
 
 
+@guarded
 def _token_trie(tokenizer: Tokenizer, shown: Collection[int]) -> LLTokenizer:
+    from llguidance import LLTokenizer, TokenizerWrapper
+
     ends, ids = sorted(tokenizer.end_tokens), range(len(tokenizer))
     if not ends:
         raise ValueError("the vocabulary has no token that ends a text, so no constraint can be enforced")
+    _require_memory()
     pieces = [tokenizer.piece(token, special=token in shown) for token in ids]
     table = _TokenTable(
         eos_token_id=ends[0],
@@ -68,11 +78,13 @@ class Matcher:
         """A bit for each token that may follow. `sampled` only grows from call to call."""
         return self._after(sampled)[1]
 
+    @guarded
     def forced_tokens(self, sampled: Sequence[int]) -> list[int]:
         """The usual tokens of the text that must follow, without the last, which may yet grow."""
         text = self._after(sampled)[0].compute_ff_bytes()[:256]
         return self._encode(text.decode(errors="ignore"))[:-1] if len(text) > 2 else []
 
+    @guarded
     def masks(self, sampled: Sequence[int], draft: list[int]) -> list[bytes]:
         """The next mask, and the one after each draft token for as long as they are allowed."""
         matcher, mask = self._after(sampled)
@@ -87,6 +99,7 @@ class Matcher:
         self._place = place
         return masks
 
+    @guarded
     def _after(self, sampled: Sequence[int]) -> tuple[LLMatcher, bytes]:
         matcher, count, mask = self._place or (self._start.deep_copy(), 0, b"")
         if count < len(sampled) or not mask:
@@ -98,11 +111,20 @@ class Matcher:
         return matcher, mask
 
 
-def matches(grammar: str, text: str) -> bool:
-    """Whether a Lark grammar allows the whole text."""
-    vocabulary = LLTokenizer("byte")
+def matches_schema(schema: Any, text: str) -> bool:
+    """Whether a schema allows the whole text. One that cannot be enforced is a ValueError."""
+    vocabulary = _byte_trie()
+    matcher = _compiled(vocabulary, f"start: {json_expression(schema)}")
     tokens = [*text.encode(), vocabulary.eos_token]
-    return _compiled(vocabulary, grammar).validate_tokens(tokens) == len(tokens)
+    return guarded(matcher.validate_tokens)(tokens) == len(tokens)
+
+
+@cache
+@guarded
+def _byte_trie() -> LLTokenizer:
+    from llguidance import LLTokenizer
+
+    return LLTokenizer("byte")
 
 
 class _TokenTable(SimpleNamespace):
@@ -113,8 +135,12 @@ class _TokenTable(SimpleNamespace):
 def _compiled(vocabulary: LLTokenizer, source: str) -> LLMatcher:
     future: Future[LLMatcher] = Future()
 
+    @guarded
     def work() -> None:
         try:
+            from llguidance import LLMatcher, LLParserLimits
+
+            _require_memory()
             # GBNF can take a row of the parser for each node of the vocabulary's tree.
             limits = LLParserLimits(step_max_items=5_000_000, verbose_errors=False)
             matcher = LLMatcher(vocabulary, source, log_level=0, limits=limits)
@@ -125,13 +151,29 @@ def _compiled(vocabulary: LLTokenizer, source: str) -> LLMatcher:
         except BaseException as error:
             future.set_exception(error)
 
-    with _STARTING:
+    with GATE:  # the size is a setting of the whole process
         usual = threading.stack_size(_STACK_BYTES)
         try:
             threading.Thread(target=work, name="llamacore grammar", daemon=True).start()
+        except RuntimeError as error:
+            raise _out_of_memory(error) from None
         finally:
             threading.stack_size(usual)
     return future.result()
+
+
+def _require_memory() -> None:
+    try:
+        mmap.mmap(-1, _HEAP_BYTES).close()
+    except OSError as error:
+        raise _out_of_memory(error) from None
+
+
+def _out_of_memory(cause: Exception) -> OutOfMemoryError:
+    return OutOfMemoryError(
+        f"compiling a constraint needs a thread and {(_STACK_BYTES + _HEAP_BYTES) >> 20} MB of address space "
+        f"({cause}). Raise the process's limits, such as `ulimit -v`"
+    )
 
 
 def _checked_mask(matcher: LLMatcher) -> bytes:

@@ -12,6 +12,8 @@ _MOST_EXACT = 2**53 - 1
 # A space, or a new line with its indent. Given any whitespace, a model may never write anything else.
 SPACE = r"\x20|\x0A[\x20\x09]{0,24}"
 
+NOTES = {"title", "description", "default", "examples", "deprecated", "nullable", "readOnly", "writeOnly"}
+NOTES |= {"$schema", "$comment", "$defs", "definitions"}
 _DATA = {"const", "enum", "default", "examples", "discriminator"}
 _BY_NAME = {"properties", "patternProperties", "dependentSchemas", "$defs", "definitions"}
 
@@ -52,6 +54,12 @@ def closed(schema: dict[str, Any]) -> dict[str, Any]:
         if part.get("type") == "object" and "properties" in part:
             part.setdefault("additionalProperties", False)
     return schema
+
+
+def rooted(schema: Any, root: Mapping[str, Any]) -> Any:
+    """A part of `root`, whose references still hold."""
+    definitions = {key: root[key] for key in ("$defs", "definitions") if key in root}
+    return {**schema, **definitions} if isinstance(schema, Mapping) else schema
 
 
 def subschemas(schema: Any) -> Iterator[dict[str, Any]]:

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from llamacore.text.constraints.lark import ANY, Lark, either, literal
+from llamacore.text.constraints.schema import rooted
 from llamacore.text.replies.format import Demand, Format, run_of
 from llamacore.text.replies.reader import Reading
 from llamacore.text.replies.reply import Reply
@@ -17,7 +18,6 @@ from llamacore.text.replies.shapes import (
     members_rule,
     other_key,
     record_of,
-    rooted,
     says_only,
     spellings,
 )

@@ -1,21 +1,18 @@
 """From a request's options to what its template gets, what it may sample, and how its reply is read."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from llamacore.text.constraints.answer import answer_of
-from llamacore.text.constraints.lark import Lark, json_expression
+from llamacore.text.constraints.lark import Lark
+from llamacore.text.constraints.matcher import Matcher, compile_grammar
+from llamacore.text.constraints.relax import relaxed
 from llamacore.text.replies.format import Demand
 from llamacore.text.replies.formats import asks_for_unknown_calls, format_of
 from llamacore.text.replies.reply import Reply
 from llamacore.text.replies.tools import choose, definitions, schema_of
 from llamacore.text.tokenizer import Tokenizer
-
-if TYPE_CHECKING:
-    from llamacore.text.constraints.matcher import Matcher
 
 CHAT_OPTIONS = ("tools", "tool_choice", "parallel_tool_calls", "thinking", "template_variables")
 OPTIONS = ("schema", "regex", "grammar", *CHAT_OPTIONS)
@@ -85,13 +82,15 @@ class ReplyPlan:
         if not self.constrains:
             return None
         try:
-            return self._matcher(prompt, self._tools)
+            return self._matcher(prompt)
         except ValueError:
             if not self._tools or self._must_call:
                 raise
-        # Where a call is the model's own choice, a schema that cannot be enforced only describes it.
-        loose = {f["name"]: {"type": "object"} for f in self._functions if not self._is_enforced(f)}
-        return self._matcher(prompt, self._tools | loose)
+        # Where a call is the model's own choice, what cannot be enforced only describes it.
+        self._tools |= {
+            f["name"]: relaxed(self._tools[f["name"]]) for f in self._functions if not f.get("strict")
+        }
+        return self._matcher(prompt)
 
     def reply(self, prompt: list[int], seed: int) -> Reply | None:
         """None if all of the reply is text."""
@@ -101,15 +100,13 @@ class ReplyPlan:
         salt = f"{seed} {prompt}" if self._tools else ""
         return Reply(read, self._tools, salt, has_answer=bool(self.answer) and not self._own_calls)
 
-    def _matcher(self, prompt: list[int], tools: Mapping[str, Any]) -> Matcher:
-        from llamacore.text.constraints.matcher import compile_grammar
-
+    def _matcher(self, prompt: list[int]) -> Matcher:
         lark, start = Lark(), "@answer"
         if self._is_chat and not self._own_reasoning:
             demand = Demand(
                 answer=start if self.answer else None,
                 is_json=self.answer is not None and self.answer.option == "schema",
-                tools={} if self._own_calls else tools,
+                tools={} if self._own_calls else self._tools,
                 must_call=self._must_call,
                 several=self._several,
                 reasons=self._reasons is not False,
@@ -119,16 +116,6 @@ class ReplyPlan:
         return compile_grammar(
             self._tokenizer, self.shown, lark.text(start), self.answer and self.answer.lark
         )
-
-    def _is_enforced(self, function: Mapping[str, Any]) -> bool:
-        from llamacore.text.constraints.matcher import compile_grammar
-
-        try:
-            text = Lark().text(json_expression(self._tools[function["name"]]))
-            compile_grammar(self._tokenizer, self.shown, text, None)
-        except ValueError:
-            return bool(function.get("strict"))
-        return True
 
     def _is_opened(self, prompt: list[int]) -> bool:
         marks = self._format.thinking

@@ -5,9 +5,8 @@ from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 from llamacore.text.constraints.lark import Lark, either, literal
+from llamacore.text.constraints.schema import NOTES
 
-_NOTES = {"title", "description", "default", "examples", "deprecated", "nullable", "readOnly", "writeOnly"}
-_NOTES |= {"$schema", "$comment", "$defs", "definitions"}
 _KINDS = {str: "string", bool: "boolean", int: "integer", float: "number", list: "array", dict: "object"}
 _KEYWORDS = {
     "string": ("minLength", "maxLength", "pattern", "format"),
@@ -31,7 +30,7 @@ def says_only(schema: Any, kind: str | None, *keywords: str) -> bool:
     return (
         isinstance(schema, Mapping)
         and schema.get("type") == kind
-        and schema.keys() <= {"type", *keywords, *_NOTES}
+        and schema.keys() <= {"type", *keywords, *NOTES}
     )
 
 
@@ -77,12 +76,6 @@ def record_of(schema: Any) -> Record | None:
         return None
     others = schema.get("additionalProperties", "properties" not in schema or bool(unlisted))
     return Record({**listed, **unlisted}, required, others)
-
-
-def rooted(schema: Any, root: Mapping[str, Any]) -> Any:
-    """A part of `root`, whose references still hold."""
-    definitions = {key: root[key] for key in ("$defs", "definitions") if key in root}
-    return {**schema, **definitions} if isinstance(schema, Mapping) else schema
 
 
 def other_key(lark: Lark, before: str, pattern: str, after: str, taken: Iterable[str]) -> str:

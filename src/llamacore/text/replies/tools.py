@@ -9,20 +9,25 @@ from llamacore.text.replies.functions import described, name_of
 
 Tools: TypeAlias = "Sequence[Mapping[str, Any] | Callable[..., Any]]"
 
+# Those of OpenAI's forms, and the two that describe a result, which some templates show.
+_KEYS = ("name", "description", "parameters", "strict", "type", "return", "response")
+_SCHEMA_KEYS = ("input_schema", "inputSchema")  # what Anthropic and MCP call the parameters
+_KEYWORDS_WITH_A_SCHEMA = (
+    "additionalProperties",
+    "unevaluatedProperties",
+    "propertyNames",
+    "not",
+    "if",
+    "then",
+    "else",
+)
+
 
 def definitions(tools: Any) -> list[dict[str, Any]]:
     """In OpenAI's form, with a description and parameters, on which templates rely."""
     found: dict[str, dict[str, Any]] = {}
     for index, tool in enumerate([] if tools is None else listed("tools", tools)):
-        function = (
-            described(tool)
-            if callable(tool)
-            else tool.get("function", tool)
-            if isinstance(tool, Mapping)
-            else None
-        )
-        if not isinstance(function, Mapping):
-            raise TypeError(f"tools[{index}] must be a function or an OpenAI-style definition, not {tool!r}")
+        function = described(tool) if callable(tool) else _function_of(tool, f"tools[{index}]")
         name, parameters = function.get("name"), function.get("parameters")
         if not isinstance(name, str) or not re.fullmatch(r"[\w.:/-]{1,128}", name):
             raise ValueError(f"tools[{index}] needs a name of letters, digits and any of _-.:/, not {name!r}")
@@ -31,9 +36,38 @@ def definitions(tools: Any) -> list[dict[str, Any]]:
         parameters = {"type": "object", "properties": {}} if parameters is None else parameters
         if not isinstance(parameters, Mapping) or parameters.get("type", "object") != "object":
             raise ValueError(f"the parameters of the tool {name!r} must be the JSON Schema of an object")
+        for key, value in () if "properties" in parameters else parameters.items():
+            if (
+                isinstance(value, Mapping)
+                and isinstance(value.get("type"), str)
+                and key not in _KEYWORDS_WITH_A_SCHEMA
+            ):
+                raise ValueError(f"the tool {name!r} has its argument {key!r} outside of 'properties'")
         complete = {**function, "description": function.get("description") or "", "parameters": parameters}
         found[name] = {"type": "function", "function": complete}
     return list(found.values())
+
+
+def _function_of(tool: Any, where: str) -> dict[str, Any]:
+    """A key that would be ignored is an error, since the model would not learn what it says."""
+    given = tool.get("function", tool) if isinstance(tool, Mapping) else None
+    if not isinstance(given, Mapping):
+        raise TypeError(f"{where} must be a function or an OpenAI-style definition, not {tool!r}")
+    if tool.get("type") not in (None, "function"):
+        raise ValueError(f"{where} has the type {tool['type']!r}; only 'function' is supported")
+    function: dict[str, Any] = {}
+    outer = {} if given is tool else {key: tool[key] for key in tool if key not in ("type", "function")}
+    for key, value in (*given.items(), *outer.items()):
+        known = "parameters" if key in _SCHEMA_KEYS else key
+        if value is None or key == "cache_control":  # a hint to hosted models
+            continue
+        if known not in _KEYS:
+            raise ValueError(
+                f"{where} has the unknown key {key!r}; give its name, description and parameters"
+            )
+        if function.setdefault(known, value) != value:
+            raise ValueError(f"{where} has two values for {known!r}; remove {key!r}")
+    return function
 
 
 def choose(tools: list[dict[str, Any]], choice: Any) -> tuple[list[dict[str, Any]], bool]:

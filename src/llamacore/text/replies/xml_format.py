@@ -4,7 +4,9 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from llamacore.text.constraints.lark import ANY, Lark, either, json_expression, literal
+from llamacore.text.constraints.lark import ANY, Lark, either, literal
+from llamacore.text.constraints.matcher import matches_schema
+from llamacore.text.constraints.schema import rooted
 from llamacore.text.replies.format import Demand, run_of
 from llamacore.text.replies.json_formats import Hermes
 from llamacore.text.replies.reader import Reading
@@ -17,7 +19,6 @@ from llamacore.text.replies.shapes import (
     members_rule,
     other_key,
     record_of,
-    rooted,
     says_only,
     spellings,
 )
@@ -86,10 +87,8 @@ def _read_value(reply: Reply, schemas: list[Any], root: Mapping[str, Any]) -> Re
 
 
 def _fits(value: Any, schema: Any) -> bool:
-    from llamacore.text.constraints.matcher import matches
-
     try:
-        return matches(f"start: {json_expression(schema)}", json.dumps(value, ensure_ascii=False))
+        return matches_schema(schema, json.dumps(value, ensure_ascii=False))
     except ValueError:  # the schema cannot be enforced, and the text is sure to fit as a string
         return False
 

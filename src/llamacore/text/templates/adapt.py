@@ -4,6 +4,8 @@ import copy
 import json
 from typing import Any
 
+from llamacore.text.templates.messages import knows_role
+
 Dicts = list[dict[str, Any]]
 
 _DEEPSEEK_CALLS = "<｜tool▁calls▁begin｜>"
@@ -28,7 +30,11 @@ def adapted(source: str, messages: Dicts, tools: Dicts | None) -> tuple[Dicts, D
         messages = _with_single_calls(messages)
     if tools and "+ param_spec.default }}" in source:  # gpt-oss, which adds some defaults to a string
         tools = [_with_spelled_defaults(tool) for tool in tools]
-    if "tool_calls" not in source and (tools or any("tool_calls" in each for each in messages)):
+    if "loop.last and system_message is defined" in source:  # Mistral Nemo
+        messages = _with_system_in_last_request(messages)
+    has_calls = tools or any("tool_calls" in each for each in messages)
+    drops_results = knows_role(source, "user") and not knows_role(source, "tool")
+    if "tool_calls" not in source and (has_calls or drops_results):
         messages = _with_calls_as_text(messages)
     if not tools or "tools" in source:
         return messages, tools
@@ -39,6 +45,15 @@ def adapted(source: str, messages: Dicts, tools: Dicts | None) -> tuple[Dicts, D
     content = messages[0].get("content") or ""
     content = f"{content}\n\n{usage}" if messages[0]["role"] == "system" else f"{usage}\n\n{content}"
     return [messages[0] | {"content": content}, *messages[1:]], None
+
+
+def _with_system_in_last_request(messages: Dicts) -> Dicts:
+    """The template puts it there by itself only if no other message follows, and else drops it."""
+    last = max((index for index, each in enumerate(messages) if each["role"] == "user"), default=0)
+    if messages[0]["role"] != "system" or last in (0, len(messages) - 1):
+        return messages
+    content = f"{messages[0]['content']}\n\n{messages[last]['content']}"
+    return [*messages[1:last], messages[last] | {"content": content}, *messages[last + 1 :]]
 
 
 def _with_single_calls(messages: Dicts) -> Dicts:

@@ -4,7 +4,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from llamacore.errors import ModelFileError
+from llamacore.text.guard import guarded
 from llamacore.text.templates.adapt import adapted
+from llamacore.text.templates.messages import check_known
 
 _KEY = "tokenizer.chat_template"
 
@@ -42,12 +44,14 @@ class ChatTemplate:
     def source(self, *, tools: bool) -> str:
         return self._with_tools if tools else self._plain
 
+    @guarded
     def prepare(self) -> None:
         """Compile ahead of the first use."""
         from llamacore.text.templates.jinja import compile_template
 
         compile_template(self._plain)
 
+    @guarded
     def render(
         self, messages: list[dict[str, Any]], tools: list[dict[str, Any]] | None, variables: Mapping[str, Any]
     ) -> str:
@@ -55,6 +59,7 @@ class ChatTemplate:
 
         source = self.source(tools=bool(tools))
         template = compile_template(source)
+        check_known(messages, source)
         messages, tools = adapted(source, messages, tools)
         while True:
             try:
