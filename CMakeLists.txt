@@ -56,8 +56,11 @@ else()
 endif()
 find_package(Threads REQUIRED)
 add_library(engine OBJECT ${engine_sources})
-# In a unity build, GCC takes every source for a header, and warns of their anonymous types.
-target_compile_options(engine PRIVATE ${checks} $<$<CXX_COMPILER_ID:GNU>:-Wno-subobject-linkage>)
+target_compile_options(engine PRIVATE ${checks})
+if(LLAMACORE_UNITY AND CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
+  # GCC takes each source of a unity build for a header, and warns of its anonymous types.
+  target_compile_options(engine PRIVATE -Wno-subobject-linkage)
+endif()
 target_include_directories(engine PRIVATE ${CMAKE_BINARY_DIR})
 target_link_libraries(engine PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
 set_target_properties(engine PROPERTIES UNITY_BUILD ${LLAMACORE_UNITY} UNITY_BUILD_MODE GROUP)

@@ -15,8 +15,7 @@ RUNS = {"Q4_0": 1, "Q4_K": 8}  # of the inner loop, in a block
 
 def tile(isa: str, format: str) -> list[str]:
     """The instructions for one block of the largest tile, with the inner loop written out."""
-    source = (SOURCES / "cpu" / "isa" / f"{isa}.cpp").read_text().partition('#include "cpu/kernels/all.h"')[0]
-    source += '#include "cpu/kernels/quant_matmul.h"\n'
+    source = f'#define LLAMACORE_ISA_HEADER "cpu/isa/{isa}.h"\n#include "cpu/kernels/quant_matmul.h"\n'
     source += f"void* kept = (void*)llamacore::QuantMatmul<llamacore::{format}>::multiply;"
     command = ["aarch64-linux-gnu-g++", *FLAGS.split(), f"-I{SOURCES}", "-S", "-xc++", "-", "-o-"]
     assembly = subprocess.run(command, input=source, capture_output=True, text=True, check=True).stdout

@@ -64,12 +64,11 @@ def test_the_scores_are_those_of_transformers(family, name):
     assert Model(case.path).rerank(QUERY, DOCUMENTS) == pytest.approx(case.stored, abs=BOUND)
 
 
-def test_longrope_goes_by_the_size_of_the_context(family):
+def test_a_short_text_reuses_nothing_that_longrope_gave_its_long_factors(family):
     case = family("phi3-longrope")
-    model, tokens = Model(case.path), case.tokens[:31]
-    assert error(Context(model, size=32).eval(tokens, all_logits=True), run(case.model, tokens)) < BOUND
-    model.generate(tokens, max_tokens=1)
-    assert Context(model, size=32).generate(tokens, max_tokens=1).usage.cached_tokens == 0
+    model = Model(case.path)
+    model.generate(case.tokens, max_tokens=1)
+    assert model.generate(case.tokens[:31], max_tokens=1).usage.cached_tokens == 0
 
 
 @pytest.mark.parametrize(

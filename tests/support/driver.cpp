@@ -5,6 +5,10 @@
 // float32.
 #include <iostream>
 #include <sstream>
+#ifdef _WIN32
+#include <fcntl.h>
+#include <io.h>
+#endif
 
 #include "cpu/cpu_backend.h"
 #include "cpu/dispatch.h"
@@ -74,8 +78,9 @@ void logits(Request& r, const KernelSet& kernels) {
   const std::vector<char> path = r.array<char>(r.next());
   const std::vector<int32_t> tokens = r.array<int32_t>(r.next());
   const int threads = r.next(), batch = r.next(), count = static_cast<int>(tokens.size());
+  const HostPlan plan{.packed = r.next<std::string>() == "packed"};
   Engine engine(Gguf({path.begin(), path.end()}), std::make_unique<CpuBackend>(kernels, threads), nullptr,
-                {{}, false, 0, [](size_t) { return HostPlan(); }, [](size_t) {}});
+                {{}, false, 0, [&](size_t) { return plan; }, [](size_t) {}});
   Sequence sequence = engine.new_sequence({count + 1, 0}, {CacheType::kF16, CacheType::kF16}, {});
   const Rows out = r.result(count, engine.spec().vocab_size);
   for (int first = 0; first < count; first += batch) {
@@ -115,6 +120,9 @@ void serve(const KernelSet& kernels) {
 }  // namespace llamacore
 
 int main(int count, char** arguments) {
+#ifdef _WIN32
+  _setmode(0, _O_BINARY), _setmode(1, _O_BINARY);
+#endif
   if (count > 1) return llamacore::serve(llamacore::kernel_set_named(arguments[1])), 0;
   for (const llamacore::KernelSet* set : llamacore::usable_kernel_sets()) std::cout << set->name << '\n';
 }

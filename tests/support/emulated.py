@@ -1,4 +1,4 @@
-"""The engine, cross-compiled for ARM64 and run under qemu through driver.cpp."""
+"""A cross-compiled engine, reached through driver.cpp: ARM64 under qemu, or Windows under Wine."""
 
 import os
 import subprocess
@@ -42,9 +42,13 @@ def command(name):
 class Emulated:
     """Has the operations of `_core.Cpu`."""
 
-    def __init__(self, name):
-        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-        self._process = subprocess.Popen([*command(name), PROCESSORS[name][1]], **pipes)
+    def __init__(self, command, isa):
+        self._process = subprocess.Popen([*command, isa], stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+
+    def close(self):
+        """Gives the program's exit status."""
+        self._process.communicate()
+        return self._process.returncode
 
     def _ask(self, rows, *parts):
         arrays = [part for part in parts if isinstance(part, np.ndarray)]
@@ -80,6 +84,6 @@ class Emulated:
             *bits,
         )
 
-    def logits(self, path, tokens, threads, batch_size):
+    def logits(self, path, tokens, threads, batch_size, weights="packed"):
         name = np.frombuffer(os.fsencode(path), np.uint8)
-        return self._ask(len(tokens), "logits", name, np.int32(tokens), threads, batch_size)
+        return self._ask(len(tokens), "logits", name, np.int32(tokens), threads, batch_size, weights)

@@ -6,7 +6,7 @@ from functools import cache
 from unittest import mock
 
 import metal_double
-from emulated import PROCESSORS, Emulated
+from emulated import PROCESSORS, Emulated, command
 
 from llamacore import Device, _core
 from llamacore.cache_root import programs_folder
@@ -55,7 +55,7 @@ def open_unit(name):
 
 def _open(name):
     if name in PROCESSORS:
-        return Emulated(name)
+        return Emulated(command(name), PROCESSORS[name][1])
     if name not in GPUS:
         return _core.Cpu(name, 3)
     backend, index = device_of(name).id.split(":")
