@@ -29,7 +29,7 @@ def out(tmp_path):
 
 
 @pytest.fixture(params=["nameless", "named"])
-def either_kind_of_draft(request, monkeypatch):
+def either_kind_of_temporary_file(request, monkeypatch):
     if request.param == "named":
         monkeypatch.delattr(os, "O_TMPFILE", raising=False)
 
@@ -54,8 +54,9 @@ def write_in_child(job, out, *, setup="", progress="None"):
     )
 
 
-@pytest.mark.usefixtures("either_kind_of_draft")
-def test_success_replaces_the_file_behind_a_link_with_the_usual_permissions(job, out, tmp_path):
+@pytest.mark.usefixtures("either_kind_of_temporary_file")
+def test_success_replaces_the_file_behind_a_link_and_keeps_its_permissions(job, out, tmp_path):
+    out.chmod(0o600)
     mode = out.stat().st_mode
     (tmp_path / "link.gguf").symlink_to(out)
     write(job, tmp_path / "link.gguf")
@@ -64,7 +65,7 @@ def test_success_replaces_the_file_behind_a_link_with_the_usual_permissions(job,
     assert "output.weight" in read_tensors(out)
 
 
-@pytest.mark.usefixtures("either_kind_of_draft")
+@pytest.mark.usefixtures("either_kind_of_temporary_file")
 def test_ctrl_c(job, out):
     def interrupt(done, total):
         if done > total // 2:

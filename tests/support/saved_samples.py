@@ -38,7 +38,7 @@ SAMPLES = {
         False, 64, {_LENGTH: 64}, {_LENGTH: 512, _WINDOW: 64, f"{_WINDOW}_pattern": (False, True)}
     ),
     "yarn": Sample(True, 64, _YARN),
-    "yarn-beta": Sample(False, 64, _YARN | {"rope.scaling.yarn_beta_fast": 4.0}),
+    "yarn-beta": Sample(False, 64, _YARN | {"rope.scaling.yarn_beta_slow": 8.0}),
     "longrope-small-context": Sample(True, 64, {_ORIGINAL: 64} | _MAGNITUDE),
     "longrope-short-text": Sample(False, 128, {_ORIGINAL: 64} | _MAGNITUDE),
     "longrope-long-text": Sample(True, 128, {_ORIGINAL: 32} | _MAGNITUDE),

@@ -47,6 +47,8 @@ def replacing(target: Path, size: int) -> Iterator[Path]:
     try:
         with _synced(partial) as path:
             yield path
+        with suppress(OSError):  # a private file stays private
+            shutil.copymode(target, partial)
         partial.replace(target)
     except OSError as error:
         if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):

@@ -38,7 +38,6 @@ class Repository:
         self.name = name
         self._revision = revision
         self._folder: Path | None = None
-        self._callback_error: Exception | None = None
         self.unreachable: LlamacoreError | None = None  # why `files` may be incomplete
         try:
             with self._explaining():
@@ -60,7 +59,7 @@ class Repository:
                     file,
                     revision=self._revision,
                     local_files_only=self.unreachable is not None,
-                    tqdm_class=_bar_class(self._watched(progress), f"Downloading {file}", stack),
+                    tqdm_class=_bar_class(progress, f"Downloading {file}", stack),
                 )
             folder = Path(path).absolute().parents[file.count("/")]
             if self._folder not in (None, folder):
@@ -79,32 +78,17 @@ class Repository:
                             return [file.file_path.relative_to(folder).as_posix() for file in cached.files]
         return []
 
-    def _watched(self, progress: Progress) -> Progress:
-        """Note what the user's function raises, so that it is not taken for a failure of the Hub."""
-        if not callable(progress):
-            return progress
-
-        def watched(done: int, total: int) -> None:
-            try:
-                progress(done, total)
-            except Exception as error:
-                self._callback_error = error
-                raise
-
-        return watched
-
     @contextmanager
     def _explaining(self) -> Iterator[None]:
         try:
             yield
         except Exception as error:  # the client also raises bare RuntimeErrors, OSErrors and JSON errors
-            if self._callback_error:
-                raise self._callback_error from None
+            if _passed_through(error, report.__module__):  # the user's progress function raised it
+                raise
             raise LlamacoreError(f"Cannot get {self.name} from the Hub: {self._cause(error)}") from error
 
     def _cause(self, error: BaseException) -> str:
         detail = str(error).partition("\n")[0] or type(error).__name__
-        in_xet = any(frame.f_code.co_name == "xet_get" for frame, _ in walk_tb(error.__traceback__))
         match error:
             case errors.LocalEntryNotFoundError() if error.__cause__:
                 return self._cause(error.__cause__)
@@ -120,7 +104,7 @@ class Repository:
                 return _explain_status(error.response)
             case OSError(errno=errno.ENOSPC | errno.EDQUOT | errno.EACCES | errno.EROFS | errno.ENOTDIR):
                 return f"its cache cannot be written ({detail}); make room, or move HF_HUB_CACHE"
-            case _ if in_xet:
+            case _ if _passed_through(error, "xet_get"):
                 return f"the Xet transfer failed ({detail}); set HF_HUB_DISABLE_XET=1 to use plain HTTP"
             case (
                 errors.FileMetadataError() | JSONDecodeError() | UnicodeError() | LookupError() | TypeError()
@@ -129,6 +113,12 @@ class Repository:
             case OSError() if detail.startswith("Consistency check failed"):
                 return "a file arrived with the wrong size; try again, and check any proxy on the way"
         return f"it is not cached and the connection failed ({detail}); check the network and try again"
+
+
+def _passed_through(error: BaseException, name: str) -> bool:
+    """Whether a function or a module of this name is in the error's traceback."""
+    frames = (frame for frame, _ in walk_tb(error.__traceback__))
+    return any(name in (frame.f_code.co_name, frame.f_globals.get("__name__")) for frame in frames)
 
 
 def _explain_status(response: Any) -> str:
