@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import AsyncIterator, Iterator
+from typing import Any
 
 from llamacore.completion import Completion, Event
 from llamacore.runtime.reading import Reading
@@ -20,19 +21,19 @@ class Stream:
         reading.close_with(self)
 
     def __iter__(self) -> Iterator[str]:
-        return self._reading.looped_by(self._pieces())
+        return self._reading.looped_by(self._read(texts=True))
 
     def __next__(self) -> str:
         try:
             self._reading.held()
-            return next(self._pieces())
+            return next(self._read(texts=True))  # type: ignore[no-any-return]
         except KeyboardInterrupt:
             self.close()
             raise
 
     def events(self) -> Iterator[Event]:
         """Iterate each `Token` as sampled, and each `Text`, `Reasoning` or `ToolCallDelta` once certain."""
-        return self._reading.looped_by(self._events())
+        return self._reading.looped_by(self._read(texts=False))
 
     @property
     def result(self) -> Completion:
@@ -51,13 +52,13 @@ class Stream:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _pieces(self) -> Iterator[str]:
-        return (event.text for event in self._events() if isinstance(event, Text))
-
-    def _events(self) -> Iterator[Event]:
+    def _read(self, *, texts: bool) -> Iterator[Any]:
         try:
             while self._reading.advance(to_end=False) and (event := self._reading.pop()) is not None:
-                yield event
+                if not texts:
+                    yield event
+                elif isinstance(event, Text):
+                    yield event.text
         except KeyboardInterrupt:  # a notebook keeps the traceback, and with it the stream
             self.close()
             raise

@@ -78,7 +78,7 @@ def test_a_chat(tmp_path):
 
     async def main():
         assert (await chat.asend("One")).text == "".join([piece async for piece in chat.astream("Two")])
-        task = asyncio.create_task(chat.asend("Endless", ignore_eos=True, max_tokens=10**9))
+        task = asyncio.create_task(chat.asend("Endless", ignore_eos=True, max_tokens=10**9, overflow="shift"))
         await asyncio.sleep(0.05)
         task.cancel()
         await asyncio.gather(task, return_exceptions=True)
@@ -101,7 +101,9 @@ def test_errors_reach_the_task(tiny_file):
 
     async def closed_midway():
         with Model(tiny_file) as model:
-            task = asyncio.create_task(model.agenerate("a", ignore_eos=True, max_tokens=10**9))
+            task = asyncio.create_task(
+                model.agenerate("a", ignore_eos=True, max_tokens=10**9, overflow="shift")
+            )
             await asyncio.sleep(0.05)
         await task
 
@@ -111,7 +113,7 @@ def test_errors_reach_the_task(tiny_file):
 
 def test_closing_from_another_thread_wakes_the_task(tiny_file):
     model = Model(tiny_file)
-    stream = model.astream("a", ignore_eos=True, max_tokens=10**9)
+    stream = model.astream("a", ignore_eos=True, max_tokens=10**9, overflow="shift")
     threading.Timer(0.05, stream.close).start()
     assert run(stream.finish()).finish_reason == "cancelled"
     time.sleep(0.1)

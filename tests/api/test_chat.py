@@ -1,7 +1,10 @@
+import asyncio
+
 import pytest
+from cache import record_steps
 from tiny_model import reciter
 
-from llamacore import ContextOverflowError, Model
+from llamacore import ContextOverflowError, Model, Stream
 
 
 @pytest.fixture(scope="module")
@@ -42,15 +45,117 @@ def test_a_failed_or_cancelled_turn_changes_nothing(file):
     assert chat.send("Fine").text == "Sure."
 
 
-def test_a_long_chat_keeps_its_system_message_and_recomputes_nothing(file):
+def remembered(model, chat):
+    """The index of the first message after the system message that the last reply saw."""
+    prompt = chat.context.tokens[: -len("Sure.")]
+    renders = [
+        model.tokenizer.encode_chat(chat.messages[:1] + chat.messages[start:-1])
+        for start in range(len(chat.messages) - 2, 0, -2)
+    ]
+    return len(chat.messages) - 2 - 2 * renders.index(prompt)
+
+
+def test_a_long_chat_forgets_whole_turns_and_counts_their_tokens(file):
+    model = Model(file, context_size=500)
+    chat, moves, start = model.chat("Be brief."), 0, 1
+    for turn in range(60):
+        usage = chat.send(f"Question {turn}").usage
+        whole = len(model.tokenizer.encode_chat(chat.messages[:-1]))
+        assert usage.dropped_tokens == chat.context.dropped == whole + 5 - len(chat.context)
+        assert (usage.dropped_tokens == 0) == (whole + 5 <= 500)
+        assert len(chat.context) > min(whole, 250)
+        moves, start = moves + (remembered(model, chat) != start), remembered(model, chat)
+    assert 3 < moves < 20
+
+
+def test_a_turns_work_does_not_grow_with_what_is_forgotten(file, monkeypatch):
     model = Model(file, context_size=256)
+    turn = [{"role": "user", "content": "Question"}, {"role": "assistant", "content": "Sure."}]
+    chat = model.chat("Be brief.", messages=turn * 1000)
+    steps = record_steps(model)
+    assert chat.send("Resumed").usage.dropped_tokens > 30_000
+    assert sum(map(sum, steps)) <= 256
+
+    encode, encoded = model.tokenizer.encode_chat, []
+    monkeypatch.setattr(
+        model.tokenizer, "encode_chat", lambda m, **k: encoded.append(len(m)) or encode(m, **k)
+    )
+    for back in (0, 0, 4, 0):
+        del chat.messages[len(chat.messages) - back :]
+        steps.clear()
+        usage = chat.send("More").usage
+        assert sum(map(sum, steps)) <= 256
+        assert usage.dropped_tokens == len(encode(chat.messages[:-1])) + 5 - len(chat.context)
+    assert max(encoded) < 30
+
+
+def test_a_resumed_or_edited_chat_answers_as_the_one_that_went_on(tiny_file):
+    model, options = Model(tiny_file, context_size=300), {"max_tokens": 30, "seed": 1, "logprobs": 0}
     chat = model.chat("Be brief.")
-    for turn in range(40):
-        known = len(chat.context)
-        assert chat.send(f"Question {turn}").usage.cached_tokens == known
-    assert chat.context.dropped > 1000
-    kept = chat.context.tokens[: chat.context._state.config.keep]
-    assert model.tokenizer.decode(kept) == "system\nBe brief.\nuser\n"
+    for turn in range(25):
+        if turn == 15:
+            chat.messages[1]["content"] = "Something else"
+        if turn == 20:
+            del chat.messages[-12:]
+        twin = model.chat(messages=chat.messages)
+        assert chat.send(f"Question {turn}", **options) == twin.send(f"Question {turn}", **options)
+
+
+def test_a_reply_that_fills_the_context_forgets_old_turns_and_then_stops(tiny_file):
+    model = Model(tiny_file, context_size=200)
+    options = {"ignore_eos": True, "temperature": 0, "logprobs": 0}
+    earlier = [{"role": "user", "content": "x" * 80}, {"role": "assistant", "content": "y"}]
+    chat = model.chat("Be brief.", messages=earlier)
+    reply = chat.send("Go", **options)
+    long, short = (model.tokenizer.encode_chat(chat.messages[:1] + chat.messages[n:-1]) for n in (1, 3))
+    assert (reply.finish_reason, chat.context.tokens) == ("length", short + reply.tokens)
+    assert (len(chat.context), reply.usage.dropped_tokens) == (200, len(long) - len(short))
+    before = model.generate(long, overflow="shift", max_tokens=201 - len(long), **options)
+    after = model.generate(short + before.tokens, **options)
+    assert reply.logprobs == before.logprobs + after.logprobs
+
+
+def test_a_tool_result_keeps_the_question_of_its_turn(file):
+    history = [{"role": "user", "content": "x" * 60}, {"role": "assistant", "content": "y"}]
+    with pytest.raises(ContextOverflowError, match="this turn"):
+        Model(file, context_size=128).chat(messages=history).send([{"role": "tool", "content": "z" * 60}])
+
+
+@pytest.mark.parametrize("read", [lambda stream: stream, Stream.events])
+def test_ctrl_c_in_a_loops_body_leaves_the_chat_usable(file, read):
+    chat = Model(file).chat()
+    stream = chat.stream("Hi")
+
+    def loop():
+        for _ in read(stream):
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt) as kept:
+        loop()
+    assert chat.send("Again").text == "Sure."
+    assert (stream.result.finish_reason, len(chat.messages), bool(kept.tb)) == ("cancelled", 2, True)
+
+
+def test_a_loop_that_was_left_can_go_on_and_a_running_one_holds_the_chat(file):
+    chat = Model(file).chat()
+    stream = chat.stream("Hi")
+    for _ in stream:
+        with pytest.raises(RuntimeError, match="in use"):
+            chat.send("Again")
+        break
+    assert stream.result.text == "Sure."
+
+
+def test_an_async_loop_that_was_left_gives_way(file):
+    async def main():
+        chat = Model(file).chat()
+        stream = chat.astream("Hi")
+        async for _ in stream:
+            break
+        return await chat.asend("Again"), stream.result
+
+    again, first = asyncio.run(main())
+    assert (again.text, first.finish_reason) == ("Sure.", "cancelled")
 
 
 def test_a_system_message_that_cannot_fit(file):

@@ -115,8 +115,7 @@ def test_the_cache_budget(tiny, tiny_file):
     first, second = Context(model), Context(model)
     first.eval(TOKENS[:64])
     with pytest.raises(OutOfMemoryError, match="cache_bytes"):
-        second.eval(TOKENS[:100])
+        second.eval(TOKENS[:129])
     assert second.tokens == []
-    first.eval(TOKENS[:64])
-    first.truncate(0)
     assert np.array_equal(second.eval(TOKENS[:100]), Context(tiny).eval(TOKENS[:100]))
+    assert np.array_equal(first.eval(TOKENS[:64]), Context(tiny).eval(TOKENS[:64] * 2))

@@ -84,16 +84,33 @@ def test_mixed_texts_alone_and_together(minilm):
     transformers = pytest.importorskip("transformers")
     original = transformers.AutoModel.from_pretrained(MINILM)
     tokenizer = transformers.AutoTokenizer.from_pretrained(MINILM, split_special_tokens=True)
-    texts = [*texts[:60], "word " * 498]
+    texts = [*texts[:60], "word " * 254]
     for text, vector in zip(texts, minilm.embed(texts), strict=True):
         expected = run(original, tokenizer(text)["input_ids"]).mean(0)
         assert vector @ expected / np.linalg.norm(expected) > 0.999
 
 
-def test_a_text_that_is_too_long(minilm):
-    with pytest.raises(ContextOverflowError, match=r"index 1 has 2002 tokens.* 512.*truncate=True"):
-        minilm.embed(["a", "word " * 2000])
-    assert np.array_equal(minilm.embed(["word " * 2000], truncate=True), minilm.embed(["word " * 510]))
+def test_a_text_past_the_checkpoints_own_length(minilm):
+    with pytest.raises(ContextOverflowError, match=r"index 1 has more than the 256 tokens.*truncate=True"):
+        minilm.embed(["a", "word " * 255])
+    assert np.array_equal(minilm.embed(["word " * 2000], truncate=True), minilm.embed(["word " * 254]))
+    assert Model(MINILM, context_size=512).embed(["word " * 510]).shape == (1, 384)
+
+
+@pytest.mark.parametrize("include_prompt", [True, False])
+def test_lengths_and_prompts_are_those_of_sentence_transformers(tmp_path, include_prompt):
+    library = pytest.importorskip("sentence_transformers")
+    prompts = {"query": "Represent this question: ", "passage": "passage: "}
+    original = library.SentenceTransformer(MINILM, prompts=prompts, default_prompt_name="query", device="cpu")
+    original.set_pooling_include_prompt(include_prompt)
+    original.save(str(tmp_path / "saved"))
+    model, texts = Model(tmp_path / "saved", quantize="F16"), ["A cat.", SENTENCE.replace("[SEP]", "") * 20]
+    for name in (None, "passage"):
+        ours = model.embed(texts, prompt_name=name, truncate=True)
+        assert (ours * original.encode(texts, prompt_name=name)).sum(1).min() > 0.9999
+    assert model.embed(texts[:1], prompt_name="")[0] @ original.encode(texts[0], prompt="") > 0.9999
+    with pytest.raises(ValueError, match=r"no prompt named 'doc'.*passage"):
+        model.embed(texts, prompt_name="doc")
 
 
 def test_a_real_cross_encoder(tmp_path):

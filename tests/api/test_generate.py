@@ -171,7 +171,7 @@ def test_freeing_an_ended_stream_runs_no_code_that_could_swallow_an_interrupt(ti
     assert (gone(), events.count("call")) == (None, 0)
 
 
-@pytest.mark.parametrize("reader", [iter, llamacore.Stream.events])
+@pytest.mark.parametrize("reader", [lambda stream: stream, iter, llamacore.Stream.events])
 def test_an_interrupted_read_ends_the_stream(tiny, reader):
     def interrupt(frame, event, _):
         if event == "call" and next(countdown) == 0:

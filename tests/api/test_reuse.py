@@ -6,7 +6,7 @@ import reference
 from cache import busy_bytes, record_steps, token_bytes, used_bytes
 from tiny_model import TinyModel
 
-from llamacore import Context, ContextOverflowError, Model, Token
+from llamacore import Context, ContextOverflowError, Model, Request, Token
 
 TOKENS = np.random.default_rng(0).integers(0, 256, 2000).tolist()
 SHORT = {"max_tokens": 8, "ignore_eos": True, "seed": 1, "logprobs": 3}
@@ -30,6 +30,21 @@ def test_chats_share_their_system_message(model):
     system = "Be brief. " * 10
     model.chat(system).send("One", max_tokens=2)
     assert model.chat(system).send("Two", max_tokens=2).usage.cached_tokens > len(system)
+
+
+def test_salted_calls_share_only_whole_pages_and_only_within_a_salt(model):
+    def cached(pin, salt):
+        return model.generate(
+            "x" * 40 + f"My PIN is {pin}", max_tokens=1, cache_salt=salt
+        ).usage.cached_tokens
+
+    assert [cached(4821, salt) for salt in ("a", "b", "", None)] == [0, 0, 0, 0]
+    assert [cached(pin, "a") for pin in (1111, 4999, 4829, 4821)] == [32] * 4
+    assert cached(4899, None) == 52
+    together = model.generate_many([Request(TOKENS[:99], cache_salt=salt) for salt in "cdc"], max_tokens=1)
+    assert [each.usage.cached_tokens for each in together] == [0, 0, 96]
+    with pytest.raises(TypeError, match="cache_salt must be a str"):
+        cached(1, 5)
 
 
 def test_a_batch_computes_its_common_start_once(model):

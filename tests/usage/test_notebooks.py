@@ -109,7 +109,7 @@ def test_results_show_as_cards(kernel):
     ],
 )
 def test_an_interrupt_leaves_the_model_usable(kernel, tiny, work):
-    kernel.run("chat, endless = model.chat(), {'max_tokens': 10**9, 'ignore_eos': True}")
+    kernel.run("chat, endless = model.chat(), dict(max_tokens=10**9, ignore_eos=True, overflow='shift')")
     timer = threading.Timer(0.2, kernel.manager.interrupt_kernel)
     cell = kernel.run(f"sys.stdout.write('go'); sys.stdout.flush()\n{work}", on_print=timer.start)
     assert cell["error"] in ("KeyboardInterrupt", "CancelledError")
