@@ -25,7 +25,7 @@ from reference import error
 from safetensors.numpy import save_file
 from tiny_checkpoint import converted, edit, edit_weights, read_formats, read_keys, read_tensors
 
-from llamacore import ModelFileError, Tokenizer, UnsupportedModelError, convert
+from llamacore import Model, ModelFileError, Tokenizer, UnsupportedModelError, convert
 from llamacore.quantizing.imatrix import write_importance
 
 WITH_GELU = ("falcon", "gemma", "gpt2", "mpt", "bloom", "bert", "roberta", "xlm")
@@ -281,7 +281,7 @@ def test_sentence_transformers_pooling(family, copy_of, mode, pool):
 def test_a_folder_that_sentence_transformers_saves(copy_of, tmp_path):
     library = pytest.importorskip("sentence_transformers")
     folder = copy_of("bert")
-    add_sentence_files(folder, "cls_token")
+    add_sentence_files(folder)
     prompts = {"query": "ask: ", "document": ""}
     model = library.SentenceTransformer(
         str(folder), device="cpu", prompts=prompts, default_prompt_name="query", truncate_dim=8
@@ -290,7 +290,7 @@ def test_a_folder_that_sentence_transformers_saves(copy_of, tmp_path):
     model.set_pooling_include_prompt(False)
     model.save(str(tmp_path / "saved"), create_model_card=False)
     keys = read_keys(converted(tmp_path / "saved"))
-    assert keys["bert.pooling_type"] == 2
+    assert keys["bert.pooling_type"] == 1
     own = {
         key.removeprefix("llamacore.embedding."): keys[key] for key in keys if key.startswith("llamacore.")
     }
@@ -301,6 +301,9 @@ def test_a_folder_that_sentence_transformers_saves(copy_of, tmp_path):
         "include_prompt": False,
         "dimensions": 8,
     }
+    texts = ["the weather", "the thin threads " * 60]
+    ours = Model(tmp_path / "saved", quantize="F32").embed(texts, truncate=True)
+    assert error(ours, model.encode(texts, normalize_embeddings=True)) < 2**-9
 
 
 def test_a_decoder_for_embeddings_needs_no_output_matrix(family, copy_of):

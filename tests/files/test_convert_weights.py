@@ -6,10 +6,12 @@ import gguf
 import ml_dtypes
 import numpy as np
 import pytest
+from families import run
+from reference import error
 from safetensors.numpy import load_file
 from tiny_checkpoint import CONFIG, converted, edit, edit_weights, make_checkpoint, read_keys, read_tensors
 
-from llamacore import kernels
+from llamacore import Context, Model, kernels
 from llamacore.errors import ModelFileError, UnsupportedModelError
 from llamacore.prepare import convert
 
@@ -98,6 +100,28 @@ def test_llama_cpp_gets_the_logits_of_transformers(tmp_path, changes):
     peer.eval(ids)
     # llama.cpp's cache is F16. A wrong row order or rotation moves these logits by more than 1.
     np.testing.assert_allclose(peer.scores[: len(ids)], reference.numpy(), atol=0.05)
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"model_type": "mistral", "sliding_window": 16},
+        {
+            "model_type": "mistral",
+            "sliding_window": 16,
+            "head_dim": 16,
+            "layer_types": ["full_attention", "sliding_attention"],
+        },
+        {"rope_scaling": YARN | {"beta_fast": 4, "beta_slow": 2, "truncate": False, "attention_factor": 1.5}},
+    ],
+    ids=["window", "window-in-one-layer", "yarn"],
+)
+def test_what_llama_cpp_ignores_gives_the_logits_of_transformers(tmp_path, changes):
+    transformers = pytest.importorskip("transformers")
+    folder = make_checkpoint(tmp_path / "tiny", dtype=np.float32, **changes)
+    ids = np.random.default_rng(0).integers(256, size=100).tolist()
+    expected = run(transformers.AutoModelForCausalLM.from_pretrained(folder), ids)
+    assert error(Context(Model(folder, quantize="F32")).eval(ids, all_logits=True), expected) < 2**-9
 
 
 def test_llama3_divisors_match_transformers(tmp_path):

@@ -111,7 +111,7 @@ def _read_state(file: IO[bytes], runtime: Runtime, version: int, header: Any, le
     count = integer("tokens", header["tokens"], 0, left // 4)
 
     state = SequenceState(runtime.engine, config, shifts=shifts)
-    state.shares = False  # another processor's keys and values have other bits, which must stay in here
+    state.shares = False  # another processor's KV cache has other bits, so it stays out of the prefix cache
     tokens = file.read(4 * count)
     state.tokens = np.frombuffer(tokens, "<i4").tolist()
     state.forgotten = integer("forgotten", header.get("forgotten", 0), 0)

@@ -70,6 +70,7 @@ def may_be_outdated(entry: Path) -> bool:
     architecture = keys.get("general.architecture")
     return (
         architecture in ("llama", "qwen2", "qwen3", "qwen3moe", "gpt-oss")  # sliding windows and YaRN
+        or (keys.get("tokenizer.ggml.pre") == "qwen35" and "tokenizer.ggml.normalizer.nfc" not in keys)
         or f"{architecture}.pooling_type" in keys  # the length and the prompts
         or (keys.get("tokenizer.ggml.model"), keys.get("tokenizer.ggml.add_space_prefix")) == ("llama", True)
     )
