@@ -70,9 +70,10 @@ def _refuse_table(name: str, items: Any) -> None:
 
 
 def token_ids(name: str, tokens: Any, vocab_size: int = INT_MAX) -> list[int]:
-    _refuse_table(name, tokens)
-    if isinstance(tokens, str | bytes | Mapping | Set) or not isinstance(tokens, Iterable):
-        raise TypeError(f"{name} must be a sequence of token ids, not {type(tokens).__name__}")
+    if not isinstance(tokens, list):
+        _refuse_table(name, tokens)
+        if isinstance(tokens, str | bytes | Mapping | Set) or not isinstance(tokens, Iterable):
+            raise TypeError(f"{name} must be a sequence of token ids, not {type(tokens).__name__}")
     try:
         ids = list(map(operator.index, tokens))
     except TypeError as error:

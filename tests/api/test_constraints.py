@@ -140,11 +140,11 @@ def test_gbnf_allows_its_language_and_nothing_else(tiny):
     left = 'root ::= root "a" | "b"', {"b", "ba", "baa", "baaa"}
     for grammar, language in [greedy, left, *(random_grammar(rng) for _ in range(500))]:
         try:
-            guide, tested = CheckedRequest(tiny._runtime, "x", {"grammar": grammar}).matcher, tested + 1
+            matcher, tested = CheckedRequest(tiny._runtime, "x", {"grammar": grammar}).matcher, tested + 1
         except ValueError as error:
             assert "never ends" in str(error)  # noqa: PT017
         else:
-            assert {text for text in texts if accepts(guide, text.encode(), END)} == language, grammar
+            assert {text for text in texts if accepts(matcher, text.encode(), END)} == language, grammar
     assert tested > 300
 
 
@@ -183,8 +183,8 @@ def test_what_cannot_be_enforced_is_an_error_before_generation(tiny, options, er
 
 
 def allowed(model, schema, texts):
-    guide = CheckedRequest(model._runtime, "x", {"schema": schema}).matcher
-    return [text for text in texts if accepts(guide, text.encode(), END)]
+    matcher = CheckedRequest(model._runtime, "x", {"schema": schema}).matcher
+    return [text for text in texts if accepts(matcher, text.encode(), END)]
 
 
 def test_no_number_passes_a_bound(tiny):
@@ -290,10 +290,10 @@ def test_a_matcher_that_fails_ends_its_own_request_with_an_error(tiny):
 def test_an_interrupt_between_any_two_masks_loses_nothing(tiny, monkeypatch):
     request = CheckedRequest(tiny._runtime, "x", {"regex": "abcdef"})
     expected = [request.matcher.mask(list(b"abcdef"[:count])) for count in range(6)]
-    guide = CheckedRequest(tiny._runtime, "x", {"regex": "abcdef"}).matcher
+    matcher = CheckedRequest(tiny._runtime, "x", {"regex": "abcdef"}).matcher
     for count in range(6):
         with monkeypatch.context() as patch:
             patch.setattr(matchers, "_checked_mask", lambda _: (_ for _ in ()).throw(KeyboardInterrupt))
             with pytest.raises(KeyboardInterrupt):
-                guide.mask(list(b"abcdef"[:count]))
-        assert guide.masks(list(b"abcdef"[:count]), list(b"abcdeX"[count:])) == expected[count:]
+                matcher.mask(list(b"abcdef"[:count]))
+        assert matcher.masks(list(b"abcdef"[:count]), list(b"abcdeX"[count:])) == expected[count:]

@@ -131,8 +131,8 @@ def named(result):
 
 
 def allows(model, text, **options):
-    guide = CheckedRequest(model._runtime, ASK, options).matcher
-    return accepts(guide, text.encode(), END)
+    matcher = CheckedRequest(model._runtime, ASK, options).matcher
+    return accepts(matcher, text.encode(), END)
 
 
 @pytest.mark.parametrize("name", FORMATS)

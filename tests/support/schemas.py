@@ -52,6 +52,6 @@ def forcing(text):
     return "root ::= " + json.dumps(text, ensure_ascii=False)
 
 
-def accepts(guide, tokens, end):
-    fresh, whole = Matcher(guide._start, None), [*tokens, end]
+def accepts(matcher, tokens, end):
+    fresh, whole = Matcher(matcher._start, None), [*tokens, end]
     return all(fresh.mask(whole[:i])[token // 8] >> token % 8 & 1 for i, token in enumerate(whole))

@@ -1,1 +1,1 @@
-"""How each family of templates has its models reason and call tools."""
+"""Turns sampled tokens into text, reasoning and tool calls, in the format of each family of templates."""

@@ -15,7 +15,7 @@ class Thinking(NamedTuple):
     gap: str  # before the answer
 
 
-class Demand(NamedTuple):
+class ReplySpec(NamedTuple):
     """What a reply must be."""
 
     answer: str | None  # a Lark expression, or None for any text
@@ -42,7 +42,7 @@ class Format(ABC):
         """What follows the opener."""
 
     @abstractmethod
-    def calls_rule(self, lark: Lark, demand: Demand) -> str:
+    def calls_rule(self, lark: Lark, spec: ReplySpec) -> str:
         """The same, as a grammar."""
 
     def read(self, reply: Reply, *, opened: bool) -> Reading[None]:
@@ -72,22 +72,22 @@ class Format(ABC):
                 reply.at = end
                 reply.say(reply.text[start:end])
 
-    def rule(self, lark: Lark, demand: Demand) -> str:
-        rest = lark.rule(self.answer_rule(lark, demand))
-        if not (marks := self.thinking) or not (demand.reasons or demand.opened):
+    def rule(self, lark: Lark, spec: ReplySpec) -> str:
+        rest = lark.rule(self.answer_rule(lark, spec))
+        if not (marks := self.thinking) or not (spec.reasons or spec.opened):
             return rest
-        gap = literal(marks.gap) if demand.answer or demand.must_call else ""
+        gap = literal(marks.gap) if spec.answer or spec.must_call else ""
         after = f"{lark.first_match(f'{ANY} {literal(marks.closer)}')} {gap} {rest}"
-        return after if demand.opened else f"{lark.first_match(literal(marks.opener))} {after} | {rest}"
+        return after if spec.opened else f"{lark.first_match(literal(marks.opener))} {after} | {rest}"
 
-    def answer_rule(self, lark: Lark, demand: Demand) -> str:
-        if not demand.tools:
-            return demand.answer or ANY
-        lead = "" if demand.must_call or demand.answer else ANY
-        calls = f"{lark.first_match(f'{lead} {literal(self.opener)}')} {self.calls_rule(lark, demand)}"
-        return calls if demand.must_call else either([demand.answer or ANY, calls])
+    def answer_rule(self, lark: Lark, spec: ReplySpec) -> str:
+        if not spec.tools:
+            return spec.answer or ANY
+        lead = "" if spec.must_call or spec.answer else ANY
+        calls = f"{lark.first_match(f'{lead} {literal(self.opener)}')} {self.calls_rule(lark, spec)}"
+        return calls if spec.must_call else either([spec.answer or ANY, calls])
 
 
-def run_of(lark: Lark, call: str, between: str, demand: Demand) -> str:
+def run_of(lark: Lark, call: str, between: str, spec: ReplySpec) -> str:
     call = lark.rule(call)
-    return f"{call} ({literal(between)} {call})*" if demand.several else call
+    return f"{call} ({literal(between)} {call})*" if spec.several else call

@@ -7,20 +7,10 @@ from typing import Any
 
 from llamacore.text.constraints.lark import ANY, Lark, either, literal
 from llamacore.text.constraints.schema import rooted
-from llamacore.text.replies.format import Demand, Format, run_of
+from llamacore.text.replies import shapes
+from llamacore.text.replies.format import Format, ReplySpec, run_of
 from llamacore.text.replies.reader import Reading
 from llamacore.text.replies.reply import Reply
-from llamacore.text.replies.shapes import (
-    FROM_PYTHON,
-    Record,
-    alternatives,
-    is_constant,
-    members_rule,
-    other_key,
-    record_of,
-    says_only,
-    spellings,
-)
 
 _QUOTE = '<|"|>'
 _MOST_DEPTH = 4  # below this, and wherever a schema asks for more than this form can promise, values are JSON
@@ -60,44 +50,44 @@ class Gemma(Format):
             elif word := (yield from reply.until(*'{}[],:"<')).strip():
                 is_key = yield from reply.peek(":")
                 reply.add_arguments(
-                    json.dumps(word, ensure_ascii=False) if is_key else FROM_PYTHON.get(word, word)
+                    json.dumps(word, ensure_ascii=False) if is_key else shapes.FROM_PYTHON.get(word, word)
                 )
             else:
                 return
 
-    def calls_rule(self, lark: Lark, demand: Demand) -> str:
+    def calls_rule(self, lark: Lark, spec: ReplySpec) -> str:
         calls = (
             f"{literal(f'call:{name}')} {_value_rule(lark, schema, schema, 0)}"
-            for name, schema in demand.tools.items()
+            for name, schema in spec.tools.items()
         )
-        return run_of(lark, f"{either(calls)} {literal(self.closer)}", self.opener, demand)
+        return run_of(lark, f"{either(calls)} {literal(self.closer)}", self.opener, spec)
 
 
 def _value_rule(lark: Lark, schema: Any, root: Mapping[str, Any], depth: int) -> str:
     rules = (
         _native_rule(lark, each, root, depth) or lark.json(rooted(each, root))
-        for each in alternatives(schema, root)
+        for each in shapes.alternatives(schema, root)
     )
     return lark.rule(either(rules))
 
 
 def _native_rule(lark: Lark, schema: Any, root: Mapping[str, Any], depth: int) -> str | None:
-    if says_only(schema, None):
+    if shapes.says_only(schema, None):
         return _any_rule(lark)
-    if says_only(schema, "string"):
+    if shapes.says_only(schema, "string"):
         return _string_rule(lark)
-    if is_constant(schema):
+    if shapes.is_constant(schema):
         value = schema["const"]
         if isinstance(value, str):
             return f"{literal(_QUOTE)} {literal(value + _QUOTE)}"
         if not isinstance(value, list | dict):
-            return either(map(literal, spellings(value)))
+            return either(map(literal, shapes.spellings(value)))
         schema = _shape_of(value)
     if depth >= _MOST_DEPTH:
         return None
-    if says_only(schema, "array", "items", "prefixItems", "minItems", "maxItems"):
+    if shapes.says_only(schema, "array", "items", "prefixItems", "minItems", "maxItems"):
         return _array_rule(lark, schema, root, depth + 1)
-    if (record := record_of(schema)) and all(re.fullmatch(_KEY, key) for key in record.properties):
+    if (record := shapes.record_of(schema)) and all(re.fullmatch(_KEY, key) for key in record.properties):
         rule = _record_rule(lark, record, root, depth + 1)
         # Only JSON can write a further key that cannot stand bare.
         return rule if record.others is False else either([rule, lark.json(rooted(schema, root))])
@@ -118,7 +108,7 @@ def _string_rule(lark: Lark) -> str:
 
 
 def _any_rule(lark: Lark) -> str:
-    member = f"{other_key(lark, '', _KEY, ':', ())} value"
+    member = f"{shapes.other_key(lark, '', _KEY, ':', ())} value"
     containers = ['"[" (value ("," value)*)? "]"', f'"{{" ({member} ("," {member})*)? "}}"']
     return lark.rule(either([_string_rule(lark), '"None"', *containers, lark.json({})]), name="value")
 
@@ -135,12 +125,13 @@ def _array_rule(lark: Lark, schema: Mapping[str, Any], root: Mapping[str, Any], 
     return f'"[" ({item} {more}){"" if least else "?"} "]"'
 
 
-def _record_rule(lark: Lark, record: Record, root: Mapping[str, Any], depth: int) -> str:
+def _record_rule(lark: Lark, record: shapes.Record, root: Mapping[str, Any], depth: int) -> str:
     members = {
         key: f"{literal(key + ':')} {_value_rule(lark, record.properties[key], root, depth)}"
         for key in sorted(record.properties, key=str.lower)
     }
     other = None
     if record.others is not False:
-        other = f"{other_key(lark, '', _KEY, ':', members)} {_value_rule(lark, record.others, root, depth)}"
-    return f'"{{" {members_rule(lark, members, record.required, other, ",")} "}}"'
+        key = shapes.other_key(lark, "", _KEY, ":", members)
+        other = f"{key} {_value_rule(lark, record.others, root, depth)}"
+    return f'"{{" {shapes.members_rule(lark, members, record.required, other, ",")} "}}"'

@@ -3,7 +3,7 @@
 import re
 
 from llamacore.text.constraints.lark import ANY, Lark, either, literal
-from llamacore.text.replies.format import Demand, Format
+from llamacore.text.replies.format import Format, ReplySpec
 from llamacore.text.replies.json_formats import read_arguments
 from llamacore.text.replies.reader import Emit, Reading
 from llamacore.text.replies.reply import Reply
@@ -43,9 +43,9 @@ class Harmony(Format):
             yield from _read_body(reply, reply.say)
             yield from reply.until()  # nothing counts after the final message
 
-    def calls_rule(self, lark: Lark, demand: Demand) -> str:
+    def calls_rule(self, lark: Lark, spec: ReplySpec) -> str:
         calls = []
-        for name, schema in demand.tools.items():
+        for name, schema in spec.tools.items():
             headers = [
                 f"<|channel|>commentary to=functions.{name}",
                 f" to=functions.{name}<|channel|>commentary",
@@ -56,7 +56,7 @@ class Harmony(Format):
             )
         return either(calls)
 
-    def rule(self, lark: Lark, demand: Demand) -> str:
+    def rule(self, lark: Lark, spec: ReplySpec) -> str:
         marks = either(map(literal, _HEADER_MARKS + _ENDS))
         body = lark.lexeme(f"{ANY} & ~({ANY} {marks} {ANY})")
 
@@ -66,10 +66,10 @@ class Harmony(Format):
         def aside(channel: str) -> str:
             return f"({header(channel)} {lark.first_match(f'{body} {literal(_ENDS[0])}')} {literal(_NEXT)})?"
 
-        endings = [self.calls_rule(lark, demand)] if demand.tools else []
-        if not demand.must_call:
-            endings.append(f"{header('final')} {demand.answer or body}")
-        preamble = aside("commentary") if demand.tools and not demand.answer else ""
+        endings = [self.calls_rule(lark, spec)] if spec.tools else []
+        if not spec.must_call:
+            endings.append(f"{header('final')} {spec.answer or body}")
+        preamble = aside("commentary") if spec.tools and not spec.answer else ""
         return f"{aside('analysis')} {preamble} {either(endings)}"
 
 

@@ -1,8 +1,11 @@
 """Calls whose arguments are JSON."""
 
+from collections.abc import Mapping
+from typing import Any
+
 from llamacore.text.constraints.lark import ANY, Lark, either, literal
 from llamacore.text.constraints.schema import SPACE
-from llamacore.text.replies.format import Demand, Format, run_of
+from llamacore.text.replies.format import Format, ReplySpec, run_of
 from llamacore.text.replies.reader import Reading
 from llamacore.text.replies.reply import Reply, loads
 
@@ -20,9 +23,9 @@ class Hermes(Format):
         yield from _read_object(reply)
         yield from reply.word(self.closer)
 
-    def calls_rule(self, lark: Lark, demand: Demand) -> str:
-        call = f'"\\n" {_object_rule(lark, demand)} {literal(chr(10) + self.closer)}'
-        return run_of(lark, call, f"\n{self.opener}", demand)
+    def calls_rule(self, lark: Lark, spec: ReplySpec) -> str:
+        call = f'"\\n" {object_rule(lark, spec.tools)} {literal(chr(10) + self.closer)}'
+        return run_of(lark, call, f"\n{self.opener}", spec)
 
 
 class Mistral(Format):
@@ -35,9 +38,9 @@ class Mistral(Format):
             yield from _read_object(reply)
             mark = yield from reply.word(",", "]")
 
-    def calls_rule(self, lark: Lark, demand: Demand) -> str:
+    def calls_rule(self, lark: Lark, spec: ReplySpec) -> str:
         ident = '(", \\"id\\": \\"" /[0-9A-Za-z]{9}/ "\\"")?'
-        return f'"[" {run_of(lark, _object_rule(lark, demand, ident), ", ", demand)} "]"'
+        return f'"[" {run_of(lark, object_rule(lark, spec.tools, ident), ", ", spec)} "]"'
 
 
 class Llama(Format):
@@ -67,9 +70,9 @@ class Llama(Format):
             reply.at = start
         yield from reply.until(emit=reply.say)
 
-    def calls_rule(self, lark: Lark, demand: Demand, *, beside_text: bool = False) -> str:
+    def calls_rule(self, lark: Lark, spec: ReplySpec, *, beside_text: bool = False) -> str:
         calls, key = [], literal('"parameters"')
-        for name, schema in demand.tools.items():
+        for name, schema in spec.tools.items():
             heads = [[*map(literal, head)] for head in self._heads(name)]
             if beside_text:  # which is one long lexeme, so only another can keep up with it
                 spelled = either(f" {_ANY_SPACE} ".join(["", *head, key]) for head in heads)
@@ -79,12 +82,12 @@ class Llama(Format):
             calls.append(f" {_SPACE} ".join([start, '":"', lark.json(schema), '"}"']))
         return lark.rule(either(calls))
 
-    def answer_rule(self, lark: Lark, demand: Demand) -> str:
-        if not demand.tools:
-            return demand.answer or ANY
-        tagged = f"{lark.first_match(literal(self.opener))} {self.calls_rule(lark, demand)}"
-        bare = self.calls_rule(lark, demand, beside_text=not (demand.must_call or demand.is_json))
-        return either([bare, tagged, *([] if demand.must_call else [demand.answer or ANY])])
+    def answer_rule(self, lark: Lark, spec: ReplySpec) -> str:
+        if not spec.tools:
+            return spec.answer or ANY
+        tagged = f"{lark.first_match(literal(self.opener))} {self.calls_rule(lark, spec)}"
+        bare = self.calls_rule(lark, spec, beside_text=not (spec.must_call or spec.is_json))
+        return either([bare, tagged, *([] if spec.must_call else [spec.answer or ANY])])
 
     @staticmethod
     def _heads(name: str) -> list[list[str]]:
@@ -108,13 +111,13 @@ class DeepSeek(Format):
                 yield from reply.word(mark)
         yield from reply.word(self.closer)
 
-    def calls_rule(self, lark: Lark, demand: Demand) -> str:
+    def calls_rule(self, lark: Lark, spec: ReplySpec) -> str:
         calls = (
             literal(f"{self.begin}function{self.separator}{name}\n```json\n") + f" {lark.json(schema)}"
-            for name, schema in demand.tools.items()
+            for name, schema in spec.tools.items()
         )
         call = f"{either(calls)} " + literal(f"\n```{self.end}")
-        return run_of(lark, call, "\n", demand) + f" {literal(self.closer)}"
+        return run_of(lark, call, "\n", spec) + f" {literal(self.closer)}"
 
 
 def read_arguments(reply: Reply, name: str) -> Reading[None]:
@@ -148,9 +151,10 @@ def _read_object(reply: Reply) -> Reading[None]:
         reply.close_call()
 
 
-def _object_rule(lark: Lark, demand: Demand, more: str = "") -> str:
+def object_rule(lark: Lark, tools: Mapping[str, Any], more: str = "") -> str:
+    """A call as one JSON object, with a tool's name and its arguments."""
     calls = (
         literal(f'{{"name": "{name}", "arguments": ') + f" {lark.json(schema)}"
-        for name, schema in demand.tools.items()
+        for name, schema in tools.items()
     )
     return f'{either(calls)} {more} "}}"'

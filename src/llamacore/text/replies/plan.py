@@ -8,7 +8,7 @@ from llamacore.text.constraints.answer import answer_of
 from llamacore.text.constraints.lark import Lark
 from llamacore.text.constraints.matcher import Matcher, compile_grammar
 from llamacore.text.constraints.relax import relaxed
-from llamacore.text.replies.format import Demand
+from llamacore.text.replies.format import ReplySpec
 from llamacore.text.replies.formats import asks_for_unknown_calls, format_of
 from llamacore.text.replies.reply import Reply
 from llamacore.text.replies.tools import choose, definitions, schema_of
@@ -103,7 +103,7 @@ class ReplyPlan:
     def _matcher(self, prompt: list[int]) -> Matcher:
         lark, start = Lark(), "@answer"
         if self._is_chat and not self._own_reasoning:
-            demand = Demand(
+            spec = ReplySpec(
                 answer=start if self.answer else None,
                 is_json=self.answer is not None and self.answer.option == "schema",
                 tools={} if self._own_calls else self._tools,
@@ -112,7 +112,7 @@ class ReplyPlan:
                 reasons=self._reasons is not False,
                 opened=self._is_opened(prompt),
             )
-            start = self._format.rule(lark, demand)
+            start = self._format.rule(lark, spec)
         return compile_grammar(
             self._tokenizer, self.shown, lark.text(start), self.answer and self.answer.lark
         )

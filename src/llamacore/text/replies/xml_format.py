@@ -7,21 +7,11 @@ from typing import Any
 from llamacore.text.constraints.lark import ANY, Lark, either, literal
 from llamacore.text.constraints.matcher import matches_schema
 from llamacore.text.constraints.schema import rooted
-from llamacore.text.replies.format import Demand, run_of
-from llamacore.text.replies.json_formats import Hermes
+from llamacore.text.replies import shapes
+from llamacore.text.replies.format import ReplySpec, run_of
+from llamacore.text.replies.json_formats import Hermes, object_rule
 from llamacore.text.replies.reader import Reading
 from llamacore.text.replies.reply import Reply, loads
-from llamacore.text.replies.shapes import (
-    FROM_PYTHON,
-    Record,
-    alternatives,
-    is_constant,
-    members_rule,
-    other_key,
-    record_of,
-    says_only,
-    spellings,
-)
 
 _END = "\n</parameter>"
 
@@ -42,35 +32,35 @@ class Xml(Hermes):
             yield from reply.take(">\n", ">")
             reply.add_arguments(f"{before}{json.dumps(key, ensure_ascii=False)}: ")
             schema = (root.get("properties") or {}).get(key, root.get("additionalProperties") or {})
-            yield from _read_value(reply, alternatives(schema, root), root)
+            yield from _read_value(reply, shapes.alternatives(schema, root), root)
             before = ", "
         if (yield from reply.word("</function>")):
             reply.add_arguments("}")
         reply.close_call()
         yield from reply.word(self.closer)
 
-    def calls_rule(self, lark: Lark, demand: Demand) -> str:
+    def calls_rule(self, lark: Lark, spec: ReplySpec) -> str:
         calls = []
-        for name, schema in demand.tools.items():
-            if record := record_of(schema):
+        for name, schema in spec.tools.items():
+            if record := shapes.record_of(schema):
                 rule = _parameters_rule(lark, record, schema)
                 calls.append(" ".join([literal(f"<function={name}>\n"), rule, '"</function>"']))
             else:  # tags cannot say what this schema does, and the model knows the older form too
-                calls.append(literal(f'{{"name": "{name}", "arguments": ') + f' {lark.json(schema)} "}}"')
+                calls.append(object_rule(lark, {name: schema}))
         call = f'"\\n" {either(calls)} ' + literal(f"\n{self.closer}")
-        return run_of(lark, call, f"\n{self.opener}", demand)
+        return run_of(lark, call, f"\n{self.opener}", spec)
 
 
 def _word(schema: Any) -> str | None:
-    return schema["const"] if is_constant(schema) and isinstance(schema["const"], str) else None
+    return schema["const"] if shapes.is_constant(schema) and isinstance(schema["const"], str) else None
 
 
 def _takes_any_text(schema: Any) -> bool:
-    return says_only(schema, "string") or says_only(schema, None)
+    return shapes.says_only(schema, "string") or shapes.says_only(schema, None)
 
 
 def _read_value(reply: Reply, schemas: list[Any], root: Mapping[str, Any]) -> Reading[None]:
-    others = [each for each in schemas if not says_only(each, "string") and _word(each) is None]
+    others = [each for each in schemas if not shapes.says_only(each, "string") and _word(each) is None]
     if not others:
         reply.add_arguments('"')
         yield from reply.until(_END, emit=reply.add_characters)
@@ -79,7 +69,7 @@ def _read_value(reply: Reply, schemas: list[Any], root: Mapping[str, Any]) -> Re
         return
     text = yield from reply.until(_END)
     if (yield from reply.take(_END)):
-        value = loads(spelled := FROM_PYTHON.get(text, text))
+        value = loads(spelled := shapes.FROM_PYTHON.get(text, text))
         bare = value is ... or text in map(_word, schemas)
         if not bare and any(map(_takes_any_text, schemas)):  # so the constraint has let anything through
             bare = isinstance(value, str) or not _fits(value, rooted({"anyOf": others}, root))
@@ -93,27 +83,27 @@ def _fits(value: Any, schema: Any) -> bool:
         return False
 
 
-def _parameters_rule(lark: Lark, record: Record, root: Mapping[str, Any]) -> str:
+def _parameters_rule(lark: Lark, record: shapes.Record, root: Mapping[str, Any]) -> str:
     members = {
         key: literal(f"<parameter={key}>\n") + f" {_value_rule(lark, each, root)}"
         for key, each in record.properties.items()
     }
     other = None
     if record.others is not False:
-        key = other_key(lark, "<parameter=", r"[^<>\n]+", ">\n", members)
+        key = shapes.other_key(lark, "<parameter=", r"[^<>\n]+", ">\n", members)
         other = f"{key} {_value_rule(lark, record.others, root)}"
-    return members_rule(lark, members, record.required, other, "")
+    return shapes.members_rule(lark, members, record.required, other, "")
 
 
 def _value_rule(lark: Lark, schema: Any, root: Mapping[str, Any]) -> str:
     values = []
-    for each in alternatives(schema, root):
+    for each in shapes.alternatives(schema, root):
         if _takes_any_text(each):
             values.append(lark.first_match(f"{ANY} {literal(_END)}"))
         elif (word := _word(each)) is not None:
             values.append(literal(word + _END))
-        elif is_constant(each) and not isinstance(each["const"], list | dict):
-            values += [literal(word + _END) for word in spellings(each["const"])]
+        elif shapes.is_constant(each) and not isinstance(each["const"], list | dict):
+            values += [literal(word + _END) for word in shapes.spellings(each["const"])]
         else:
             values.append(f"{lark.json(rooted(each, root))} {literal(_END)}")
     return lark.rule(f'{either(values)} "\\n"')

@@ -48,9 +48,9 @@ def adapted(source: str, messages: Dicts, tools: Dicts | None) -> tuple[Dicts, D
 
 
 def _with_system_in_last_request(messages: Dicts) -> Dicts:
-    """The template puts it there by itself only if no other message follows, and else drops it."""
+    """The template puts it there by itself, but drops it when a tool's result follows."""
     last = max((index for index, each in enumerate(messages) if each["role"] == "user"), default=0)
-    if messages[0]["role"] != "system" or last in (0, len(messages) - 1):
+    if messages[0]["role"] != "system" or messages[-1]["role"] != "tool" or not last:
         return messages
     content = f"{messages[0]['content']}\n\n{messages[last]['content']}"
     return [*messages[1:last], messages[last] | {"content": content}, *messages[last + 1 :]]

@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 
 from llamacore.text.tokenizers.merges import MergingScheme
-from llamacore.text.tokenizers.pieces import BYTE_SPELLINGS, byte_tokens, unescape
+from llamacore.text.tokenizers.pieces import BYTE_SPELLINGS, byte_tokens
 from llamacore.text.tokenizers.scheme import Encode, is_unicode, load_pipeline
 from llamacore.text.tokenizers.vocabulary import Keys, Vocabulary, damaged
 
@@ -13,8 +13,6 @@ _RUNS = re.compile("[^\n]+|\n+")
 
 class CharacterBpe(MergingScheme):
     """Merges the characters of each line. One that has no token falls back to byte tokens."""
-
-    unescape = staticmethod(unescape)
 
     def __init__(self, keys: Keys) -> None:
         super().__init__(keys, Vocabulary(keys, {}))

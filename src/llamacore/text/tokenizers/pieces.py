@@ -7,7 +7,7 @@ import re
 import struct
 from collections.abc import Iterable, Mapping, Sequence
 
-from llamacore.text.tokenizers.scheme import SPACE, Encode
+from llamacore.text.tokenizers.scheme import Encode
 from llamacore.text.tokenizers.vocabulary import BYTE, NORMAL, UNKNOWN, Vocabulary, damaged
 
 BYTE_SPELLINGS = tuple(f"<0x{byte:02X}>" for byte in range(256))
@@ -25,12 +25,6 @@ def byte_tokens(vocabulary: Vocabulary) -> dict[int, int]:
     if strange := [text for text in spelled if not re.fullmatch("<0x[0-9A-Fa-f]{2}>", text)]:
         raise damaged("tokens", f"holds the byte token {strange[0]!r}, which is not like '<0x0A>'")
     return {int(text[3:5], 16): token for text, token in spelled.items()}
-
-
-def unescape(spelling: str, kind: int) -> bytes:
-    if kind == BYTE:
-        return bytes.fromhex(spelling[3:5])
-    return spelling.replace(SPACE, " ").encode(errors="surrogateescape")
 
 
 def load_processor(

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
 from typing import Any
 
-from llamacore.text.tokenizers.vocabulary import NORMAL, Vocabulary
+from llamacore.text.tokenizers.vocabulary import BYTE, NORMAL, Vocabulary
 
 Encode = Callable[[str], list[int]]
 
@@ -50,9 +50,11 @@ class Scheme(ABC):
         one, which no merge could have made, and is much quicker to build.
         """
 
-    @abstractmethod
     def unescape(self, spelling: str, kind: int) -> bytes:
         """The bytes that a token of the type NORMAL or BYTE stands for."""
+        if kind == BYTE:
+            return bytes.fromhex(spelling[3:5])
+        return spelling.replace(SPACE, " ").encode(errors="surrogateescape")
 
 
 def is_unicode(spelling: str) -> bool:

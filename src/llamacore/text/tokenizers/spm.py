@@ -2,15 +2,13 @@
 
 from collections.abc import Sequence
 
-from llamacore.text.tokenizers.pieces import byte_tokens, load_processor, unescape
+from llamacore.text.tokenizers.pieces import byte_tokens, load_processor
 from llamacore.text.tokenizers.scheme import SPACE, Encode, Scheme
 from llamacore.text.tokenizers.vocabulary import Keys, Vocabulary, damaged
 
 
 class SentencePiece(Scheme):
     """Merges the neighbours that form the best-scoring token; what is left falls back to byte tokens."""
-
-    unescape = staticmethod(unescape)
 
     def __init__(self, keys: Keys) -> None:
         self.vocabulary = Vocabulary(keys, {"unknown": 0, "bos": 1, "eos": 2}, default_add_bos=True)

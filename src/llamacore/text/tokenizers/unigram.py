@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from llamacore.text.tokenizers.pieces import byte_tokens, load_processor, unescape
+from llamacore.text.tokenizers.pieces import byte_tokens, load_processor
 from llamacore.text.tokenizers.scheme import Encode, Scheme
 from llamacore.text.tokenizers.vocabulary import NORMAL, Keys, Vocabulary, damaged
 
@@ -16,7 +16,6 @@ class Unigram(Scheme):
     is_literal = False
     # The library is quick and small here, and breaks ties by the rounding of all the scores so far.
     window = 1 << 18
-    unescape = staticmethod(unescape)
 
     def __init__(self, keys: Keys) -> None:
         self.vocabulary = Vocabulary(keys, {"padding": 0, "eos": 1, "unknown": 2}, default_add_eos=True)
