@@ -129,7 +129,7 @@ _DECODERS = {
     ),
     "gemma4-unified": ("gemma4_unified_text", _GEMMA4 | {"attention_k_eq_v": True}),
     "phi3": ("phi3", _DECODER | {"original_max_position_embeddings": 512}),
-    # The text is longer than the original length, so every engine takes the long factors.
+    # The text is longer than the original length, so it needs both sets of factors.
     "phi3-longrope": (
         "phi3",
         _DECODER | {"original_max_position_embeddings": 32, "rope_parameters": _LONGROPE},

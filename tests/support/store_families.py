@@ -27,7 +27,10 @@ def results_of(case):
             segments = [0] * start + [last_segment] * (len(ids) - start)
             scores.append(run(case.model, ids, token_type_ids=segments)[0])
         return np.array(scores)
-    return families.sample(case.expected)
+    logits = case.expected.copy()
+    if case.name == "phi3-longrope":  # each position has the logits of the text that ends there
+        logits[:32] = run(case.model, case.tokens[:32])
+    return families.sample(logits)
 
 
 def store(name):
