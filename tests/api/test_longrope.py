@@ -31,4 +31,5 @@ def test_a_reply_crosses_the_original_length(case, draft):
     reply = model.generate(prompt, max_tokens=30, temperature=0, ignore_eos=True, logprobs=1, draft=draft)
     logits = Context(model).eval(prompt + reply.tokens[:-1], all_logits=True)[19:]
     assert [next(iter(token.alternatives)) for token in reply.logprobs] == logits.argmax(1).tolist()
-    assert model.generate(prompt, max_tokens=1).usage.cached_tokens == 19
+    again = model.generate(prompt, max_tokens=1, temperature=0, ignore_eos=True, logprobs=1)
+    assert again.logprobs == reply.logprobs[:1]  # and not from the pages that the long factors left
