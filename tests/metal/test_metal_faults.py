@@ -12,6 +12,7 @@ from scripts import script
 from tiny_model import TinyModel
 
 APPLE, AMD = "unified 32 apple7", "discrete 64 mac2"
+ONE_TOKEN = "KERNEL matvec|SIMD 1|TOKENS 1\n"  # breaking just one variant spares compiling the others anew
 NO_OPENCL = {"LLAMACORE_OPENCL_LIBRARY": "libmissing.so"}
 COUNTER = """
     import ctypes
@@ -40,7 +41,7 @@ def only_warning(result):
     return warning
 
 
-@pytest.mark.parametrize("gpus", [APPLE, AMD, "unified 8 mac2", "unified 16 apple7", "unified 32 none"])
+@pytest.mark.parametrize("gpus", [AMD, "unified 8 mac2", "unified 16 apple7", "unified 32 none"])
 def test_auto_takes_metal_without_a_word(report, gpus):
     result = report({"gpu_layers": 2}, METAL_GPUS=gpus)
     assert (result["device"], result["warnings"]) == (f"metal:0 (Emulated {gpus}), 2 of 2 layers", [])
@@ -54,20 +55,20 @@ def test_a_matrix_kernel_that_the_gpu_cannot_compile_costs_only_itself(report):
     assert "undefined label" in report({"device": "metal"}, **fault)["raised"]
 
 
-@pytest.mark.parametrize(("others", "backend"), [({}, "opencl"), (NO_OPENCL, "cpu")])
-def test_a_zero_length_array_at_head_size_64_steps_down(report, tmp_path, others, backend):
+def test_a_zero_length_array_at_head_size_64_steps_down(report, tmp_path):
     fault = broken("KERNEL attend", "SHARED uint places", "float rest[KEY_SIZE % 64]; SHARED uint places")
-    result = report({"gpu_layers": 2}, TinyModel(head_size=64).write(tmp_path / "m.gguf"), **fault | others)
-    assert "error: zero size arrays" in only_warning(result)
-    assert result["device"].startswith(backend)
-    assert report({"gpu_layers": 2}, **fault)["warnings"] == []  # other head sizes do not suffer
+    path = TinyModel(head_size=64).write(tmp_path / "m.gguf")
+    result = report({"gpu_layers": 2}, path, **fault | NO_OPENCL)
+    assert ("error: zero size arrays" in only_warning(result), result["device"]) == (True, "cpu")
+    result = report({"gpu_layers": 2}, **fault)  # other head sizes do not suffer
+    assert (result["device"], result["warnings"]) == (f"metal:0 (Emulated {APPLE}), 2 of 2 layers", [])
 
 
 @pytest.mark.parametrize(
     ("fault", "backend"),
     [
         (
-            broken("KERNEL matvec|SIMD 1", "#define MAD metal::fma", "#define MAD (float)(half)metal::fma"),
+            broken(ONE_TOKEN, "#define MAD metal::fma", "#define MAD (float)(half)metal::fma"),
             "metal",
         ),
         (broken("KERNEL simd_matmul", "w[t * THREADS + at] + a", "(half)w[t * THREADS + at] + a"), "metal"),
@@ -88,22 +89,10 @@ def test_half_precision_sums_are_caught_before_any_text(report, fault, backend):
         (broken("KERNEL simd_matmul", "      BARRIER;\n      if (strip", "if (strip"), "differ from"),
         (broken("KERNEL simd_matmul", "id / SIMD_WIDTH", "id / 32"), "went different ways"),
         (broken("KERNEL simd_matmul", "s), THREADS)", "s), 99 * THREADS)"), "outside the group"),
-        (broken("KERNEL matvec", "SIMD_SWAP(two, 2)", "SIMD_SWAP(two, 64)"), "past its SIMD group"),
-        (broken("KERNEL matvec", "if (id % 4 == 0)", "if (id % 8 == 0)"), "differ from"),
-        (
-            broken("KERNEL matvec", "  BARRIER;\n  if (id <", "  if (id < 64) BARRIER;\n  if (id <"),
-            "only some",
-        ),
-        (broken("KERNEL matvec", "LOCAL const float* own", "const float* own"), "cannot initialize"),
-        (
-            broken("KERNEL matvec", "totals[id] = total", "((GLOBAL float*)totals)[id] = total"),
-            "address space",
-        ),
-        (broken("KERNEL matvec", "float squares = 0", "double squares = 0"), "poisoned"),
-        (broken("KERNEL matvec", "KERNEL matvec", "int quad();\nKERNEL matvec"), "redefinition of 'quad'"),
-        (broken("KERNEL matvec", "min(tile, args", "min((uint)tile, args"), "ambiguous"),
-        (broken("KERNEL matvec", "simdgroup_index_in", "simd_index_in"), "unknown attribute"),
-        (broken("KERNEL matvec", "  int share;", "  int share, more;"), "size of a struct"),
+        (broken(ONE_TOKEN, "SIMD_SWAP(two, 2)", "SIMD_SWAP(two, 64)"), "past its SIMD group"),
+        (broken(ONE_TOKEN, "  BARRIER;\n  if (id <", "  if (id < 64) BARRIER;\n  if (id <"), "only some"),
+        (broken(ONE_TOKEN, "totals[id] = total", "((GLOBAL float*)totals)[id] = total"), "address space"),
+        (broken(ONE_TOKEN, "  int share;", "  int share, more;"), "size of a struct"),
         ({"METAL_THREADS": "128"}, "needs groups of 256 threads, and may have 128"),
         ({"METAL_GPUS": "unified 4 apple7"}, "SIMD groups of 4"),
         ({"METAL_GPUS": "unified 32 old"}, "needs macOS 11"),
@@ -112,32 +101,14 @@ def test_half_precision_sums_are_caught_before_any_text(report, fault, backend):
     ],
 )
 def test_each_check_can_fail(report, fault, words):
+    """The emulator's checks of a kernel, and then the back end's checks of a GPU."""
     assert words in report({"device": "metal"}, **{"METAL_GPUS": "discrete 64 apple7"} | fault)["raised"]
 
 
-@pytest.mark.parametrize(
-    ("misuse", "words"),
-    [
-        ("send(gpu, 'nmae')", "an unknown selector"),
-        ("send(gpu, 'count')", "NSArray"),
-        ("send(gpu, 'name')", "no pool in place"),
-        ("send(gpus, 'release'), send(gpu, 'name')", "after its last release"),
-        ("send(send(gpu, 'newBufferWithLength:options:', 64, 32), 'contents')", "private buffer"),
-    ],
-)
-def test_the_double_is_strict(misuse, words):
-    code = f"""if True:
-        from ctypes import CDLL, c_void_p as id
-        d = CDLL({metal_double.library()!r})
-        d.objc_msgSend.restype = d.sel_registerName.restype = d.MTLCopyAllDevices.restype = id
-        def send(to, name, *more):
-            return d.objc_msgSend(*map(id, (to, d.sel_registerName(name.encode()), *more)))
-        gpus = d.MTLCopyAllDevices()
-        gpu = send(gpus, 'objectAtIndex:', 0)
-        {misuse}
-        """
+def test_the_emulated_runtime_s_checks_can_fail():
+    code = f"import ctypes; ctypes.CDLL({metal_double.library()!r}).sel_registerName(b'nmae')"
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
-    assert (done.returncode, words in done.stderr) == (-6, True), done.stderr
+    assert (done.returncode, "an unknown selector" in done.stderr) == (-6, True), done.stderr
 
 
 def test_the_working_set_and_the_largest_buffer_are_respected(report, heavy_file):

@@ -92,10 +92,14 @@ def test_kernels_that_are_compiled_for_one_head_size(report, tmp_path, size, kin
 
 def test_programs_are_kept_on_disk_and_a_damaged_one_is_compiled_again(report, tmp_path):
     def compiled():
-        return report({"device": "opencl"}, LLAMACORE_CACHE=str(tmp_path))["compiled"]
+        # The norm is tested first. Rejecting the next kernel, in every run, spares compiling all the others.
+        settings = {"MAKER": "Unknown", "LLAMACORE_CACHE": str(tmp_path), "KERNEL": "KERNEL elementwise"}
+        result = report({"gpu_layers": 2}, **settings | REJECTED)
+        assert "nonsense" in result["warnings"][0]
+        return result["compiled"] - 1
 
-    assert (compiled() > 5, compiled()) == (True, 0)
-    victim = max((tmp_path / "v1" / "programs").iterdir())
+    assert (compiled(), compiled()) == (1, 0)
+    (victim,) = tmp_path.glob("v*/programs/*")
     victim.write_bytes(victim.read_bytes()[:-9])
     assert (compiled(), compiled()) == (1, 0)
 

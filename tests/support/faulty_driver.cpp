@@ -1,6 +1,7 @@
 // Stands in front of the real OpenCL and CLBlast, and misbehaves as the environment says:
-//   POSE     the device claims to be a GPU of an unknown maker, with this many bytes of memory
+//   POSE     the device claims to be a GPU, with this many bytes of memory
 //   LARGEST  and no buffer larger than this
+//   MAKER    the platform has this name. Unless it is PoCL's, programs are stored, which doubles PoCL's work
 //   BUDGET   buffers are refused once this many bytes have been asked for
 //   LOST     a write of this many bytes or more fails
 //   KERNEL   as in patch.h
@@ -23,8 +24,9 @@ extern "C" {
 int compiled = 0, sgemms = 0;
 
 int clGetPlatformInfo(void* platform, uint32_t key, size_t room, void* out, size_t* size) {
-  if (number("POSE") == 0 || key != 0x0902) return OPENCL(clGetPlatformInfo)(platform, key, room, out, size);
-  strcpy(static_cast<char*>(out), "Posing");
+  if (getenv("MAKER") == nullptr || key != 0x0902)
+    return OPENCL(clGetPlatformInfo)(platform, key, room, out, size);
+  strcpy(static_cast<char*>(out), getenv("MAKER"));
   return 0;
 }
 

@@ -18,7 +18,7 @@
 #define KEY_UNITS (KEY_SIZE / 8)
 #define VALUE_UNITS (VALUE_SIZE / 8)
 
-// Where a head's codes and scales start clamp_abs a position.
+// Where a head's codes and scales start within a position.
 typedef struct {
   uint codes, scales;
 } HeadOffsets;
