@@ -83,8 +83,8 @@ int DevicePages::take() {
 void DevicePages::give_back(int slot) {
   if (drivers_inherited()) return;  // a thread of the parent may have held the lock
   const std::scoped_lock lock(mutex_);
-  taken_[slot] = 0;
-  if (++free_ < taken_.size() || free_ <= 2 * most_spare_) return;
+  taken_[slot] = 0, ++free_;
+  if (free_ < taken_.size() || free_ <= 2 * most_spare_) return;
   for (Buffer& layer : layers_) layer.memory = nullptr;
   taken_.clear(), free_ = 0;
 }

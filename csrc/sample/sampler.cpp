@@ -91,7 +91,8 @@ void Sampler::count(int32_t token, int change) {
   const auto [found, is_new] = count_index_.try_emplace(token, counts_.size());
   if (is_new) counts_.emplace_back(token, 0);
   const size_t index = found->second;
-  if ((counts_[index].second += change) != 0) return;
+  counts_[index].second += change;
+  if (counts_[index].second != 0) return;
   counts_[index] = counts_.back();
   count_index_[counts_[index].first] = index;
   counts_.pop_back();

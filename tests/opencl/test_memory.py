@@ -24,7 +24,7 @@ def test_weights_and_cache_are_taken_from_what_the_host_can_spare(heavy_file, fr
     code = """
     model = with_free(int(sys.argv[2]))
     model.generate("a", max_tokens=2)
-    print(model.device.gpu_layers, model._engine.core.cache_bytes)
+    print(model.device.gpu_layers, model._runtime.engine.core.cache_bytes)
     """
     placed, budget = map(int, script(PRELUDE + code, heavy_file, free, LLAMACORE_GEMM="own").split())
     assert 0 < placed <= layers
@@ -36,7 +36,7 @@ def test_the_page_pool_gives_back_what_a_long_context_took(tmp_path):
     code = """
     model = with_free(4 << 20)
     gpu = _core.Gpu("opencl", 0, cache_folder=b"", isa="scalar", threads=1, tuned=False, library=False)
-    core = model._engine.core
+    core = model._runtime.engine.core
 
     def sequence(tokens):
         made = core.new_sequence(1 << 20, 0, ("f16", "f16"))
