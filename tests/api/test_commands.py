@@ -2,6 +2,7 @@ import csv
 import io
 import json
 import os
+import re
 import statistics
 import subprocess
 import sys
@@ -115,6 +116,20 @@ def test_chat(command, tmp_path, monkeypatch):
         assert command("chat", "-m", path)[0] == "Sure.\nSure.\n"
 
 
+def test_run_shifts_a_full_context_and_chat_stops_at_it(command, tiny_file):
+    flags = ("-m", tiny_file, "-p", "abc", "-c", 96, "-n", 200, "--ignore-eos")
+    assert re.search(r"generated: 200 .* 10\d old tokens are forgotten$", command("run", *flags)[1])
+    assert re.search(r"generated: \d\d .*; seed: \d+; the reply was cut short", command("chat", *flags)[1])
+
+
+def test_a_long_chat_forgets_old_turns_and_says_so(command, tmp_path, pipe):
+    pipe.write(b"Hello\n" * 9)
+    pipe.close()
+    out, err = command("chat", "-m", reciter("Sure.").write(tmp_path / "reciter.gguf"), "-c", 128)
+    assert out == "Sure.\n" * 9
+    assert 0 < err.count("old tokens are forgotten") < 9
+
+
 @pytest.fixture
 def pipe(monkeypatch):
     """The writing end of standard input."""
@@ -141,7 +156,7 @@ def test_a_silent_pipe_is_not_waited_for_and_late_text_is_an_error(command, tiny
     monkeypatch.setattr("llamacore.cli.texts._PIPE_SECONDS", 0)
     line = ("run", "-m", tiny_file, "-p", "abc", "-n", 1)
     assert "prompt: 3 tokens" in command(*line)[1]
-    monkeypatch.setattr("llamacore.cli.generate._report", lambda _: pipe.write(b"late"))
+    monkeypatch.setattr("llamacore.cli.generate._answer", lambda *_, **__: pipe.write(b"late"))
     assert "error: the piped text came too late" in command(*line, status=1)[1]
 
 

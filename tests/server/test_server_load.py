@@ -2,6 +2,7 @@
 
 import json
 import random
+import sys
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
@@ -93,6 +94,28 @@ def test_eight_streams_equal_their_solo_runs_while_one_is_not_read(tiny):
         assert peer.metric("completion_tokens_total") < sum(lengths)
         answers.insert(0, finish(slow))
     assert ["".join(event["choices"][0]["text"] for event in each.events[:-1]) for each in answers] == solo
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it limits another process's memory")
+def test_huge_texts_are_refused_without_being_tokenized(smol):
+    """Tokenizing one of them whole takes seconds and a gigabyte."""
+    import resource
+
+    rng = random.Random(0)
+    table = "".join(f"{row},{rng.random():.6f},n{rng.randrange(999)}\n" for row in range(190_000))
+    assert len(table) > 3_600_000
+    requests = [(CHAT, {"messages": [{"role": "user", "content": table}]})] * 3 + [
+        (TEXT, {"prompt": table, "echo": True}),
+        ("/v1/embeddings", {"input": table, "pooling": "last"}),
+        ("/v1/rerank", {"query": "a", "documents": [table]}),
+        ("/v1/rerank", {"query": table, "documents": ["a"]}),
+    ]
+    with command("-m", smol.path, "-t", 1, "--weights", "mapped") as (process, peer):
+        resource.prlimit(process.pid, resource.RLIMIT_AS, (2 << 30, 2 << 30))
+        with ThreadPoolExecutor(len(requests)) as pool:
+            answers = list(pool.map(lambda request: peer.ask(*request), requests))
+        assert {answer.error(400)["code"] for answer in answers} == {"context_length_exceeded"}
+        assert peer.ask(TEXT, {"prompt": "a", "max_tokens": 1}).status == 200
 
 
 def mixed_request(peer, seed):

@@ -233,6 +233,32 @@ def test_each_penalty_and_filter_acts_as_in_the_library(server, tiny, fields):
         assert text == tiny.generate(prompt, **common, **fields).text != tiny.generate(prompt, **common).text
 
 
+def test_a_reply_ends_at_a_full_context_unless_the_server_shifts(server, tiny):
+    body = {"prompt": "a" * 500, "max_tokens": 40, "ignore_eos": True}
+    with serving(tiny, defaults={"overflow": "shift"}) as shifting:
+        stopped, shifted = (peer.ask(TEXT, body).json for peer in (server, shifting))
+    assert stopped["choices"][0]["finish_reason"] == "length"
+    assert (stopped["usage"]["total_tokens"], stopped["usage"]["dropped_tokens"]) == (512, 0)
+    expected = tiny.generate(body["prompt"], max_tokens=40, ignore_eos=True, overflow="shift").usage
+    assert shifted["usage"]["completion_tokens"] == 40
+    assert shifted["usage"]["dropped_tokens"] == expected.dropped_tokens > 0
+
+
+@pytest.mark.parametrize("path", [CHAT, TEXT])
+def test_cached_tokens_does_not_spell_out_another_client_s_secret(server, path):
+    def cached(pin, **fields):
+        text = f"{path} {'la ' * 15}My PIN is {pin}"
+        body = {"prompt": text} if path == TEXT else {"messages": [{"role": "user", "content": text}]}
+        usage = server.ask(path, body | fields | {"max_tokens": 1}).json["usage"]
+        return usage["prompt_tokens_details"]["cached_tokens"]
+
+    cached(4821)
+    [count] = {cached(pin) for pin in (9999, 4999, 4899, 4829)}
+    assert count == 64
+    assert [cached(4821, cache_salt=salt) for salt in "aba"] == [0, 0, 64]
+    assert [cached(4821, cache_prompt=False) for _ in range(2)] == [0, 0]
+
+
 def test_llama_cpp_s_spellings(server, tiny):
     best = tiny.generate("a", temperature=0, max_tokens=1).tokens[0]
     body = {

@@ -8,7 +8,7 @@ from argparse import ArgumentParser, Namespace
 from contextlib import suppress
 from typing import Any
 
-from llamacore import Chat, Completion, Context, ContextOverflowError, Lora, Reasoning, Sampler, Stream, Text
+from llamacore import Chat, Context, ContextOverflowError, Lora, Reasoning, Sampler, Text
 from llamacore.cli import flags, texts
 
 _ENDLESS = 2**31 - 1
@@ -48,7 +48,7 @@ def run(args: Namespace) -> None:
         else:  # a BOS is kept as well as N tokens of the text
             bos = tokenizer.encode("").count(tokenizer.bos) if tokenizer.bos is not None else 0
             context = Context(model, keep=length if args.keep == -1 else min(args.keep + bos, length))
-        _report(_show(context.stream(prompt, **options)))
+        _answer(context, prompt, options, timed=True)
 
 
 def chat(args: Namespace) -> None:
@@ -62,12 +62,12 @@ def chat(args: Namespace) -> None:
     )
     if prompt is not None:
         with texts.with_piped_text(prompt) as prompt:
-            _report(_show(conversation.stream(prompt, **options)))
+            _answer(conversation, prompt, options, timed=True)
     elif sys.stdin is not None and sys.stdin.isatty():
         _converse(conversation, options)
     else:
         for line in filter(str.strip, texts.read_lines("-")):
-            _show(conversation.stream(line.removesuffix("\n"), **options))
+            _answer(conversation, line.removesuffix("\n"), options)
 
 
 def _converse(conversation: Chat, options: dict[str, Any]) -> None:
@@ -78,7 +78,7 @@ def _converse(conversation: Chat, options: dict[str, Any]) -> None:
         print(file=sys.stderr)
         try:
             if (line := input("> ")).strip():
-                _show(conversation.stream(line, **options))
+                _answer(conversation, line, options)
         except EOFError:
             print(file=sys.stderr)
             return
@@ -88,8 +88,9 @@ def _converse(conversation: Chat, options: dict[str, Any]) -> None:
             print(f"llamacore: error: {error}", file=sys.stderr)
 
 
-def _show(stream: Stream) -> Completion:
-    with stream:
+def _answer(source: Context | Chat, prompt: str, options: dict[str, Any], *, timed: bool = False) -> None:
+    """Prints a reply as it is generated, and then a line of notes on standard error."""
+    with source.stream(prompt, **options) as stream:
         reasons = False
         for event in stream.events():
             if isinstance(event, Reasoning):
@@ -101,17 +102,23 @@ def _show(stream: Stream) -> Completion:
                     print("\n", file=sys.stderr, flush=True)
                 print(event.text, end="", flush=True)
         print(flush=True)
-        return stream.result
-
-
-def _report(completion: Completion) -> None:
-    usage, timings = completion.usage, completion.timings
-    print(
-        f"prompt: {usage.prompt_tokens} tokens at {timings.prompt_tokens_per_second:.1f}/s; "
-        f"generated: {usage.completion_tokens} at {timings.generation_tokens_per_second:.1f}/s; "
-        f"seed: {completion.seed}",
-        file=sys.stderr,
+        result = stream.result
+    usage, timings = result.usage, result.timings
+    notes = (
+        [
+            f"prompt: {usage.prompt_tokens} tokens at {timings.prompt_tokens_per_second:.1f}/s",
+            f"generated: {usage.completion_tokens} at {timings.generation_tokens_per_second:.1f}/s",
+            f"seed: {result.seed}",
+        ]
+        if timed
+        else []
     )
+    if usage.dropped_tokens:
+        notes.append(f"the context is full, and {usage.dropped_tokens} old tokens are forgotten")
+    if result.finish_reason == "length" and usage.completion_tokens != options["max_tokens"]:
+        notes.append("the reply was cut short by the context's size, which -c sets")
+    if notes:
+        print("; ".join(notes), file=sys.stderr)
 
 
 def _lora(args: Namespace) -> Lora | None:

@@ -30,7 +30,9 @@ def serve(args: Namespace) -> None:
     key = os.environ.get("LLAMACORE_API_KEY") if args.api_key is None else args.api_key
     if key is not None:
         guards.check_key(key)
-    defaults = None if args.lora is None else {"lora": Lora(args.lora)}
+    defaults: dict[str, object] = {} if args.lora is None else {"lora": Lora(args.lora)}
+    if args.context_shift:
+        defaults["overflow"] = "shift"
     with listener.listen(args.host, args.port) as socket:
         local = guards.is_loopback(socket.getsockname()[0])
         if not local and key is None:
@@ -62,6 +64,9 @@ def _flags(parser: ArgumentParser) -> None:
     flags.add_generating_model(parser)
     flags.add_chat_template(parser)
     parser.add_argument("--lora", metavar="FILE", help="a GGUF LoRA adapter for all generation")
+    parser.add_argument(
+        "--context-shift", action="store_true", help="when a reply fills the context, forget and go on"
+    )
 
     group = parser.add_argument_group("serving")
     group.add_argument("--host", default="127.0.0.1", help="the address to listen on (127.0.0.1)")

@@ -134,6 +134,7 @@ def _totals(results: list[Completion], n: int) -> Json:
             "completion_tokens": completion,
             "total_tokens": prompt + completion,
             "prompt_tokens_details": {"cached_tokens": cached},
+            "dropped_tokens": sum(result.usage.dropped_tokens for result in results),
         },
         "timings": {
             "prompt_ms": 1000 * timings.prompt_seconds,

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import uuid
 from typing import Annotated, Any, ClassVar
 
 from pydantic import Field, field_validator
@@ -14,7 +15,7 @@ from llamacore.server.service import Service
 MOST_ALTERNATIVES = 20
 _MOST_STOPS, _LONGEST_STOP = 64, 1024  # each is compared with the text at every token
 
-_SAME_NAME = {field.name for field in dataclasses.fields(Sampler)} | {"stop", "ignore_eos"}
+_SAME_NAME = {field.name for field in dataclasses.fields(Sampler)} | {"stop", "ignore_eos", "cache_salt"}
 _SWITCHES = {"dry_": "dry_multiplier", "xtc_": "xtc_probability", "mirostat_": "mirostat"}
 
 
@@ -47,6 +48,7 @@ class Options(Fields):
     stop: Strings | None = None
     ignore_eos: bool | None = None
     cache_prompt: bool = True
+    cache_salt: Annotated[str, Field(max_length=1024)] | None = None
 
     response_format: Json | None = None
     json_schema: Json | None = None
@@ -106,6 +108,8 @@ class Options(Fields):
         if "seed" in given:
             given["seed"] = None if self.seed == -1 else self.seed % 2**64
         options = service.defaults | given
+        # With any salt, even "", only whole pages are reused, so `cached_tokens` cannot spell out a secret.
+        options["cache_salt"] = (options.get("cache_salt") or "") if self.cache_prompt else uuid.uuid4().hex
         # Some clients send every setting. The library refuses the tuning of a stage that is off.
         for prefix, switch in _SWITCHES.items():
             is_on = getattr(options.get("sampler"), switch, 0) or switch in options
