@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from llamacore.hardware.placement import Placement
     from llamacore.header import ModelInfo, TensorInfo, model_info
     from llamacore.lora import Lora
+    from llamacore.measure.bench import bench
     from llamacore.measure.importance import imatrix
     from llamacore.measure.quality import Perplexity, perplexity
     from llamacore.model import Model
@@ -47,6 +48,7 @@ else:
         "header": ["ModelInfo", "TensorInfo", "model_info"],
         "lora": ["Lora"],
         "runtime.batches": ["Request"],
+        "measure.bench": ["bench"],
         "measure.importance": ["imatrix"],
         "measure.quality": ["Perplexity", "perplexity"],
         "model": ["Model"],
@@ -105,6 +107,7 @@ __all__ = [
     "UnsupportedModelError",
     "Usage",
     "__version__",
+    "bench",
     "convert",
     "devices",
     "imatrix",

@@ -238,12 +238,24 @@ def test_bench(command, tiny_file):
     assert all(" ± " in line for line in table[2:])
 
 
+def test_bench_from_python(tiny):
+    row = llamacore.bench(tiny, generate=3, depth=5, parallel=2, repetitions=1)
+    assert (row["test"], row["avg_ts"] * row["avg_ns"]) == ("tg3 x2 @ d5", pytest.approx(6e9, rel=1e-3))
+    for counts, words in (
+        ({}, "nothing"),
+        ({"prompt": 2, "parallel": 2}, "parallel"),
+        ({"depth": -1}, "depth"),
+    ):
+        with pytest.raises(ValueError, match=words):
+            llamacore.bench(tiny, **counts)
+
+
 @pytest.mark.parametrize(
     ("arguments", "status", "words"),
     [
         ("run -m absent.gguf -p a", 1, "absent.gguf"),
         ("run -m MODEL -p a --temp nan", 1, "temperature"),
-        ("run -m MODEL -c 2 -p abc", 1, "3 tokens"),
+        ("run -m MODEL -c 2 -p abc", 1, "the context holds 2"),
         ("run -m MODEL -p a -ctk q9", 1, "cache_type"),
         ("run -m MODEL -f MODEL", 1, "not UTF-8"),
         ("run -m MODEL -f absent.txt", 1, "absent.txt"),

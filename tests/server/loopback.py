@@ -20,6 +20,7 @@ from llamacore.server.listener import listen
 CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
 HELLO = [{"role": "user", "content": "Hello"}]
 ENDLESS = {"max_tokens": 10**9, "ignore_eos": True}
+SHIFTS = {"overflow": "shift"}  # the defaults of a server on which a reply can be endless
 
 
 class Answer(NamedTuple):

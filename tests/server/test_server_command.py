@@ -40,10 +40,10 @@ def test_llama_cpp_s_flags_and_sigterm(tiny, tiny_file):
 
 def test_the_serving_flags_take_effect_and_ctrl_c_is_quiet(tiny_file):
     flags = ["-a", "mine", "--max-n", 2, "--cors-origin", "*", "--allowed-host", "site.example"]
-    flags += ["-c", 8, "--context-shift"]
+    flags += ["-c", 64, "--context-shift"]
     with command("-m", tiny_file, *flags, env=os.environ | {"LLAMACORE_API_KEY": "k"}) as (process, peer):
         headers = {"Authorization": "Bearer k", "Host": "site.example", "Origin": "https://a.example"}
-        answer = peer.ask(TEXT, {"prompt": "a", "n": 2, "ignore_eos": True}, headers)
+        answer = peer.ask(TEXT, {"prompt": "a" * 60, "n": 2, "ignore_eos": True}, headers)
         assert answer.json["usage"]["completion_tokens"] == 2 * 16
         assert (answer.json["model"], answer.headers["access-control-allow-origin"]) == ("mine", "*")
         assert peer.ask(TEXT, {"prompt": "a", "n": 3}, headers).error(400)["param"] == "n"

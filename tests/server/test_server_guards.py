@@ -9,7 +9,7 @@ import openai
 import pytest
 from cache import record_steps, token_bytes
 from fastapi import FastAPI
-from loopback import CHAT, ENDLESS, HELLO, TEXT, finish, hosting, serving, until
+from loopback import CHAT, ENDLESS, HELLO, SHIFTS, TEXT, finish, hosting, serving, until
 
 from llamacore import Model
 from llamacore.server import Limits, create_app
@@ -24,7 +24,7 @@ SITE = "https://site.example"
 @pytest.fixture(scope="module")
 def guarded(tiny_file):
     model = Model(tiny_file)
-    with serving(model, limits=LIMITS) as peer:
+    with serving(model, limits=LIMITS, defaults=SHIFTS) as peer:
         yield peer, record_steps(model)
 
 
@@ -276,7 +276,7 @@ def test_a_site_that_is_allowed_can_read_answers_and_errors(tiny):
 
 def test_two_apps_mount_in_a_host_s_own(tiny):
     host = FastAPI()
-    host.mount("/llm", create_app(tiny, defaults={"temperature": 0, "max_tokens": 5}))
+    host.mount("/llm", create_app(tiny, defaults=SHIFTS | {"temperature": 0, "max_tokens": 5}))
     host.mount("/locked", create_app(tiny, api_key="k"))
 
     @host.middleware("http")

@@ -10,7 +10,7 @@ from contextlib import ExitStack, closing
 
 import pytest
 from cache import record_steps, token_bytes
-from loopback import CHAT, ENDLESS, TEXT, command, finish, serving, until
+from loopback import CHAT, ENDLESS, SHIFTS, TEXT, command, finish, serving, until
 
 from llamacore import Model
 
@@ -80,11 +80,11 @@ def test_eight_streams_equal_their_solo_runs_while_one_is_not_read(tiny):
     """The slow one is long enough to fill every buffer on its way."""
     lengths = [3000] + [150] * 7
     options = [{"temperature": 0, "ignore_eos": True, "max_tokens": length} for length in lengths]
-    solo = [tiny.generate(f"prompt {i}", **each).text for i, each in enumerate(options)]
+    solo = [tiny.generate(f"prompt {i}", **each, **SHIFTS).text for i, each in enumerate(options)]
     bodies = [
         {"prompt": f"prompt {i}", "stream": True, "logprobs": 5} | each for i, each in enumerate(options)
     ]
-    with serving(tiny) as peer, ExitStack() as stack:
+    with serving(tiny, defaults=SHIFTS) as peer, ExitStack() as stack:
         slow = stack.enter_context(closing(peer.stalled(bodies[0])))
         until(lambda: peer.metric("completion_tokens_total") > 0)
         others = [stack.enter_context(closing(peer.start(TEXT, body))) for body in bodies[1:]]
@@ -171,7 +171,10 @@ def mixed_request(peer, seed):
 
 
 def test_a_soak_ends_with_flat_memory_and_no_fault(tiny_file):
-    with command("-m", tiny_file, "-t", 1, "-c", 2048) as (process, peer), ThreadPoolExecutor(6) as pool:
+    with (
+        command("-m", tiny_file, "-t", 1, "-c", 2048, "--context-shift") as (process, peer),
+        ThreadPoolExecutor(6) as pool,
+    ):
 
         def memory_after(seeds):
             statuses.update(pool.map(lambda seed: mixed_request(peer, seed), seeds))

@@ -8,7 +8,7 @@ import numpy as np
 import openai
 import pydantic
 import pytest
-from loopback import CHAT, HELLO, TEXT, forced, serving
+from loopback import CHAT, HELLO, SHIFTS, TEXT, forced, serving
 from openai.pagination import SyncPage
 
 from llamacore import Model
@@ -24,7 +24,7 @@ CITY = {
     "additionalProperties": False,
 }
 TOOLS = [{"type": "function", "function": {"name": name, "parameters": CITY}} for name in ("weather", "time")]
-TEXTS = ["A cat purrs.", "", "A dog barks. " * 100, "Tea is hot. " * 100, "naïve 🦙"]
+TEXTS = ["A cat purrs.", "", "A dog barks. " * 50, "Tea is hot. " * 60, "It rains. " * 60, "naïve 🦙"]
 
 
 @pytest.fixture(scope="module")
@@ -90,7 +90,7 @@ def test_chat_gives_the_library_s_replies(use, real, smol):
     for usage in (whole.usage, chunks[-1].usage):
         assert usage.prompt_tokens == expected[0].usage.prompt_tokens
         assert usage.completion_tokens == sum(len(result.tokens) for result in expected)
-        assert 0 < usage.prompt_tokens_details.cached_tokens < usage.prompt_tokens
+        assert usage.prompt_tokens_details.cached_tokens == 0  # the prompt is shorter than a page
 
 
 @pytest.mark.parametrize("prompt", ["ab", [97, 98], ["ab", "cd"], [[97, 98], [99, 100]]])
@@ -173,6 +173,10 @@ def test_a_model_of_the_wrong_kind_is_refused_without_its_path(server, embedder,
         message = peer.ask(path, body).error(400)["message"]
         assert cause in message
         assert ".gguf" not in message
+    assert (
+        "no prompt named"
+        in embedder[1].ask("/v1/embeddings", {"input": "a", "prompt_name": "b"}).error(400)["message"]
+    )
     [item] = server.ask("/v1/embeddings", {"input": "a", "pooling": "last", "normalize": False}).json["data"]
     assert item["embedding"] == tiny.embed(["a"], pooling="last", normalize=False)[0].tolist()
 
@@ -235,7 +239,7 @@ def test_each_penalty_and_filter_acts_as_in_the_library(server, tiny, fields):
 
 def test_a_reply_ends_at_a_full_context_unless_the_server_shifts(server, tiny):
     body = {"prompt": "a" * 500, "max_tokens": 40, "ignore_eos": True}
-    with serving(tiny, defaults={"overflow": "shift"}) as shifting:
+    with serving(tiny, defaults=SHIFTS) as shifting:
         stopped, shifted = (peer.ask(TEXT, body).json for peer in (server, shifting))
     assert stopped["choices"][0]["finish_reason"] == "length"
     assert (stopped["usage"]["total_tokens"], stopped["usage"]["dropped_tokens"]) == (512, 0)
@@ -247,7 +251,7 @@ def test_a_reply_ends_at_a_full_context_unless_the_server_shifts(server, tiny):
 @pytest.mark.parametrize("path", [CHAT, TEXT])
 def test_cached_tokens_does_not_spell_out_another_client_s_secret(server, path):
     def cached(pin, **fields):
-        text = f"{path} {'la ' * 15}My PIN is {pin}"
+        text = f"{path[:8]} {'la ' * 15}My PIN is {pin}"
         body = {"prompt": text} if path == TEXT else {"messages": [{"role": "user", "content": text}]}
         usage = server.ask(path, body | fields | {"max_tokens": 1}).json["usage"]
         return usage["prompt_tokens_details"]["cached_tokens"]

@@ -1,23 +1,26 @@
 """`bench`."""
 
 import csv
-import itertools
 import json
 import sys
 from argparse import ArgumentParser, Namespace
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from itertools import product
 from pathlib import Path
 from typing import Any
 
+import llamacore
 from llamacore.cli import flags, texts
-from llamacore.measure import bench as measure
 
 Row = dict[str, Any]
 
+_COLUMNS = ("model", "size", "device", "threads", "batch", "test", "t/s", "GB/s", "GMAC/s")
+_WIDTHS = (24, 10, 9, 7, 5, 15, 17, 6, 6)
+
 
 def bench(args: Namespace) -> None:
-    """Measure tokens a second on prompts (pp) and in generation (tg). Values may be lists, as in -p 8,512."""
+    """Measure tokens per second on prompts (pp) and in generation (tg). Values may be lists: -p 8,512."""
     if args.repetitions < 1:
         raise ValueError(f"-r must be at least 1, not {args.repetitions}")
     if args.profile and args.output == "csv":
@@ -27,48 +30,32 @@ def bench(args: Namespace) -> None:
     prompts, steps = args.n_prompt or [512], args.n_gen or [128]
     if args.parallel and not any(steps):
         raise ValueError("-np applies only to generation, and -n is 0")
-    works = [
-        measure.Workload(prompt, count, depth, together)
-        for depth in args.n_depth or [0]
-        for prompt, count in [(n, 0) for n in prompts if n] + [(0, n) for n in steps if n]
-        for together in (count and args.parallel) or [1]
-    ]
-    if not works:
+    tests = [{"prompt": count} for count in prompts if count]
+    tests += [{"generate": count, "parallel": n} for count in steps if count for n in args.parallel or [1]]
+    if not tests:
         raise ValueError("-p and -n are both 0, so there is nothing to measure")
-    _WRITERS[args.output](_rows(args, works))
+    _WRITERS[args.output](_rows(args, tests))
 
 
-def _rows(args: Namespace, works: list[measure.Workload]) -> Iterator[Row]:
-    for source, threads, batch in itertools.product(
-        args.model, args.threads or [0], args.batch_size or [None]
-    ):
+def _rows(args: Namespace, tests: list[Row]) -> Iterator[Row]:
+    for source, threads, batch in product(args.model, args.threads or [0], args.batch_size or [None]):
         with flags.open_model(args, model=source, threads=threads, batch_size=batch) as model:
-            for work in works:
-                yield measure.bench(model, work, args.repetitions, profile=args.profile)
+            for depth, test in product(args.n_depth or [0], tests):
+                yield llamacore.bench(
+                    model, **test, depth=depth, repetitions=args.repetitions, profile=args.profile
+                )
 
 
 def _write_markdown(rows: Iterable[Row]) -> None:
-    widths = {
-        "model": 24,
-        "size": 10,
-        "device": 9,
-        "threads": 7,
-        "batch": 5,
-        "test": 15,
-        "t/s": 17,
-        "GB/s": 6,
-        "GMAC/s": 6,
-    }
-
     def line(cells: Iterable[object]) -> None:
-        padded = (f"{cell:>{width}}" for cell, width in zip(cells, widths.values(), strict=True))
+        padded = (f"{cell:>{width}}" for cell, width in zip(cells, _WIDTHS, strict=True))
         print(f"| {' | '.join(padded)} |", flush=True)
 
     done: list[Row] = []
     for row in rows:
         if not done:
-            line(widths)
-            line("-" * (width - 1) + ":" for width in widths.values())
+            line(_COLUMNS)
+            line("-" * (width - 1) + ":" for width in _WIDTHS)
         done.append(row)
         name, size = Path(row["model_filename"]).stem, f"{row['model_size'] / 2**20:.0f} MiB"
         rate = f"{row['avg_ts']:.2f} ± {row['stddev_ts']:.2f}"

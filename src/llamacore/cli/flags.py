@@ -38,11 +38,7 @@ def add_loading(parser: ArgumentParser) -> None:
         "-ctv", "--cache-type-v", default="f16", metavar="TYPE", help="the type of cached values (f16)"
     )
     group.add_argument(
-        "-fa",
-        "--flash-attn",
-        nargs="?",
-        choices=["on", "off", "auto", "0", "1"],
-        help="it is always on",
+        "-fa", "--flash-attn", nargs="?", choices=["on", "off", "auto", "0", "1"], help="it is always on"
     )
 
 

@@ -35,11 +35,7 @@ def _recipe(args: Namespace) -> dict[str, Any]:
         if pattern in overrides:
             raise ValueError(f"the pattern '{pattern}' is given a type twice")
         overrides[pattern] = format
-    return {
-        "imatrix": args.imatrix,
-        "overrides": overrides,
-        "threads": flags.threads(args.threads),
-    }
+    return {"imatrix": args.imatrix, "overrides": overrides, "threads": flags.threads(args.threads)}
 
 
 def _override(text: str) -> tuple[str, str]:

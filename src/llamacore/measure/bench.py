@@ -1,7 +1,6 @@
-"""Tokens a second, measured as llama-bench measures them: on random tokens, with no sampling."""
+"""Tokens per second, measured as llama-bench measures them: on random tokens, with no sampling."""
 
 import math
-import os
 import random
 import statistics
 import time
@@ -10,8 +9,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from llamacore import _core
+from llamacore.arguments import integer
 from llamacore.context import Context
+from llamacore.header import model_info
 from llamacore.model import Model
+from llamacore.runtime.loaded import generator_of
 
 
 @dataclass(frozen=True)
@@ -45,8 +47,8 @@ class Trial:
         self._ids = range(model.vocab_size)
         self._observer: _core.Observations | None = None
         if work.depth:
-            self._start.eval(self._draw(work.depth))
-        self._start.fork().eval(self._draw(min(8, work.prompt + work.steps)))
+            self._start.eval(self._random_tokens(work.depth))
+        self._start.fork().eval(self._random_tokens(min(8, work.prompt + work.steps)))
 
     def observe(self) -> _core.Observations:
         """Start adding up the time of each operation."""
@@ -58,8 +60,8 @@ class Trial:
             return self._start._state.engine.lock.hold(self._seconds_together)
         context = self._start.fork()
         context._state.observer = self._observer
-        calls = [self._draw(self._work.prompt)] if self._work.prompt else []
-        calls += [[token] for token in self._draw(self._work.steps)]
+        calls = [self._random_tokens(self._work.prompt)] if self._work.prompt else []
+        calls += [[token] for token in self._random_tokens(self._work.steps)]
         start = time.perf_counter()
         for tokens in calls:
             context.eval(tokens)
@@ -68,36 +70,33 @@ class Trial:
     def _seconds_together(self) -> float:
         state = self._start._state
         sequences = [state.sequence.fork() for _ in range(self._work.sequences)]
-        tokens = iter(self._draw(self._work.steps * len(sequences)))
+        tokens = iter(self._random_tokens(self._work.steps * len(sequences)))
         start = time.perf_counter()
         for _ in range(self._work.steps):
             spans = [_core.Span(sequence, [next(tokens)], 1) for sequence in sequences]
             state.engine.step(spans, observer=self._observer)
         return time.perf_counter() - start
 
-    def _draw(self, count: int) -> list[int]:
+    def _random_tokens(self, count: int) -> list[int]:
         return random.Random(count).choices(self._ids, k=count)
 
 
 def demands(model: Model, work: Workload) -> tuple[int, int]:
     """The bytes that the workload must read, and its multiply-adds at one for each weight and token."""
-    tensors = {tensor.name: tensor for tensor in _core.Gguf(os.fsencode(model.path)).tensors}
+    tensors = {tensor.name: tensor for tensor in model_info(model.path).tensors}
     head = tensors.get("output.weight", tensors["token_embd.weight"])
     key = f"{model.architecture}.expert_"
     share = model.metadata.get(f"{key}used_count", 0) / (model.metadata.get(f"{key}count") or 1)
-    full, rest = divmod(work.prompt, model._runtime.engine.batch_size)
-    passes = (
-        Counter({model._runtime.engine.batch_size: full})
-        + Counter({rest: bool(rest)})
-        + Counter({work.sequences: work.steps})
-    )
+    batch_size = model._runtime.engine.batch_size
+    full, rest = divmod(work.prompt, batch_size)
+    passes = [(batch_size, full), (rest, 1), (work.sequences, work.steps)]  # their tokens, and how many
     outputs = bool(work.prompt) + work.steps
     read: float = outputs * head.nbytes
     multiply_adds: float = (bool(work.prompt) + work.steps * work.sequences) * math.prod(head.shape)
     for name, tensor in tensors.items():
         if name.startswith("blk."):
             chance = share if "_exps." in name else 1  # that a token uses a given weight
-            read += tensor.nbytes * sum(count * (1 - (1 - chance) ** size) for size, count in passes.items())
+            read += tensor.nbytes * sum(count * (1 - (1 - chance) ** size) for size, count in passes)
             multiply_adds += work.tokens * chance * math.prod(tensor.shape)
     first = work.depth + work.prompt + 1
     tracks = Context(model)._state.sequence.tracks
@@ -107,15 +106,36 @@ def demands(model: Model, work: Workload) -> tuple[int, int]:
     return round(read), round(multiply_adds)
 
 
-def bench(model: Model, work: Workload, repetitions: int, *, profile: bool = False) -> dict[str, Any]:
-    """One row of results, under llama-bench's field names and a few more."""
+def bench(
+    model: Model,
+    *,
+    prompt: int = 0,
+    generate: int = 0,
+    depth: int = 0,
+    parallel: int = 1,
+    repetitions: int = 5,
+    profile: bool = False,
+) -> dict[str, Any]:
+    """Time a prompt of `prompt` random tokens and then `generate` single ones, after `depth` untimed ones.
+
+    `parallel` sequences generate together. The result has llama-bench's field names, such as `avg_ts` for the
+    mean tokens per second. With `profile`, its `profile_ns` has the time of each operation.
+    """
+    runtime, repetitions = generator_of("model", model), integer("repetitions", repetitions, 1)
+    counts = {"prompt": prompt, "generate": generate, "depth": depth}
+    prompt, generate, depth = (integer(name, count, 0) for name, count in counts.items())
+    work = Workload(prompt, generate, depth, integer("parallel", parallel, 1))
+    if not work.tokens:
+        raise ValueError("prompt and generate are both 0, so there is nothing to measure")
+    if prompt and parallel > 1:
+        raise ValueError("parallel applies only to generation, so it cannot be combined with prompt")
     trial = Trial(model, work)
     observer = trial.observe() if profile else None
     seconds = [trial.seconds() for _ in range(repetitions)]
     rates = [work.tokens / each for each in seconds]
     deviation = statistics.stdev if repetitions > 1 else lambda _: 0.0
     read, multiply_adds = demands(model, work)
-    tensors = _core.Gguf(os.fsencode(model.path)).tensors
+    tensors = model_info(model.path).tensors
     formats: Counter[str] = Counter()
     for tensor in tensors:
         formats[tensor.format] += tensor.nbytes
@@ -128,9 +148,9 @@ def bench(model: Model, work: Workload, repetitions: int, *, profile: bool = Fal
         "devices": str(model.device),
         "n_gpu_layers": model.device.gpu_layers,
         "n_threads": model.threads,
-        "n_batch": model._runtime.engine.batch_size,
-        "type_k": model._runtime.cache_types[0],
-        "type_v": model._runtime.cache_types[1],
+        "n_batch": runtime.engine.batch_size,
+        "type_k": runtime.cache_types[0],
+        "type_v": runtime.cache_types[1],
         "n_prompt": work.prompt,
         "n_gen": work.steps,
         "n_depth": work.depth,

@@ -152,10 +152,10 @@ def _schema(response_format: Json | None) -> Json | None:
             return schema
         case {"type": "json_object" | "json_schema", "schema": dict() as bare}:  # llama.cpp's spelling
             return bare
-        case {"type": ("text" | "json_object") as kind, **rest} if all(
-            each is None for each in rest.values()
-        ):
-            return None if kind == "text" else {"type": "object"}
+        case {"type": "text"} if sum(value is not None for value in response_format.values()) == 1:
+            return None
+        case {"type": "json_object"} if sum(value is not None for value in response_format.values()) == 1:
+            return {"type": "object"}
     raise ApiError(
         'response_format must be {"type": "text"}, {"type": "json_object"} or '
         '{"type": "json_schema", "json_schema": {"schema": {...}}}',

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import Field, field_validator
 
+from llamacore import ContextOverflowError
 from llamacore.server.errors import ApiError
 from llamacore.server.exchange import Emit
 from llamacore.server.fields import Fields, Json, Strings
@@ -24,6 +25,7 @@ class EmbeddingBody(Fields):
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: int | None = None
     pooling: Literal["mean", "cls", "last"] | None = None
+    prompt_name: str | None = None
     normalize: bool = True
     truncate: bool = False
 
@@ -46,18 +48,17 @@ class RerankBody(Fields):
 
 
 async def embed(service: Service, body: EmbeddingBody, emit: Emit) -> Json:
-    model, encode = service.model, service.model.tokenizer.encode_documents
-    width = model.metadata.get(f"{model.architecture}.embedding_length")
-    if body.dimensions not in (None, width):
+    model = service.model
+    if body.dimensions is not None and body.dimensions != (width := model.embed([], pooling="mean").shape[1]):
         message = f"dimensions is not supported except as the model's own, {width}"
         raise ApiError(message, "dimensions", code="unsupported_parameter")
-    lengths = await _lengths(
-        service, "input", body.input, body.truncate, lambda text, limit: encode([text], limit=limit)[0]
-    )
-    work = partial(
-        model.embed, pooling=body.pooling, normalize=body.normalize, truncate=body.truncate, progress=False
-    )
-    vectors = await _in_slices(service, work, body.input, lengths)
+
+    def encode(text: str, limit: int) -> list[int]:
+        return model.tokenizer.encode_documents([text], limit=limit)[0]
+
+    options = body.model_dump(include={"pooling", "prompt_name", "normalize", "truncate"})
+    work = partial(model.embed, **options, progress=False)
+    vectors, usage = await _compute(service, "input", body.input, body.truncate, encode, work)
 
     def spell(vector: NDArray[np.float32]) -> Any:
         if body.encoding_format == "float":
@@ -66,45 +67,52 @@ async def embed(service: Service, body: EmbeddingBody, emit: Emit) -> Json:
 
     spelled = await asyncio.to_thread(list, map(spell, vectors))
     data = [{"object": "embedding", "index": index, "embedding": each} for index, each in enumerate(spelled)]
-    return {"object": "list", "model": service.name, "data": data, "usage": _usage(lengths)}
+    return {"object": "list", "model": service.name, "data": data, "usage": usage}
 
 
 async def rerank(service: Service, body: RerankBody, emit: Emit) -> Json:
-    model, encode = service.model, partial(service.model.tokenizer.encode_pair, body.query)
-    lengths = await _lengths(
-        service, "documents", body.documents, body.truncate, lambda text, limit: encode(text, limit=limit)[0]
-    )
+    model, template = service.model, service.model.metadata.get("tokenizer.chat_template.rerank")
+
+    def encode(text: str, limit: int) -> list[int]:
+        return model.tokenizer.encode_pair(body.query, text, limit=limit, template=template)[0]
+
     work = partial(model.rerank, body.query, truncate=body.truncate, progress=False)
-    scores = await _in_slices(service, work, body.documents, lengths)
+    scores, usage = await _compute(service, "documents", body.documents, body.truncate, encode, work)
     results = [
         {"index": index, "relevance_score": float(scores[index])}
         | ({"document": {"text": body.documents[index]}} if body.return_documents else {})
         for index in np.argsort(-scores, kind="stable")[: body.top_n].tolist()
     ]
-    return {"object": "list", "model": service.name, "results": results, "usage": _usage(lengths)}
+    return {"object": "list", "model": service.name, "results": results, "usage": usage}
 
 
-async def _lengths(
-    service: Service, name: str, texts: list[str], truncate: bool, encode: Callable[[str, int], list[int]]
-) -> list[int]:
-    """Each text's tokens. `encode(text, limit)` stops at the limit, so a huge text is refused at once."""
-    size, lengths = service.model.context_size, []
+async def _compute(
+    service: Service,
+    name: str,
+    texts: list[str],
+    truncate: bool,
+    encode: Callable[[str, int], list[int]],
+    work: Callable[[list[str]], NDArray[np.float32]],
+) -> tuple[NDArray[np.float32], Json]:
+    """The results of `work` and their `usage`. `encode(text, limit)` first counts each text's tokens."""
+    size = service.model.context_size
+
+    def too_long(index: int) -> ApiError:
+        message = f"{name}[{index}] has more than the model's {size} tokens. Split it, or set truncate"
+        return ApiError(message, name, code="context_length_exceeded")
+
+    lengths, results = [], []
     for index, text in enumerate(texts):
         lengths.append(len(await asyncio.to_thread(encode, text, size if truncate else size + 1)))
         if lengths[-1] > size:
-            message = f"{name}[{index}] has more than the model's {size} tokens. Split it, or set truncate"
-            raise ApiError(message, name, code="context_length_exceeded")
-    return lengths
-
-
-async def _in_slices(
-    service: Service, work: Callable[[list[str]], NDArray[np.float32]], texts: list[str], lengths: list[int]
-) -> NDArray[np.float32]:
-    results = []
+            raise too_long(index)
     for part in _slices(lengths):
-        results.append(await service.in_thread(partial(work, texts[part]), is_long=True))
+        try:
+            results.append(await service.in_thread(partial(work, texts[part]), is_long=True))
+        except ContextOverflowError:  # with the checkpoint's prompt in front
+            raise too_long(lengths.index(max(lengths[part]), part.start)) from None
         service.metrics.prompt_tokens.inc(sum(lengths[part]))
-    return np.concatenate(results)
+    return np.concatenate(results), {"prompt_tokens": sum(lengths), "total_tokens": sum(lengths)}
 
 
 def _slices(lengths: list[int]) -> Iterator[slice]:
@@ -115,7 +123,3 @@ def _slices(lengths: list[int]) -> Iterator[slice]:
             first, tokens = index, 0
         tokens += length
     yield slice(first, None)
-
-
-def _usage(lengths: list[int]) -> Json:
-    return {"prompt_tokens": sum(lengths), "total_tokens": sum(lengths)}
