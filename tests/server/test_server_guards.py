@@ -152,6 +152,11 @@ def test_a_bad_body_is_a_400(idle, data, cause):
     assert cause in idle.ask(CHAT, data).error(400)["message"]
 
 
+def test_a_message_s_audio_is_not_ignored(idle):
+    message = {"role": "user", "content": "a", "audio": {"id": "b"}}
+    assert "audio" in idle.ask(CHAT, {"messages": [message]}).error(400)["message"]
+
+
 def test_a_prompt_beyond_the_context_has_openai_s_code(idle):
     with idle.client() as client, pytest.raises(openai.BadRequestError, match=r"600 tokens.* 512") as caught:
         client.completions.create(model="m", prompt=[1] * 600, stream=True)

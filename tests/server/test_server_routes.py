@@ -167,16 +167,13 @@ def test_a_text_that_is_too_long_needs_truncate(embedder, ranker):
 def test_a_model_of_the_wrong_kind_is_refused_without_its_path(server, embedder, tiny):
     for peer, path, body, cause in (
         (embedder[1], CHAT, ASK, "cannot generate"),
+        (embedder[1], "/v1/embeddings", {"input": "a", "prompt_name": "b"}, "no prompt named"),
         (server, "/v1/rerank", {"query": "a", "documents": ["b"]}, "org/tiny has no ranking head"),
         (server, "/v1/embeddings", {"input": "a"}, "org/tiny does not say how to pool"),
     ):
         message = peer.ask(path, body).error(400)["message"]
         assert cause in message
         assert ".gguf" not in message
-    assert (
-        "no prompt named"
-        in embedder[1].ask("/v1/embeddings", {"input": "a", "prompt_name": "b"}).error(400)["message"]
-    )
     [item] = server.ask("/v1/embeddings", {"input": "a", "pooling": "last", "normalize": False}).json["data"]
     assert item["embedding"] == tiny.embed(["a"], pooling="last", normalize=False)[0].tolist()
 

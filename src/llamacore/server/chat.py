@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, ClassVar
 
-from pydantic import Field, field_validator
+from pydantic import Field
 
 from llamacore import Completion, Reasoning, Text, Token, ToolCallDelta
 from llamacore.server.errors import ApiError
@@ -36,23 +36,11 @@ class ChatBody(Options):
     reasoning_effort: str | None = None
     chat_template_kwargs: Json | None = None
 
-    @field_validator("messages")
-    @classmethod
-    def _without_nulls(cls, messages: list[Json]) -> list[Json]:
-        """A client may send a reply back as it came, and templates ask whether a key is there."""
-        for index, message in enumerate(messages):
-            where = f"messages[{index}]"
-            if message.get("role") not in _ROLES:
-                raise ApiError(f"{where}.role must be one of {', '.join(_ROLES)}", f"{where}.role")
-            for key in ("audio", "function_call"):
-                if message.get(key) is not None:
-                    raise ApiError(f"{where}.{key} is not supported", f"{where}.{key}")
-        return [
-            {key: value for key, value in message.items() if value is not None or key == "content"}
-            for message in messages
-        ]
-
     def options(self, service: Service) -> Json:
+        for index, message in enumerate(self.messages):
+            if message.get("role") not in _ROLES:
+                where = f"messages[{index}].role"
+                raise ApiError(f"{where} must be one of {', '.join(_ROLES)}", where)
         if self.top_logprobs and not self.logprobs:
             raise ApiError("top_logprobs needs logprobs to be true", "top_logprobs")
         variables = dict(self.chat_template_kwargs or {})
