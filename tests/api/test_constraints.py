@@ -35,7 +35,9 @@ def test_generated_schemas_validate_or_are_refused_beforehand(tiny):
     for seed in range(260):
         schema = random_schema(rng)
         try:
-            stream = tiny.stream("x", schema=schema, seed=seed, max_tokens=1500, **FINISHING)
+            stream = tiny.stream(
+                "x", schema=schema, seed=seed, max_tokens=1500, overflow="shift", **FINISHING
+            )
         except ValueError as error:
             outcomes.append("refused" if "cannot be enforced" in str(error) else error)
             continue
