@@ -185,8 +185,10 @@ def test_an_empty_file_is_an_empty_text(attempt):
 @pytest.mark.parametrize("name", NAMES)
 def test_the_server_takes_any_name(attempt, monkeypatch, name):
     (typed, meant), served = NAMES[name], {}
-    monkeypatch.setattr("llamacore.server.app.create_app", lambda model, **settings: served.update(settings))
-    monkeypatch.setattr("llamacore.server.listener.server_for", mock.Mock())
+    monkeypatch.setattr(
+        "llamacore.server.listener.create_app", lambda model, **settings: served.update(settings)
+    )
+    monkeypatch.setattr("llamacore.server.listener.uvicorn", mock.Mock())
     shutil.copy("model", meant)
     attempt("serve --port 0 -m PATH", typed)
     assert served["alias"] == ("caf?" if name == "latin-1" else Path(meant).name)

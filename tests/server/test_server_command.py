@@ -5,11 +5,13 @@ import signal
 import socket
 import sys
 from contextlib import closing
+from threading import Thread
 
 import pytest
-from loopback import TEXT, command, finish, until
+from loopback import TEXT, Peer, command, finish, until
 
 from llamacore.cli import main
+from llamacore.server import serve
 
 
 def refuses_connections(peer):
@@ -50,6 +52,22 @@ def test_the_serving_flags_take_effect_and_ctrl_c_is_quiet(tiny_file):
         peer.ask(TEXT, {"prompt": "a"}).error(401)
         process.send_signal(signal.SIGINT)
         assert (process.wait(20), process.stderr.read().strip()) == (130, "")
+
+
+def test_serve_from_python_leaves_the_model_and_the_signal_handler(tiny):
+    handler, answers = signal.getsignal(signal.SIGTERM), []
+
+    def visit(url):
+        try:
+            answers.append(Peer(int(url.rpartition(":")[2])).ask(TEXT, {"prompt": "a", "seed": 1}).json)
+        finally:
+            signal.raise_signal(signal.SIGTERM)
+
+    serve(tiny, port=0, alias="mine", on_ready=lambda url: Thread(target=visit, args=[url]).start())
+    [answer] = answers
+    assert answer["model"] == "mine"
+    assert answer["choices"][0]["text"] == tiny.generate("a", seed=1, max_tokens=16).text
+    assert signal.getsignal(signal.SIGTERM) is handler
 
 
 def failure(capsys, *flags):

@@ -3,13 +3,12 @@
 import dataclasses
 import os
 import sys
-import warnings
 from argparse import ArgumentParser, Namespace
+from contextlib import ExitStack
 from importlib.util import find_spec
 
-from llamacore import LlamacoreError, Lora
+from llamacore import LlamacoreError, Lora, server
 from llamacore.cli import flags, texts
-from llamacore.server import Limits
 
 _EXTRA = ("fastapi", "uvicorn", "prometheus_client")
 
@@ -18,39 +17,26 @@ def serve(args: Namespace) -> None:
     """Serve a model over HTTP, with OpenAI's API and a chat page."""
     if missing := [name for name in _EXTRA if find_spec(name) is None]:
         raise LlamacoreError(f"serve needs {', '.join(missing)}. Run: pip install 'llamacore[server]'")
-    from llamacore.server import create_app, guards, listener
-
-    # All that can be wrong without the model is found before it loads.
-    if args.shutdown_seconds < 0:
-        raise ValueError(f"--shutdown-seconds must be at least 0, not {args.shutdown_seconds}")
-    limits = Limits(
-        **{limit.name: getattr(args, f"max_{limit.name}") for limit in dataclasses.fields(Limits)}
-    )
-    origins = list(map(guards.checked_origin, args.cors_origin))
-    key = os.environ.get("LLAMACORE_API_KEY") if args.api_key is None else args.api_key
-    if key is not None:
-        guards.check_key(key)
+    limits = {limit.name: getattr(args, f"max_{limit.name}") for limit in dataclasses.fields(server.Limits)}
     defaults: dict[str, object] = {} if args.lora is None else {"lora": Lora(args.lora)}
     if args.context_shift:
         defaults["overflow"] = "shift"
-    with listener.listen(args.host, args.port) as socket:
-        local = guards.is_loopback(socket.getsockname()[0])
-        if not local and key is None:
-            warnings.warn("anyone who can reach this port can use the model. Set --api-key", stacklevel=1)
-        with flags.open_model(args) as model:
-            name = args.alias or _name(args.model)
-            app = create_app(
-                model,
-                alias=name,
-                api_key=key,
-                cors_origins=origins,
-                allowed_hosts=[args.host, *args.allowed_host] if local or args.allowed_host else ["*"],
-                limits=limits,
-                defaults=defaults,
-            )
-            server = listener.server_for(app, verbose=args.verbose, shutdown_seconds=args.shutdown_seconds)
-            print(f"serving {name} at {listener.url(socket)}", file=sys.stderr, flush=True)
-            server.run([socket])
+    name = args.alias or _name(args.model)
+    with ExitStack() as stack:
+        server.serve(
+            lambda: stack.enter_context(flags.open_model(args)),
+            host=args.host,
+            port=args.port,
+            shutdown_seconds=args.shutdown_seconds,
+            verbose=args.verbose,
+            on_ready=lambda url: print(f"serving {name} at {url}", file=sys.stderr, flush=True),
+            alias=name,
+            api_key=os.environ.get("LLAMACORE_API_KEY") if args.api_key is None else args.api_key,
+            cors_origins=args.cors_origin,
+            allowed_hosts=args.allowed_host,
+            limits=server.Limits(**limits),
+            defaults=defaults,
+        )
 
 
 def _name(source: str) -> str:
@@ -89,7 +75,7 @@ def _flags(parser: ArgumentParser) -> None:
     )
 
     group = parser.add_argument_group("limits")
-    for limit in dataclasses.fields(Limits):
+    for limit in dataclasses.fields(server.Limits):
         group.add_argument(
             f"--max-{limit.name.replace('_', '-')}",
             type=int,

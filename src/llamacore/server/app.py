@@ -14,7 +14,7 @@ from llamacore.server import body, chat, completions, tokens, vectors
 from llamacore.server.errors import ApiError, for_client, refusals
 from llamacore.server.exchange import Emit, Exchange
 from llamacore.server.fields import Fields, Json
-from llamacore.server.guards import Cors, KeyGuard, SiteGuard, checked_origin
+from llamacore.server.guards import Cors, KeyGuard, SiteGuard, check_settings
 from llamacore.server.limits import Limits
 from llamacore.server.metrics import CountRequests
 from llamacore.server.page import page
@@ -50,9 +50,8 @@ def create_app(
     """
     if not isinstance(model, Model):
         raise TypeError(f"model must be a llamacore.Model, not {type(model).__name__}")
-    if isinstance(cors_origins, str) or isinstance(allowed_hosts, str):
-        raise TypeError("cors_origins and allowed_hosts must be lists of str, not one str")
-    origins = list(map(checked_origin, cors_origins))
+    check_settings(api_key, cors_origins, allowed_hosts)
+    origins = [origin.lower().removesuffix("/") for origin in cors_origins]  # as a browser spells them
     keyed = [] if api_key is None else [Depends(KeyGuard(api_key))]
     service = Service(model, alias or model.path.stem, limits or Limits(), defaults or {})
     model.tokenizer.prepare()

@@ -64,6 +64,8 @@ def _check_values(name: str, value: Any, most_levels: int) -> None:
     param = name if name in _SCHEMAS else None
     level = [value]
     for _ in range(most_levels + 1):
+        if set(map(type, level)).isdisjoint((float, dict, list)):  # as in a long list of token ids
+            return
         if any(isinstance(each, float) and math.isinf(each) for each in level):
             raise ApiError(f"{name} has a number that is too large to be finite", param)
         nests = [each for each in level if isinstance(each, dict | list)]

@@ -75,4 +75,4 @@ async def answer(service: Service, body: TextBody, emit: Emit) -> Json | None:
 
 
 def _is_prompt(value: Any) -> bool:
-    return isinstance(value, str) or (isinstance(value, list) and all(type(item) is int for item in value))
+    return isinstance(value, str) or (isinstance(value, list) and set(map(type, value)) <= {int})

@@ -56,7 +56,6 @@ class KeyGuard:
     """A FastAPI dependency. It compares digests, so that its time tells not even the key's length."""
 
     def __init__(self, key: str) -> None:
-        check_key(key)
         self._digest = hashlib.sha256(key.encode()).digest()
 
     async def __call__(self, request: Request) -> None:
@@ -71,16 +70,14 @@ class KeyGuard:
             )
 
 
-def check_key(key: str) -> None:
-    if not re.fullmatch(r"[!-~]+", key):
+def check_settings(key: str | None, origins: Collection[str], hosts: Collection[str]) -> None:
+    if key is not None and not re.fullmatch(r"[!-~]+", key):
         raise ValueError("the API key must be printable ASCII without spaces, and not empty")
-
-
-def checked_origin(origin: str) -> str:
-    """As a browser spells it."""
-    if not re.fullmatch(r"\*|[\w.+-]+://[^/\s*]+/?", origin):
-        raise ValueError(f"a CORS origin is '*' or like 'https://example.com:8443', not {origin!r}")
-    return origin.lower().removesuffix("/")
+    if isinstance(origins, str) or isinstance(hosts, str):
+        raise TypeError("cors_origins and allowed_hosts must be lists of str, not one str")
+    for origin in origins:
+        if not re.fullmatch(r"\*|[\w.+-]+://[^/\s*]+/?", origin):
+            raise ValueError(f"a CORS origin is '*' or like 'https://example.com:8443', not {origin!r}")
 
 
 def is_loopback(host: str) -> bool:
