@@ -10,7 +10,7 @@
 #include <string_view>
 #include <thread>
 
-#include "gpu/gpu_backend.h"
+#include "engine/drivers.h"
 
 namespace llamacore {
 
@@ -18,15 +18,6 @@ namespace py = pybind11;
 
 using Floats = py::array_t<float, py::array::c_style>;
 using Bytes = py::array_t<uint8_t, py::array::c_style>;
-
-// An open device, and how it is to be used.
-struct Gpu {
-  std::unique_ptr<GpuBackend> backend() const;
-
-  Device* device;
-  GpuOptions options;
-  std::string isa;  // of the CPU that checks it
-};
 
 py::class_<Gpu> bind_devices(py::module_& module);
 void bind_gguf(py::module_& module);

@@ -1,4 +1,4 @@
-#include "model/engine.h"
+#include "engine/engine.h"
 
 #include "bindings.h"
 #include "cpu/cpu_backend.h"
@@ -7,17 +7,14 @@
 namespace llamacore {
 namespace {
 
-// `plan` gets the bytes of the weights on the host, and returns whether to pack them and the host's cache
-// budget.
 std::unique_ptr<Engine> load(const Gguf& file, const std::string& isa, int threads, bool lock,
-                             size_t cache_bytes, const py::function& plan, const py::function& progress,
+                             size_t cache_bytes, const py::function& packs, const py::function& progress,
                              const Gpu* gpu, std::optional<int> gpu_layers, const TypeNames& types,
                              int context_size) {
   WithoutGil released;
   const auto ask = [&](size_t bytes) {
-    HostPlan out;
-    released.call(
-        [&] { std::tie(out.packed, out.cache_bytes) = plan(bytes).cast<std::pair<bool, size_t>>(); });
+    bool out = false;
+    released.call([&] { out = packs(bytes).cast<bool>(); });
     return out;
   };
   const EngineOptions options{
@@ -35,41 +32,58 @@ py::list texts(const std::vector<std::string>& all) {
 }
 
 Output output_named(const std::string& name) {
-  if (name == "logits") return Output::kLogits;
-  return name == "hidden" ? Output::kHidden : Output::kScores;
+  if (name == "logits") return kLogits;
+  if (name == "hidden") return kHidden;
+  if (name == "scores") return kScores;
+  throw std::invalid_argument("there is no output '" + name + "'");
 }
 
-// Returns a row for each output.
-Floats step(Engine& engine, std::vector<Span> spans, double seconds, const py::function& poll,
-            Observations* seen, const std::string& output) {
-  const Output kind = output_named(output);
-  py::ssize_t outputs = 0;
-  for (const Span& span : spans) outputs += std::max(span.outputs, 0);
-  Floats results({outputs, py::ssize_t{output_width(engine.spec(), kind)}});
-  float* out = results.mutable_data();
+// Returns each span's outputs, as views of one array for each kind.
+py::list step(Engine& engine, std::vector<Span> spans, double seconds, const py::function& poll,
+              Observations* seen) {
+  std::array<py::ssize_t, kOutputKinds> ends{};
+  for (const Span& span : spans) ends[span.output] += std::max(span.outputs, 0);
+  std::vector<Floats> arrays;
+  Results out{};
+  for (const Output kind : {kLogits, kHidden, kScores})
+    out[kind] = arrays.emplace_back(std::array<py::ssize_t, 2>{ends[kind], engine.spec().output_widths[kind]})
+                    .mutable_data();
   {
     WithoutGil released;
     engine.step(
-        out, kind, spans, std::chrono::duration<double>(seconds), [&] { released.poll([&] { poll(); }); },
-        seen);
+        out, spans, std::chrono::duration<double>(seconds), [&] { released.poll([&] { poll(); }); }, seen);
   }
-  return results;
+  py::list views;
+  ends = {};
+  for (const Span& span : spans) {
+    const py::ssize_t end = ends[span.output] += span.outputs;
+    views.append(arrays[span.output][py::slice(end - span.outputs, end, 1)]);
+  }
+  return views;
 }
 
-size_t token_bytes(const Track& track) { return track.page_bytes() / kPageTokens; }
-
-Bytes read_positions(const Engine& engine, const Sequence& sequence, size_t track, int first,
-                     uint16_t count) {
-  Bytes out({size_t{count}, token_bytes(sequence.tracks().at(track))});
-  engine.read_positions(out.mutable_data(), sequence, track, first, count);
+// Each block's layer, and what keeps it on the CPU.
+py::list placement_of(const Engine& engine) {
+  py::list out;
+  for (const auto& block : engine.spec().blocks)
+    out.append(py::make_tuple(block->layer, engine.placement().obstacles[block->index]));
   return out;
 }
 
-void write_positions(const Engine& engine, const Sequence& sequence, size_t track, int first, int count,
+size_t token_bytes(const PageTable& table) { return table.page_bytes() / kPageTokens; }
+
+Bytes read_positions(const Engine& engine, const Sequence& sequence, size_t table, int first,
+                     uint16_t count) {
+  Bytes out({size_t{count}, token_bytes(sequence.page_tables().at(table))});
+  engine.read_positions(out.mutable_data(), sequence, table, first, count);
+  return out;
+}
+
+void write_positions(const Engine& engine, const Sequence& sequence, size_t table, int first, int count,
                      const Bytes& data) {
-  if (static_cast<size_t>(data.size()) != count * token_bytes(sequence.tracks().at(track)))
+  if (static_cast<size_t>(data.size()) != count * token_bytes(sequence.page_tables().at(table)))
     throw std::invalid_argument("the keys and values are cut short");
-  engine.write_positions(sequence, track, first, count, data.data());
+  engine.write_positions(sequence, table, first, count, data.data());
 }
 
 // A view, which is empty if there is no state. It is good until the sequence changes.
@@ -79,11 +93,11 @@ Bytes state_of(const py::object& owner) {
                owner);
 }
 
-// For each track: a position's bytes, the size of the window, and the two ends of the gap.
-py::list tracks_of(const Sequence& sequence) {
+// For each page table: a position's bytes, the size of the window, and the two ends of the gap.
+py::list page_tables_of(const Sequence& sequence) {
   py::list out;
-  for (const Track& track : sequence.tracks())
-    out.append(py::make_tuple(token_bytes(track), track.window().size, track.gap().first, track.gap().end));
+  for (const PageTable& table : sequence.page_tables())
+    out.append(py::make_tuple(token_bytes(table), table.window().size, table.gap().first, table.gap().end));
   return out;
 }
 
@@ -95,7 +109,7 @@ void bind_sequence(py::module_& module) {
 
   py::class_<Sequence>(module, "Sequence")
       .def("__len__", &Sequence::length)
-      .def_property_readonly("tracks", &tracks_of)
+      .def_property_readonly("page_tables", &page_tables_of)
       .def_property_readonly("state", &state_of)
       .def("bytes_for", &Sequence::bytes_for, py::arg("tokens"))
       .def("fork", &Sequence::fork)
@@ -109,22 +123,25 @@ void bind_sequence(py::module_& module) {
 // What the package needs to know of a model.
 py::dict traits(const Engine& engine) {
   const Spec& spec = engine.spec();
-  const auto any_layer = [&](const auto& test) { return std::ranges::any_of(spec.layers, test); };
+  const auto forgets = [](const auto& block) { return block->recurrent() || block->slides(); };
+  const auto has_experts = [](const auto& block) {
+    return std::ranges::any_of(block->matrices(), [](const Stack& stack) { return stack.size() > 1; });
+  };
   py::dict out;
   out["width"] = spec.width;
-  out["labels"] = output_width(spec, Output::kScores);
-  out["causal"] = spec.causal();
-  out["generates"] = spec.causal() && spec.head;
-  out["learned_positions"] = spec.positions != nullptr;
-  out["forgets"] = any_layer([](const Layer& l) { return l.recurrence || l.attention.slides; });
-  out["experts"] = any_layer([](const Layer& l) { return !l.experts.each.empty(); });
+  out["labels"] = spec.output_widths[kScores];
+  out["causal"] = spec.causal;
+  out["generates"] = spec.causal && spec.output_widths[kLogits] != 0;
+  out["learned_positions"] = spec.max_positions != INT_MAX;
+  out["forgets"] = std::ranges::any_of(spec.blocks, forgets);
+  out["experts"] = std::ranges::any_of(spec.blocks, has_experts);
   out["on_gpu"] = engine.placement().uses_gpu();
   out["short_context"] = spec.short_context;
   return out;
 }
 
-void bind_draws(py::module_& module) {
-  py::class_<SampleStream>(module, "Draws")
+void bind_samples(py::module_& module) {
+  py::class_<SampleStream>(module, "SampleStream")
       .def(py::init<Sampler, std::optional<int>>(), py::arg("sampler"), py::arg("alternatives"))
       .def_property_readonly("seconds", &SampleStream::seconds)
       .def_property_readonly("ended", &SampleStream::ended)
@@ -132,11 +149,11 @@ void bind_draws(py::module_& module) {
       .def("check", &SampleStream::check)
       .def(
           "since",
-          [](const SampleStream& draws, size_t first) {
+          [](const SampleStream& samples, size_t first) {
             py::list out;
-            for (size_t i = first; i < draws.all().size(); ++i) {
-              const SampledToken& draw = draws.all()[i];
-              out.append(py::make_tuple(draw.token, draw.logprob, draw.best));
+            for (size_t i = first; i < samples.all().size(); ++i) {
+              const SampledToken& sampled = samples.all()[i];
+              out.append(py::make_tuple(sampled.token, sampled.logprob, sampled.best));
             }
             return out;
           },
@@ -156,7 +173,7 @@ void bind_engine(py::module_& module) {
   module.def("free_memory", &free_memory);
 
   bind_sequence(module);
-  bind_draws(module);
+  bind_samples(module);
 
   py::class_<Observations>(module, "Observations")
       .def(py::init([](bool inputs) { return Observations{inputs, {}, {}}; }), py::kw_only(),
@@ -173,26 +190,40 @@ void bind_engine(py::module_& module) {
         return out;
       });
 
+  py::class_<Obstacle> obstacle(module, "Obstacle");
+  obstacle.def_readonly("kind", &Obstacle::kind).def_property_readonly("reason", [](const Obstacle& o) {
+    return decode(o.reason, "replace");
+  });
+  py::enum_<Obstacle::Kind>(obstacle, "Kind")
+      .value("NOT_ASKED", Obstacle::kNotAsked)
+      .value("NO_MEMORY", Obstacle::kNoMemory)
+      .value("NO_KERNEL", Obstacle::kNoKernel)
+      .value("FAULTY_KERNEL", Obstacle::kFaultyKernel);
+
   py::class_<Span>(module, "Span")
-      .def(py::init([](Sequence& sequence, std::vector<int32_t> tokens, int outputs, SampleStream* draws,
-                       int max_draws, int second) {
-             return Span{&sequence, std::move(tokens), outputs, draws, max_draws, second};
+      .def(py::init([](Sequence& sequence, std::vector<int32_t> tokens, int outputs, SampleStream* samples,
+                       int max_samples, int second, const std::string& output) {
+             return Span{&sequence, std::move(tokens),   outputs, samples, max_samples,
+                         second,    output_named(output)};
            }),
-           py::arg("sequence"), py::arg("tokens"), py::arg("outputs"), py::arg("draws") = nullptr,
-           py::arg("max_draws") = 1, py::arg("second") = 0, py::keep_alive<1, 2>(), py::keep_alive<1, 5>());
+           py::arg("sequence"), py::arg("tokens"), py::arg("outputs"), py::arg("samples") = nullptr,
+           py::arg("max_samples") = 1, py::arg("second") = 0, py::arg("output") = "logits",
+           py::keep_alive<1, 2>(), py::keep_alive<1, 5>());
 
   py::class_<Engine>(module, "Engine")
       .def(py::init(&load), py::arg("file"), py::kw_only(), py::arg("isa"), py::arg("threads"),
-           py::arg("lock"), py::arg("cache_bytes"), py::arg("plan"), py::arg("progress"),
+           py::arg("lock"), py::arg("cache_bytes"), py::arg("packs"), py::arg("progress"),
            py::arg("gpu") = nullptr, py::arg("gpu_layers") = py::none(),
            py::arg("types") = TypeNames("f16", "f16"), py::arg("context_size") = INT_MAX)
-      .def_property_readonly("reasons", [](const Engine& e) { return texts(e.placement().reasons); })
+      .def_property_readonly("placement", &placement_of)
       .def_property_readonly("faults", [](const Engine& e) { return texts(e.placement().faults); })
       .def_property_readonly("vocab_size", [](const Engine& e) { return e.spec().vocab_size; })
       .def_property_readonly("context_length", [](const Engine& e) { return e.spec().context_length; })
       .def_property_readonly("traits", &traits)
-      .def_property_readonly("cache_bytes", [](const Engine& e) { return e.budget().limit; })
+      .def_property_readonly("cache_bytes", [](const Engine& e) { return e.budget().limit.load(); })
       .def_property_readonly("cache_bytes_used", [](const Engine& e) { return e.budget().used.load(); })
+      .def_property_readonly("host_cache_bytes_used", &Engine::host_cache_bytes_used)
+      .def("limit_host_cache", &Engine::limit_host_cache, py::arg("nbytes"))
       .def(
           "new_sequence",
           [](const Engine& e, int size, int keep, const TypeNames& types, std::shared_ptr<Adapter> adapter,
@@ -202,12 +233,11 @@ void bind_engine(py::module_& module) {
           py::arg("size"), py::arg("keep"), py::arg("types"), py::arg("adapter") = nullptr,
           py::arg("scale") = 1)
       .def("load_adapter", &Engine::load_adapter, py::arg("file"))
-      .def("read_positions", &read_positions, py::arg("sequence"), py::arg("track"), py::arg("first"),
+      .def("read_positions", &read_positions, py::arg("sequence"), py::arg("table"), py::arg("first"),
            py::arg("count"))
-      .def("write_positions", &write_positions, py::arg("sequence"), py::arg("track"), py::arg("first"),
+      .def("write_positions", &write_positions, py::arg("sequence"), py::arg("table"), py::arg("first"),
            py::arg("count"), py::arg("data"))
-      .def("step", &step, py::arg("spans"), py::arg("seconds"), py::arg("poll"), py::arg("seen"),
-           py::arg("output") = "logits");
+      .def("step", &step, py::arg("spans"), py::arg("seconds"), py::arg("poll"), py::arg("seen"));
 }
 
 }  // namespace llamacore

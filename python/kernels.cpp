@@ -4,7 +4,7 @@
 #include "bindings.h"
 #include "cpu/cpu_backend.h"
 #include "cpu/dispatch.h"
-#include "model/trials.h"
+#include "model/single_ops.h"
 
 namespace llamacore {
 namespace {
@@ -77,11 +77,11 @@ Bytes encode_rows(CpuBackend& cpu, const Floats& x, const std::string& name,
   return out;
 }
 
-// Runs body(trials, out) once the back end is ready for the matrices and the attention, if there is any.
+// Runs body(ops, out) once the back end is ready for the matrices and the attention, if there is any.
 template <class Body>
 Floats on(CpuBackend& cpu, int count, int width, const Stack& /*matrices*/, const Attention* /*attention*/,
           CacheTypes /*types*/, const Body& body) {
-  return compute(count, width, [&](Rows out) { body(Trials(cpu), out); });
+  return compute(count, width, [&](Rows out) { body(SingleOps(cpu), out); });
 }
 
 template <class Body>
@@ -89,17 +89,17 @@ Floats on(const Gpu& gpu, int count, int width, const Stack& matrices, const Att
           CacheTypes types, const Body& body) {
   return compute(count, width, [&](Rows out) {
     const std::unique_ptr<GpuBackend> backend = gpu.backend();
-    const auto demand = [&](const std::string& obstacle) {
-      if (!obstacle.empty()) throw DeviceError(obstacle);
+    const auto demand = [&](const std::optional<Obstacle>& obstacle) {
+      if (obstacle) throw DeviceError(obstacle->reason);
       if (!backend->faults().empty()) throw DeviceError(backend->faults()[0]);
     };
     if (attention != nullptr) demand(backend->obstacle(*attention, types));
     for (const Matrix* matrix : matrices) {
       if (matrix->bytes() == 0) return static_cast<void>(std::fill_n(out.data, out.size(), 0.0F));
       demand(backend->obstacle(Stack{matrix}));
-      Trials(*backend).load({Stack{matrix}});
+      SingleOps(*backend).load({Stack{matrix}});
     }
-    body(Trials(*backend), out);
+    body(SingleOps(*backend), out);
   });
 }
 
@@ -112,7 +112,7 @@ Floats matmul(Unit& unit, const Floats& x, const Bytes& raw, const std::string& 
   if (in.width != matrix.cols)
     fail<std::invalid_argument>("x has ", in.width, " columns, and the weights have ", matrix.cols);
   return on(unit, in.count, matrix.rows, {&matrix}, nullptr, kHalves,
-            [&](const Trials& t, Rows out) { t.linear(out, {&matrix, {}}, in, false); });
+            [&](const SingleOps& t, Rows out) { t.linear(out, {&matrix, {}}, in, false); });
 }
 
 template <class Unit>
@@ -120,8 +120,9 @@ Floats glu(Unit& unit, const Floats& x, const Bytes& gate, const Bytes& up, cons
   const Matrix g = matrix_of(gate, format), u = matrix_of(up, format);
   const Rows in = rows_of(x);
   require(g.rows == u.rows && g.cols == in.width && u.cols == in.width, "the shapes do not agree");
-  return on(unit, in.count, u.rows, {&g, &u}, nullptr, kHalves,
-            [&](const Trials& t, Rows out) { t.glu(out, {{&g, {}}, {&u, {}}, {}}, {Curve::kSilu, 0}, in); });
+  return on(unit, in.count, u.rows, {&g, &u}, nullptr, kHalves, [&](const SingleOps& t, Rows out) {
+    t.glu(out, {{&g, {}}, {&u, {}}, {}}, {Activation::kSilu, 0}, in);
+  });
 }
 
 template <class Unit>
@@ -130,7 +131,7 @@ Floats rms_norm(Unit& unit, const Floats& x, std::vector<float> weight, float ep
   require(std::ssize(weight) == in.width, "the shapes do not agree");
   const Norm norm{std::move(weight), epsilon, false, {}};
   return on(unit, in.count, in.width, {}, nullptr, kHalves,
-            [&](const Trials& t, Rows out) { t.norm(out, norm, in); });
+            [&](const SingleOps& t, Rows out) { t.norm(out, norm, in); });
 }
 
 template <class Unit>
@@ -147,7 +148,7 @@ Floats attention(Unit& unit, const Floats& q, const Floats& k, const Floats& v, 
   require(std::max(a.key_size, a.value_size) <= kMaxHeadSize, "a head is too large");
   const Rope rope{std::move(frequencies), 1, {}};
   const CacheTypes types = cache_types(names);
-  return on(unit, queries.count, heads * a.value_size, {}, &a, types, [&](const Trials& t, Rows out) {
+  return on(unit, queries.count, heads * a.value_size, {}, &a, types, [&](const SingleOps& t, Rows out) {
     t.attention(out, a, rope, {size, keep}, types, queries, keys, values);
   });
 }

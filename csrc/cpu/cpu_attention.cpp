@@ -14,7 +14,7 @@ namespace {
 struct Head : HeadLayout {
   Head(const Attention& a, const Sequence& sequence, int index)
       : HeadLayout(a, sequence.layout().types),
-        key_offset(sequence.layout().offsets[a.layer] + index * bytes()),
+        key_offset(sequence.layout().offsets[a.owner] + index * bytes()),
         value_offset(key_offset + keys.bytes()) {}
 
   size_t key_offset, value_offset;
@@ -27,7 +27,7 @@ void for_heads(const Attention& a, const Sequence& sequence, Positions positions
     const int position = positions.first + i;
     for (int index = 0; index < a.kv_heads; ++index) {
       const Head head(a, sequence, index);
-      visit(head, sequence.track(a).pages()[position / kPageTokens], position % kPageTokens,
+      visit(head, sequence.page_table(a).pages()[position / kPageTokens], position % kPageTokens,
             positions.bytes + i * positions.stride + index * head.bytes() / kPageTokens);
     }
   }
@@ -52,7 +52,7 @@ void hadamard(float* x, int size) {
 // Keys have a few large dimensions, which would take all of a quantized block's range. An orthogonal
 // transform spreads them out, and changes no score if the queries get it too.
 void prepare_key(float* __restrict out, const PageBlocks& keys, const Attention& a, const float* in,
-                 const Turns& turns, float scale) {
+                 const RopeTables& turns, float scale) {
   const std::span<const float> table = turns[a.rope];
   const size_t size = a.key_size, half = table.size() / 2;
   const bool is_quantized = keys.type != CacheType::kF16;
@@ -119,10 +119,10 @@ void CpuBackend::store(const Attention& a, std::span<const Slot> slots, Rows key
       const Head head(a, *slot.sequence, index);
       const auto put = [&](const PageBlocks& layout, size_t offset) {
         kernels_.to_cache_blocks(blocks, layout.type, numbers, layout.size);
-        layout.put(slot.sequence->track(a).pages()[slot.position / kPageTokens] + offset,
+        layout.put(slot.sequence->page_table(a).pages()[slot.position / kPageTokens] + offset,
                    slot.position % kPageTokens, blocks);
       };
-      prepare_key(numbers, head.keys, a, keys[token] + index * key_size, slot.turns, 1);
+      prepare_key(numbers, head.keys, a, keys[token] + index * key_size, slot.rope, 1);
       put(head.keys, head.key_offset);
       std::copy_n(values[token++] + index * value_size, value_size, numbers);
       std::fill(numbers + value_size, numbers + head.values.size, 0.0F);
@@ -143,8 +143,8 @@ void CpuBackend::attend(Rows out, const Attention& a, std::span<const Slot> slot
     const auto token = [&](int r) { return (run.first + r) / group; };
     const auto head = [&](int r) { return kv_head * group + (run.first + r) % group; };
     const Slot& leader = slots[token(0)];
-    const Track& track = leader.sequence->track(a);
-    const Window window = track.window();
+    const PageTable& table = leader.sequence->page_table(a);
+    const Window window = table.window();
     const Head cached(a, *leader.sequence, kv_head);
     const size_t key_stride = cached.keys.size, stride = cached.values.size;
 
@@ -162,14 +162,14 @@ void CpuBackend::attend(Rows out, const Attention& a, std::span<const Slot> slot
       for (int r = 0; r < run.count; ++r) {
         const Slot& slot = slots[token(r)];
         prepare_key(q + r * key_stride, cached.keys, a, queries[token(r)] + head(r) * key_size,
-                    prefix ? slot.prefix_turns : slot.turns, a.scale);
+                    prefix ? slot.prefix_rope : slot.rope, a.scale);
         const int end = a.causal ? slot.position + 1 : slot.end;
         states[r].position = prefix ? window.size - 1 : slot.position;
         states[r].first = prefix ? 0 : window.start(slot.position);
         states[r].end = prefix ? window.keep : end;
       }
       kernels_.attend({run.count, states.data(), q, sums, cached.keys.size, cached.values.size,
-                       leader.sequence->layout().types, track.pages(), cached.key_offset, cached.value_offset,
+                       leader.sequence->layout().types, table.pages(), cached.key_offset, cached.value_offset,
                        a.cap});
     };
     if (leader.meets_prefix(a)) pass(true);

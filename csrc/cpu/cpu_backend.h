@@ -29,30 +29,30 @@ class CpuBackend final : public Host {
   void gather(Rows out, const Matrix& table, std::span<const int32_t> rows) override;
 
   // cpu_rows.cpp
-  Rows rows(Room room, int count, int width) override;
+  Rows rows(Scratch which, int count, int width) override;
   void upload(Rows out, const float* in) override;
   void download(float* out, Rows in) override;
   void keep_rows(Rows& rows, std::span<const int32_t> kept) override;
   void copy(Rows out, Rows in, int first) override;
   void add(Rows out, Rows in) override;
-  void apply(Rows rows, Curve curve) override;
-  void modulate(Rows rows, Curve curve, Rows by) override;
+  void apply(Rows rows, Activation activation) override;
+  void modulate(Rows rows, Activation activation, Rows by) override;
   void norm(Rows out, const Norm& norm, Rows in) override;
 
   // cpu_linear.cpp
-  void linear(std::initializer_list<Product> products, Input in) override;
-  void glu(Rows out, const FeedForward& ffn, Curve curve, Input in) override;
+  void linear(std::initializer_list<Matmul> products, Input in) override;
+  void glu(Rows out, const FeedForward& ffn, Activation activation, Input in) override;
 
   // cpu_experts.cpp
   void route(const Experts& experts, Rows scores) override;
-  std::vector<Visit> visits() override;
-  void expert_glu(Rows out, const Experts& experts, Curve curve, Rows in) override;
+  std::vector<Assignment> assignments() override;
+  void expert_glu(Rows out, const Experts& experts, Activation activation, Rows in) override;
   void expert_sum(Rows out, const Experts& experts, Rows in) override;
 
   // cpu_recurrence.cpp
-  size_t state_bytes(const Recurrence& net) const override;
-  void recur(Rows out, const Recurrence& net, std::span<const Slot> slots, Rows qkv, Rows beta,
-             Rows alpha) override;
+  size_t state_bytes(const DeltaRule& net) const override;
+  void delta_rule(Rows out, const DeltaRule& net, std::span<const Slot> slots, Rows qkv, Rows beta,
+                  Rows alpha) override;
 
   // cpu_attention.cpp
   void read_positions(Positions out, const Attention& attention, const Sequence& sequence) const override;
@@ -66,7 +66,7 @@ class CpuBackend final : public Host {
   void dequantize(Rows out, const Matrix& matrix);
 
  private:
-  struct alignas(128) Scratch {
+  struct alignas(128) ThreadScratch {
     Buffer weights, floats;
   };
   // A matrix, with the input in the form that its kernel reads.
@@ -96,16 +96,16 @@ class CpuBackend final : public Host {
     return kernels_.matmul(o.linear->weight->format->type());
   }
   void prepare(std::span<Task> tasks, Rows in);
-  void run_tasks(std::span<const Task> tasks, const Curve* curve);
+  void run_tasks(std::span<const Task> tasks, const Activation* activation);
   template <class RowOf>
-  void multiply_experts(std::span<Task> tasks, const Curve* curve, const RowOf& row_of);
+  void multiply_experts(std::span<Task> tasks, const Activation* activation, const RowOf& row_of);
   void multiply(float* out, const Operand& operand, Group group, int tokens, int thread);
 
   const KernelSet& kernels_;
   ThreadPool pool_;
-  std::vector<Scratch> scratch_;         // one for each thread
+  std::vector<ThreadScratch> scratch_;   // one for each thread
   std::array<PrefetchTuner, 2> tuners_;  // for one token, and for a few
-  std::array<Buffer, static_cast<size_t>(Room::kCount)> rooms_;
+  std::array<Buffer, static_cast<size_t>(Scratch::kCount)> buffers_;
   Buffer inputs_, intermediate_;
   Routes routes_;
 };

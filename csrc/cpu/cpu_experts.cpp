@@ -39,8 +39,8 @@ void CpuBackend::route(const Experts& experts, Rows scores) {
   }
 }
 
-std::vector<Visit> CpuBackend::visits() {
-  std::vector<Visit> all;
+std::vector<Assignment> CpuBackend::assignments() {
+  std::vector<Assignment> all;
   for (int expert = 0; expert + 1 < std::ssize(routes_.starts); ++expert) {
     for (int i = routes_.starts[expert]; i < routes_.starts[expert + 1]; ++i)
       all.push_back({expert, routes_.tokens[i]});
@@ -50,7 +50,7 @@ std::vector<Visit> CpuBackend::visits() {
 
 // Each expert gets an input of its own, with just its tokens. `row_of` gives an assignment's input row.
 template <class RowOf>
-void CpuBackend::multiply_experts(std::span<Task> tasks, const Curve* curve, const RowOf& row_of) {
+void CpuBackend::multiply_experts(std::span<Task> tasks, const Activation* activation, const RowOf& row_of) {
   const int cols = tasks[0].first.linear->weight->cols;
   const MatmulKernel* first = kernel_for(tasks[0].first);
   const MatmulKernel* second = tasks[0].second.linear != nullptr ? kernel_for(tasks[0].second) : first;
@@ -73,16 +73,16 @@ void CpuBackend::multiply_experts(std::span<Task> tasks, const Curve* curve, con
     first->prepare(task.first.input, token, task.out.count, row_of(assignment), cols);
     if (second != first) second->prepare(task.second.input, token, task.out.count, row_of(assignment), cols);
   });
-  run_tasks(tasks, curve);
+  run_tasks(tasks, activation);
 }
 
-void CpuBackend::expert_glu(Rows out, const Experts& experts, Curve curve, Rows in) {
+void CpuBackend::expert_glu(Rows out, const Experts& experts, Activation activation, Rows in) {
   std::vector<Task> tasks;
   for (size_t e = 0; const FeedForward& expert : experts.each) {
     const Rows part = out.part(routes_.starts[e], routes_.starts[e + 1]);
     if (++e, part.count > 0) tasks.push_back({part, {&expert.gate}, {&expert.up}});
   }
-  multiply_experts(tasks, &curve, [&](int assignment) { return in[routes_.tokens[assignment]]; });
+  multiply_experts(tasks, &activation, [&](int assignment) { return in[routes_.tokens[assignment]]; });
 }
 
 void CpuBackend::expert_sum(Rows out, const Experts& experts, Rows in) {

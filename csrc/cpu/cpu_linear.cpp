@@ -79,7 +79,7 @@ void CpuBackend::multiply(float* out, const Operand& operand, Group group, int t
   }
 }
 
-void CpuBackend::run_tasks(std::span<const Task> tasks, const Curve* curve) {
+void CpuBackend::run_tasks(std::span<const Task> tasks, const Activation* activation) {
   if (tasks.empty()) return;
   int total = 0, most_tokens = 0;
   size_t bytes = 0;
@@ -107,8 +107,8 @@ void CpuBackend::run_tasks(std::span<const Task> tasks, const Curve* curve) {
       const auto work = [&](Group group) {
         multiply(results, task.first, group, tokens, thread);
         if (factors != nullptr) multiply(factors, task.second, group, tokens, thread);
-        if (curve != nullptr)
-          kernels_.curve(results, results, factors, *curve, group.count * tokens * kPanelRows);
+        if (activation != nullptr)
+          kernels_.activate(results, results, factors, *activation, group.count * tokens * kPanelRows);
         write_output(task.out, group, results, task.add);
       };
       if (most > kStreams && tokens > kFewTokens) {
@@ -125,20 +125,20 @@ void CpuBackend::run_tasks(std::span<const Task> tasks, const Curve* curve) {
     tuner.record(bytes, std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count());
 }
 
-void CpuBackend::linear(std::initializer_list<Product> products, Input in) {
+void CpuBackend::linear(std::initializer_list<Matmul> products, Input in) {
   std::vector<Task> tasks;
   tasks.reserve(products.size());
-  for (const Product& product : products) {
+  for (const Matmul& product : products) {
     if (product.linear) tasks.push_back({product.out, {&product.linear}, {}, product.add});
   }
   prepare(tasks, normed(in));
   run_tasks(tasks, nullptr);
 }
 
-void CpuBackend::glu(Rows out, const FeedForward& ffn, Curve curve, Input in) {
+void CpuBackend::glu(Rows out, const FeedForward& ffn, Activation activation, Input in) {
   std::array tasks{Task{out, {&ffn.gate}, {ffn.up ? &ffn.up : nullptr}}};
   prepare(tasks, normed(in));
-  run_tasks(tasks, &curve);
+  run_tasks(tasks, &activation);
 }
 
 }  // namespace llamacore

@@ -97,7 +97,7 @@ void CpuBackend::quantize(uint8_t* out, const Format& format, Rows in, std::span
     if (encoder == nullptr) return round_floats(kernels_, format.type(), to, in[first], values);
 
     std::fill_n(to, count * row_bytes, 0);
-    auto* blocks = scratch_[thread].floats.get<Block>(kPanelRows);
+    auto* blocks = scratch_[thread].floats.get<QuantBlock>(kPanelRows);
     std::array<float, kPanelRows> drifts{};
     for (int column = 0; column < in.width; column += format.block_values, to += format.block_bytes) {
       std::array<const float*, kPanelRows> rows{};

@@ -11,18 +11,18 @@
 namespace llamacore {
 namespace {
 
-size_t tail_floats(const Recurrence& net) {
+size_t tail_floats(const DeltaRule& net) {
   return round_up<size_t>(size_t{1} * (net.taps - 1) * net.channels(), kStrip);
 }
-int strips_of(const Recurrence& net) { return ceil_div(net.head_size, kStrip); }
-size_t strip_floats(const Recurrence& net) { return static_cast<size_t>(net.head_size) * kStrip; }
+int strips_of(const DeltaRule& net) { return ceil_div(net.head_size, kStrip); }
+size_t strip_floats(const DeltaRule& net) { return static_cast<size_t>(net.head_size) * kStrip; }
 
-float* state_of(const Recurrence& net, const Sequence& sequence, uint8_t* state) {
-  return state == nullptr ? nullptr : reinterpret_cast<float*>(state + sequence.layout().offsets[net.layer]);
+float* state_of(const DeltaRule& net, const Sequence& sequence, uint8_t* state) {
+  return state == nullptr ? nullptr : reinterpret_cast<float*>(state + sequence.layout().offsets[net.owner]);
 }
 
 // The convolution's input `back` positions before a token, or null before the start of the text.
-const float* earlier_input(const Recurrence& net, const Slot& slot, const float* row, int back) {
+const float* earlier_input(const DeltaRule& net, const Slot& slot, const float* row, int back) {
   const Sequence& sequence = *slot.sequence;
   const ptrdiff_t channels = net.channels(), in_pass = slot.position - back - sequence.length();
   if (in_pass >= 0) return row - back * channels;
@@ -30,7 +30,7 @@ const float* earlier_input(const Recurrence& net, const Slot& slot, const float*
   return state_of(net, sequence, sequence.states().current()) + (net.taps - 1 + in_pass) * channels;
 }
 
-void save_tail(const Recurrence& net, const Slot& last, const float* row) {
+void save_tail(const DeltaRule& net, const Slot& last, const float* row) {
   float* to = state_of(net, *last.sequence, last.sequence->states().next());
   for (int back = net.taps - 2; back >= 0; --back, to += net.channels()) {
     const float* from = earlier_input(net, last, row, back);
@@ -42,12 +42,12 @@ float softplus(float x) { return std::max(x, 0.0F) + std::log1p(std::exp(-std::a
 
 }  // namespace
 
-size_t CpuBackend::state_bytes(const Recurrence& net) const {
+size_t CpuBackend::state_bytes(const DeltaRule& net) const {
   return sizeof(float) * (tail_floats(net) + strip_floats(net) * net.value_heads * strips_of(net));
 }
 
-void CpuBackend::recur(Rows out, const Recurrence& net, std::span<const Slot> slots, Rows qkv, Rows beta,
-                       Rows alpha) {
+void CpuBackend::delta_rule(Rows out, const DeltaRule& net, std::span<const Slot> slots, Rows qkv, Rows beta,
+                            Rows alpha) {
   const int size = net.head_size, keys = net.key_heads * size, strips = strips_of(net);
   const Rows mixed{intermediate_.get<float>(static_cast<size_t>(qkv.count) * qkv.width), qkv.count,
                    qkv.width};
@@ -62,11 +62,11 @@ void CpuBackend::recur(Rows out, const Recurrence& net, std::span<const Slot> sl
       if (const float* input = earlier_input(net, slots[token], qkv[token], net.taps - 1 - tap))
         kernels_.add_product(row, input, &net.filter[static_cast<size_t>(tap) * qkv.width], qkv.width);
     }
-    kernels_.curve(row, row, nullptr, {Curve::kSilu, 0}, qkv.width);
+    kernels_.activate(row, row, nullptr, {Activation::kSilu, 0}, qkv.width);
     for (int i = 0; i < 2 * keys; i += size)
-      kernels_.rms_norm(row + i, row + i, (i < keys ? query_weight : key_weight).data(),
-                        net.norm.epsilon / width, size);
-    kernels_.curve(beta[token], beta[token], nullptr, {Curve::kSigmoid, 0}, beta.width);
+      kernels_.rms_norm(row + i, row + i, (i < keys ? query_weight : key_weight).data(), net.epsilon / width,
+                        size);
+    kernels_.activate(beta[token], beta[token], nullptr, {Activation::kSigmoid, 0}, beta.width);
     for (int head = 0; head < net.value_heads; ++head)
       alpha[token][head] = std::exp(net.decay[head] * softplus(alpha[token][head] + net.alpha_bias[head]));
     if (slots[token].position + 1 == slots[token].end) save_tail(net, slots[token], qkv[token]);

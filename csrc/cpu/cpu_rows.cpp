@@ -6,8 +6,8 @@
 
 namespace llamacore {
 
-Rows CpuBackend::rows(Room room, int count, int width) {
-  return {rooms_[static_cast<size_t>(room)].get<float>(static_cast<size_t>(count) * width), count, width};
+Rows CpuBackend::rows(Scratch which, int count, int width) {
+  return {buffers_[static_cast<size_t>(which)].get<float>(static_cast<size_t>(count) * width), count, width};
 }
 
 void CpuBackend::upload(Rows out, const float* in) { std::copy_n(in, out.size(), out.data); }
@@ -27,18 +27,19 @@ void CpuBackend::add(Rows out, Rows in) {
             [&](int token, int /*thread*/) { kernels_.add_scaled(out[token], in[token], 1, in.width); });
 }
 
-void CpuBackend::apply(Rows rows, Curve curve) {
+void CpuBackend::apply(Rows rows, Activation activation) {
   pool_.run(rows.count, [&](int token, int /*thread*/) {
-    kernels_.curve(rows[token], rows[token], nullptr, curve, rows.width);
+    kernels_.activate(rows[token], rows[token], nullptr, activation, rows.width);
   });
 }
 
-void CpuBackend::modulate(Rows rows, Curve curve, Rows by) {
+void CpuBackend::modulate(Rows rows, Activation activation, Rows by) {
   pool_.run(rows.count, [&](int token, int /*thread*/) {
-    if (by.width == rows.width) return kernels_.curve(rows[token], by[token], rows[token], curve, rows.width);
-    Curve scale{Curve::kScale, 0};
-    kernels_.curve(&scale.c, by[token], nullptr, curve, 1);
-    kernels_.curve(rows[token], rows[token], nullptr, scale, rows.width);
+    if (by.width == rows.width)
+      return kernels_.activate(rows[token], by[token], rows[token], activation, rows.width);
+    Activation scale{Activation::kScale, 0};
+    kernels_.activate(&scale.c, by[token], nullptr, activation, 1);
+    kernels_.activate(rows[token], rows[token], nullptr, scale, rows.width);
   });
 }
 

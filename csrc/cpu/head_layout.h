@@ -2,8 +2,8 @@
 // kernel_set.h describes the layout.
 #pragma once
 
-#include "model/page.h"
-#include "model/spec.h"
+#include "kv/page.h"
+#include "model/operands.h"
 
 namespace llamacore {
 

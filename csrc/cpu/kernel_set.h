@@ -5,8 +5,8 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "model/curve.h"
-#include "model/page.h"
+#include "kv/page.h"
+#include "model/activation.h"
 #include "quant/block.h"
 #include "quant/type.h"
 
@@ -104,15 +104,16 @@ struct KernelSet {
   // In these three, `out` may be an input.
   void (*rms_norm)(float* out, const float* in, const float* weight, float epsilon, int count);
   void (*center)(float* out, const float* in, int count);
-  // out = curve(in), times `factor` unless that is null.
-  void (*curve)(float* out, const float* in, const float* factor, Curve curve, int count);
+  // out = activation(in), times `factor` unless that is null.
+  void (*activate)(float* out, const float* in, const float* factor, Activation activation, int count);
   void (*add_scaled)(float* out, const float* in, float scale, int count);
   void (*add_product)(float* out, const float* a, const float* b, int count);
   // Rounds to float16, saturating. `count` is a multiple of kPanelRows.
   void (*to_halves)(uint8_t* out, const float* in, int count);
   void (*from_halves)(float* out, const uint8_t* in, int count);
   // Quantizes one block of each of kPanelRows rows. `drifts` starts at 0, and carries over along the rows.
-  void (*fit)(Block* out, const Grid& grid, const float* const* rows, const Column* columns, float* drifts);
+  void (*fit)(QuantBlock* out, const Grid& grid, const float* const* rows, const Column* columns,
+              float* drifts);
 };
 
 extern const KernelSet kScalarKernels;

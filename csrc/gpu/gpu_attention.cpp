@@ -41,13 +41,13 @@ class MetadataWriter {
   int size() const { return static_cast<int>(ints_.size()); }
 
   // Appends part of a page table. Returns the offset at which its entry 0 would be.
-  int add_pages(const Track& track, int first, int end) {
+  int add_pages(const PageTable& table, int first, int end) {
     const int start = size() - first / kPageTokens;
-    for (int page = first / kPageTokens; page * kPageTokens < end; ++page) ints_.push_back(track.slot(page));
+    for (int page = first / kPageTokens; page * kPageTokens < end; ++page) ints_.push_back(table.slot(page));
     return start;
   }
 
-  int add_rope_table(const Turns& turns) {
+  int add_rope_table(const RopeTables& turns) {
     const int start = size();
     for (const float number : turns[a_.rope]) ints_.push_back(std::bit_cast<int32_t>(number));
     return start;
@@ -55,20 +55,20 @@ class MetadataWriter {
 
   void add_run(size_t first, size_t end) {
     const Slot &leader = slots_[first], &last = slots_[end - 1];
-    const Track& track = leader.sequence->track(a_);
-    const Window window = track.window();
+    const PageTable& table = leader.sequence->page_table(a_);
+    const Window window = table.window();
     const auto end_of = [&](const Slot& slot) { return a_.causal ? slot.position + 1 : slot.end; };
     const int kept = leader.meets_prefix(a_) ? window.keep : 0;
     std::array<int32_t, SLOT_INTS> fields{};
     fields[SLOT_KEPT] = kept, fields[SLOT_PREFIX_POSITION] = window.size - 1;
-    fields[SLOT_PAGES] = add_pages(track, window.start(leader.position), end_of(last));
-    fields[SLOT_PREFIX_PAGES] = add_pages(track, 0, kept);
-    fields[SLOT_PREFIX_ROPE] = add_rope_table(leader.prefix_turns);
+    fields[SLOT_PAGES] = add_pages(table, window.start(leader.position), end_of(last));
+    fields[SLOT_PREFIX_PAGES] = add_pages(table, 0, kept);
+    fields[SLOT_PREFIX_ROPE] = add_rope_table(leader.prefix_rope);
     for (size_t i = first; i < end; ++i) {
       const Slot& slot = slots_[i];
       fields[SLOT_POSITION] = slot.position, fields[SLOT_FIRST] = window.start(slot.position),
       fields[SLOT_END] = end_of(slot);
-      fields[SLOT_ROPE] = add_rope_table(slot.turns);
+      fields[SLOT_ROPE] = add_rope_table(slot.rope);
       std::ranges::copy(fields, &ints_[i * SLOT_INTS]);
     }
     runs_.push_back(
@@ -85,7 +85,7 @@ AttentionArgs args_for(const Attention& a, std::span<const Slot> slots) {
   AttentionArgs args{};
   args.tokens = static_cast<int>(slots.size()), args.heads = a.heads, args.kv_heads = a.kv_heads;
   args.key_size = a.key_size, args.value_size = a.value_size;
-  args.rope_pairs = static_cast<int>(slots[0].turns[a.rope].size() / 2),
+  args.rope_pairs = static_cast<int>(slots[0].rope[a.rope].size() / 2),
   args.split_pairs = a.split_pairs ? 1 : 0;
   const CacheTypes types = slots[0].sequence->layout().types;
   args.key_bits = static_cast<int>(types.keys), args.value_bits = static_cast<int>(types.values);
@@ -168,7 +168,7 @@ void GpuBackend::attend(Rows out, const Attention& a, std::span<const Slot> all,
       args.tiles = meta.tiles[many], args.splits = 1;
       DeviceMemory* input = queries.memory;
       if (selected.variant.reads_f16) {
-        input = scratch(kF16Input, 2 * heads, round_up(a.key_size, kCacheBlock) / 2).memory;
+        input = temporary(kF16Input, 2 * heads, round_up(a.key_size, kCacheBlock) / 2).memory;
         launch(*kernels.queries, heads, meta.prefixes ? 2 : 1, {input, meta.memory, queries.memory}, args);
       } else if (const int steps = ceil_div(meta.longest[many], selected.variant.program.threads);
                  steps > 2) {
@@ -176,7 +176,7 @@ void GpuBackend::attend(Rows out, const Attention& a, std::span<const Slot> all,
         args.splits = ceil_div(steps, ceil_div(steps, args.splits));
       }
       DeviceMemory* results =
-          args.splits == 1 ? out.memory : scratch(kFloats, heads * args.splits, a.value_size + 2).memory;
+          args.splits == 1 ? out.memory : temporary(kFloats, heads * args.splits, a.value_size + 2).memory;
       DeviceMemory *slopes = vector(a.slopes), *sinks = vector(a.sinks);
       with_cache(a, *slots[0].sequence, [&](DeviceMemory& cache) {
         launch(*selected.kernel, groups, args.splits, {results, &cache, meta.memory, input, slopes, sinks},

@@ -42,10 +42,10 @@ class GpuBackend final : public Accelerator {
   GpuBackend(Device& device, const GpuOptions& options, std::shared_ptr<Backend> reference);
 
   // gpu_self_test.cpp
-  std::string obstacle(const Stack& stack) override;
-  std::string obstacle(const Format& format);
-  std::string obstacle(const Attention& attention, CacheTypes types) override;
-  std::string obstacle(const Layer& layer, CacheTypes types) override;
+  std::optional<Obstacle> obstacle(const Stack& stack) override;
+  std::optional<Obstacle> obstacle(const Format& format);
+  std::optional<Obstacle> obstacle(const Attention& attention, CacheTypes types) override;
+  std::optional<Obstacle> obstacle(const Experts& experts) override;
   std::vector<std::string> faults() const override;
   // Every format, and common head sizes with each cache type.
   std::vector<Check> check_all();
@@ -58,7 +58,7 @@ class GpuBackend final : public Accelerator {
   void gather(Rows out, const Matrix& table, std::span<const int32_t> rows) override;
 
   // gpu_rows.cpp
-  Rows rows(Room room, int count, int width) override;
+  Rows rows(Scratch which, int count, int width) override;
   void upload(Rows out, const float* in) override;
   void download(float* out, Rows in) override;
   void begin() override;
@@ -67,20 +67,20 @@ class GpuBackend final : public Accelerator {
   void keep_rows(Rows& rows, std::span<const int32_t> kept) override;
   void copy(Rows out, Rows in, int first) override;
   void add(Rows out, Rows in) override;
-  void apply(Rows rows, Curve curve) override;
-  void modulate(Rows rows, Curve curve, Rows by) override;
+  void apply(Rows rows, Activation activation) override;
+  void modulate(Rows rows, Activation activation, Rows by) override;
   void norm(Rows out, const Norm& norm, Rows in) override;
-  void recur(Rows out, const Recurrence& net, std::span<const Slot> slots, Rows qkv, Rows beta,
-             Rows alpha) override;
+  void delta_rule(Rows out, const DeltaRule& net, std::span<const Slot> slots, Rows qkv, Rows beta,
+                  Rows alpha) override;
 
   // gpu_linear.cpp
-  void linear(std::initializer_list<Product> products, Input in) override;
-  void glu(Rows out, const FeedForward& ffn, Curve curve, Input in) override;
+  void linear(std::initializer_list<Matmul> products, Input in) override;
+  void glu(Rows out, const FeedForward& ffn, Activation activation, Input in) override;
 
   // gpu_experts.cpp
   void route(const Experts& experts, Rows scores) override;
-  std::vector<Visit> visits() override;
-  void expert_glu(Rows out, const Experts& experts, Curve curve, Rows in) override;
+  std::vector<Assignment> assignments() override;
+  void expert_glu(Rows out, const Experts& experts, Activation activation, Rows in) override;
   void expert_sum(Rows out, const Experts& experts, Rows in) override;
 
   // gpu_pages.cpp
@@ -102,12 +102,12 @@ class GpuBackend final : public Accelerator {
   using AttentionChoice = Selected<AttentionVariant>;
   struct FormatKernels {
     std::array<MatmulChoice, kTokenBuckets> matmuls;
-    std::string obstacle;
+    std::string fault;
   };
   struct HeadKernels {
     std::array<AttentionChoice, 2> attention;  // for few new tokens, and for many
     Kernel *store = nullptr, *merge = nullptr, *queries = nullptr;
-    std::string obstacle;
+    std::string fault;
   };
 
   // One matrix, or a stack of them, and where its results go.
@@ -137,7 +137,7 @@ class GpuBackend final : public Accelerator {
     std::array<int, 2> longest{};               // window
     bool prefixes = false;
   };
-  enum Scratch : uint8_t {
+  enum Temporary : uint8_t {
     kNormed,
     kF16Input,
     kScales,
@@ -149,7 +149,7 @@ class GpuBackend final : public Accelerator {
     kTokens,
     kAssignments,
     kExpertRows,
-    kScratches
+    kTemporaries
   };
 
   template <class Args>
@@ -160,14 +160,17 @@ class GpuBackend final : public Accelerator {
   }
   static unsigned at(Rows rows) { return static_cast<unsigned>(rows.offset); }
   Rows rows_in(DeviceBuffer& buffer, int count, int width);
-  Rows scratch(Scratch which, int count, int width) { return rows_in(scratch_[which], count, width); }
+  Rows temporary(Temporary which, int count, int width) { return rows_in(temporaries_[which], count, width); }
   // Uploads a list, which is valid for this forward pass.
   DeviceMemory* list(std::span<const int32_t> numbers);
   // The device's copy of a norm's weight or a bias, cached by its address. Null if empty.
   DeviceMemory* vector(const std::vector<float>& numbers);
   DeviceMemory* biases(const Experts& experts, Linear FeedForward::* part);
-  void elementwise(Rows out, Rows in, int op, Curve curve = {Curve::kScale, 1}, DeviceMemory* list = nullptr);
-  void pick(Rows out, Rows in, DeviceMemory* list) { elementwise(out, in, OP_SET, {Curve::kScale, 1}, list); }
+  void elementwise(Rows out, Rows in, int op, Activation activation = {Activation::kScale, 1},
+                   DeviceMemory* list = nullptr);
+  void pick(Rows out, Rows in, DeviceMemory* list) {
+    elementwise(out, in, OP_SET, {Activation::kScale, 1}, list);
+  }
   void fill(const Stack& stack, std::shared_ptr<DeviceMemory> memory, size_t offset);
   void dequantize_rows(Rows out, const Matrix& table, int first, DeviceMemory* list);
 
@@ -176,7 +179,8 @@ class GpuBackend final : public Accelerator {
   void multiply(std::span<const Operand> operands, Prepared& prepared, const Gate* gate,
                 const Routing& routing);
   void multiply_with_sgemm(const Operand& operand, Rows in);
-  void gate(const Operand& gate, const Operand& up, Curve curve, Prepared& prepared, const Routing& routing);
+  void gate(const Operand& gate, const Operand& up, Activation activation, Prepared& prepared,
+            const Routing& routing);
   bool uses_sgemm(const Routing& routing) const;
   bool multiplies_each(const Experts& experts) const;
   Routing routing(int share);
@@ -190,8 +194,7 @@ class GpuBackend final : public Accelerator {
   FormatKernels test_format(const Format& format);
   HeadKernels test_heads(const Attention& attention, CacheTypes types);
   void choose_sgemm();
-  std::string row_obstacle();
-  std::string expert_obstacle();
+  std::string row_fault();
 
   Device& device_;
   DeviceInfo info_;  // without the instructions and memory that the options forbid
@@ -203,15 +206,15 @@ class GpuBackend final : public Accelerator {
   mutable std::recursive_mutex mutex_;
   std::map<Type, FormatKernels> formats_;
   std::map<HeadShape, HeadKernels> heads_;
-  std::optional<std::string> row_obstacle_, expert_obstacle_;
+  std::optional<std::string> row_fault_, expert_fault_;
   std::vector<Check> checks_;
   bool short_of_memory_ = false;  // in a check, whose fault may then pass
   std::map<std::vector<size_t>, std::weak_ptr<PagePool>> pools_;
   std::array<std::shared_ptr<PagePool>, 2> latest_pools_;  // so that the next sequence finds them grown
   bool sgemm_ = false;
 
-  std::array<DeviceBuffer, static_cast<size_t>(Room::kCount)> rooms_;
-  std::array<DeviceBuffer, kScratches> scratch_;
+  std::array<DeviceBuffer, static_cast<size_t>(Scratch::kCount)> buffers_;
+  std::array<DeviceBuffer, kTemporaries> temporaries_;
   std::deque<DeviceBuffer> lists_;
   size_t lists_used_ = 0;
   std::deque<AttentionMetadata> metadata_;

@@ -19,13 +19,13 @@ void GpuBackend::route(const Experts& experts, Rows scores) {
   const bool sorted = (scores.count > 1 && all > scores.width) || !multiplies_each(experts);
   routed_ = {at(scores),    0, scores.width, experts.used, scores.count, 0, experts.scales.empty() ? 0 : 1,
              sorted ? 1 : 0};
-  DeviceMemory* chosen = scratch(kChosen, all, 1).memory;
+  DeviceMemory* chosen = temporary(kChosen, all, 1).memory;
   launch(device_.kernel({"route", kRoutingThreads}), scores.count, 1,
-         {chosen, scratch(kWeights, all, 1).memory, scores.memory, vector(experts.scales)}, routed_);
+         {chosen, temporary(kWeights, all, 1).memory, scores.memory, vector(experts.scales)}, routed_);
   if (!sorted) return;
   launch(device_.kernel({"sort_assignments", kRoutingThreads}), 1, 1,
-         {scratch(kStarts, scores.width + 1, 1).memory, scratch(kTokens, all, 1).memory,
-          scratch(kAssignments, all, 1).memory, chosen},
+         {temporary(kStarts, scores.width + 1, 1).memory, temporary(kTokens, all, 1).memory,
+          temporary(kAssignments, all, 1).memory, chosen},
          routed_);
 }
 
@@ -37,20 +37,21 @@ bool GpuBackend::multiplies_each(const Experts& experts) const {
   });
 }
 
-std::vector<Visit> GpuBackend::visits() {
+std::vector<Assignment> GpuBackend::assignments() {
   std::vector<int> chosen(static_cast<size_t>(routed_.tokens) * routed_.used);
-  device_.read(chosen.data(), *scratch_[kChosen].last(), 0, sizeof(int) * chosen.size());
-  std::vector<Visit> all;
+  device_.read(chosen.data(), *temporaries_[kChosen].last(), 0, sizeof(int) * chosen.size());
+  std::vector<Assignment> all;
   all.reserve(chosen.size());
   for (int i = 0; const int expert : chosen) all.push_back({expert, i++ / routed_.used});
-  if (routed_.sorted != 0) std::ranges::sort(all, {}, [](Visit v) { return std::pair(v.expert, v.token); });
+  if (routed_.sorted != 0)
+    std::ranges::sort(all, {}, [](Assignment v) { return std::pair(v.expert, v.token); });
   return all;
 }
 
 GpuBackend::Routing GpuBackend::routing(int share) {
   if (routed_.sorted != 0)
-    return {ROUTE_SORTED, scratch_[kStarts].last(), routed_.experts, routed_.tokens, 1};
-  return {ROUTE_EACH, scratch_[kChosen].last(), routed_.experts, routed_.tokens * routed_.used, share};
+    return {ROUTE_SORTED, temporaries_[kStarts].last(), routed_.experts, routed_.tokens, 1};
+  return {ROUTE_EACH, temporaries_[kChosen].last(), routed_.experts, routed_.tokens * routed_.used, share};
 }
 
 DeviceMemory* GpuBackend::biases(const Experts& experts, Linear FeedForward::* part) {
@@ -64,26 +65,28 @@ DeviceMemory* GpuBackend::biases(const Experts& experts, Linear FeedForward::* p
   return (vectors_[first.data()] = std::move(memory)).get();
 }
 
-void GpuBackend::expert_glu(Rows out, const Experts& experts, Curve curve, Rows in) {
+void GpuBackend::expert_glu(Rows out, const Experts& experts, Activation activation, Rows in) {
   if (routed_.sorted != 0) {
-    const Rows sorted = scratch(kExpertRows, out.count, in.width);
-    pick(sorted, in, scratch_[kTokens].last());
+    const Rows sorted = temporary(kExpertRows, out.count, in.width);
+    pick(sorted, in, temporaries_[kTokens].last());
     in = sorted;
   }
   Prepared prepared{in};
   const FeedForward& first = experts.each[0];
   gate({out, first.gate.weight, biases(experts, &FeedForward::gate)},
-       {out, first.up.weight, biases(experts, &FeedForward::up)}, curve, prepared, routing(experts.used));
+       {out, first.up.weight, biases(experts, &FeedForward::up)}, activation, prepared,
+       routing(experts.used));
 }
 
 void GpuBackend::expert_sum(Rows out, const Experts& experts, Rows in) {
-  const Rows results = scratch(kExpertRows, in.count, out.width);
+  const Rows results = temporary(kExpertRows, in.count, out.width);
   Prepared prepared{in};
   multiply(std::array{Operand{results, experts.each[0].down.weight, biases(experts, &FeedForward::down)}},
            prepared, nullptr, routing(1));
   routed_.out = at(out), routed_.width = out.width;
   launch(device_.kernel({"sum_experts", kRoutingThreads}), ceil_div<size_t>(out.size(), kRoutingThreads), 1,
-         {out.memory, results.memory, scratch_[kWeights].last(), scratch_[kAssignments].last()}, routed_);
+         {out.memory, results.memory, temporaries_[kWeights].last(), temporaries_[kAssignments].last()},
+         routed_);
 }
 
 }  // namespace llamacore

@@ -14,11 +14,11 @@ constexpr int kDequantizedFloats = 1 << 24;  // of the weights, for one call of 
 constexpr int kMostGroupTokens = 128;
 
 // The activations that a matmul kernel can fuse.
-std::optional<Gate> gate_for(Curve curve) {
+std::optional<Gate> gate_for(Activation activation) {
   constexpr float kNoLimit = std::numeric_limits<float>::infinity();
-  if (curve.kind == Curve::kSilu) return Gate{1, 0, kNoLimit, 0};
-  if (curve.kind == Curve::kGelu) return Gate{1.5957691F, 0.071354816F, kNoLimit, 0};
-  if (curve.kind == Curve::kClampedSilu) return Gate{1.702F, 0, curve.c, 1};
+  if (activation.kind == Activation::kSilu) return Gate{1, 0, kNoLimit, 0};
+  if (activation.kind == Activation::kGelu) return Gate{1.5957691F, 0.071354816F, kNoLimit, 0};
+  if (activation.kind == Activation::kClampedSilu) return Gate{1.702F, 0, activation.c, 1};
   return {};
 }
 
@@ -45,7 +45,7 @@ const GpuBackend::MatmulChoice& GpuBackend::select_matmul(const Matrix& matrix, 
 
 Rows GpuBackend::normed(Prepared& prepared) {
   if (const Input in = prepared.in; in.norm != nullptr) {
-    prepared.in = scratch(kNormed, in.rows.count, in.rows.width);
+    prepared.in = temporary(kNormed, in.rows.count, in.rows.width);
     norm(prepared.in.rows, *in.norm, in.rows);
   }
   return prepared.in.rows;
@@ -59,7 +59,7 @@ void GpuBackend::multiply_with_sgemm(const Operand& operand, Rows in) {
   const Matrix& matrix = *operand.weight;
   const int step = std::max(1, kDequantizedFloats / matrix.cols);
   for (int first = 0; first < matrix.rows; first += step) {
-    const Rows weights = scratch(kFloats, std::min(step, matrix.rows - first), matrix.cols);
+    const Rows weights = temporary(kFloats, std::min(step, matrix.rows - first), matrix.cols);
     dequantize_rows(weights, matrix, first, nullptr);
     device_.sgemm({operand.out.memory, in.memory, weights.memory, operand.out.offset + first, in.offset,
                    in.count, weights.count, matrix.cols, matrix.rows, operand.add});
@@ -119,8 +119,8 @@ void GpuBackend::multiply(std::span<const Operand> operands, Prepared& prepared,
 
   DeviceMemory *input = in.rows.memory, *beside = in.norm != nullptr ? vector(in.norm->weight) : nullptr;
   if (variant.reads == MatmulVariant::kF16Input) {
-    DeviceMemory* halves = scratch(kF16Input, count + kMostGroupTokens, args.tiles * TILE_COLS / 2).memory;
-    DeviceMemory* scales = scratch(kScales, count, 1).memory;
+    DeviceMemory* halves = temporary(kF16Input, count + kMostGroupTokens, args.tiles * TILE_COLS / 2).memory;
+    DeviceMemory* scales = temporary(kScales, count, 1).memory;
     if (!std::exchange(prepared.halves, true))
       launch(device_.kernel({"mma_input", 512, {}, true}), count, 1, {halves, scales, input, beside}, args);
     input = halves, beside = scales;
@@ -132,9 +132,9 @@ void GpuBackend::multiply(std::span<const Operand> operands, Prepared& prepared,
          args);
 }
 
-void GpuBackend::linear(std::initializer_list<Product> products, Input in) {
+void GpuBackend::linear(std::initializer_list<Matmul> products, Input in) {
   std::vector<Operand> operands;
-  for (const Product& product : products) {
+  for (const Matmul& product : products) {
     if (product.linear)
       operands.push_back({product.out, product.linear.weight, vector(product.linear.bias), product.add});
   }
@@ -149,24 +149,24 @@ void GpuBackend::linear(std::initializer_list<Product> products, Input in) {
   }
 }
 
-void GpuBackend::gate(const Operand& gate, const Operand& up, Curve curve, Prepared& prepared,
+void GpuBackend::gate(const Operand& gate, const Operand& up, Activation activation, Prepared& prepared,
                       const Routing& routing) {
-  const std::optional<Gate> fused = gate_for(curve);
+  const std::optional<Gate> fused = gate_for(activation);
   if (fused && gate.weight->format == up.weight->format && !uses_sgemm(routing))
     return multiply(std::array{gate, up}, prepared, &*fused, routing);
-  const Rows by = scratch(kSecond, up.out.count, up.out.width);
+  const Rows by = temporary(kSecond, up.out.count, up.out.width);
   multiply(std::array{Operand{by, gate.weight, gate.bias}}, prepared, nullptr, routing);
   multiply(std::array{up}, prepared, nullptr, routing);
-  modulate(up.out, curve, by);
+  modulate(up.out, activation, by);
 }
 
-void GpuBackend::glu(Rows out, const FeedForward& ffn, Curve curve, Input in) {
+void GpuBackend::glu(Rows out, const FeedForward& ffn, Activation activation, Input in) {
   if (!ffn.up) {
     linear({{out, ffn.gate}}, in);
-    return apply(out, curve);
+    return apply(out, activation);
   }
   Prepared prepared{in};
-  gate({out, ffn.gate.weight, vector(ffn.gate.bias)}, {out, ffn.up.weight, vector(ffn.up.bias)}, curve,
+  gate({out, ffn.gate.weight, vector(ffn.gate.bias)}, {out, ffn.up.weight, vector(ffn.up.bias)}, activation,
        prepared, {.tokens = out.count});
 }
 

@@ -31,13 +31,13 @@ void for_parts(const Attention& attention, CacheTypes types, const Move& move) {
 // Calls visit(memory, offset, bytes of a position, positions) for those of each page.
 template <class Visitor>
 void for_pages(const Attention& attention, const Sequence& sequence, Positions all, const Visitor& visit) {
-  const Track& track = sequence.track(attention);
+  const PageTable& table = sequence.page_table(attention);
   const size_t bytes = position_bytes(layer_page_bytes(attention, sequence.layout().types));
   for (int done = 0, count = 0; done < all.count; done += count) {
     const int position = all.first + done, place = position % kPageTokens;
     count = std::min(kPageTokens - place, all.count - done);
     with_cache(attention, sequence, [&](DeviceMemory& memory) {
-      visit(memory, (static_cast<size_t>(track.slot(position / kPageTokens)) * kPageTokens + place) * bytes,
+      visit(memory, (static_cast<size_t>(table.slot(position / kPageTokens)) * kPageTokens + place) * bytes,
             bytes, Positions{position, count, all.bytes + done * all.stride, all.stride});
     });
   }

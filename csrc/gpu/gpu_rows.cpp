@@ -10,10 +10,11 @@ namespace {
 
 constexpr int kThreads = 256;
 
-static_assert(+Curve::kScale == ACTIVATION_SCALE && +Curve::kClamp == ACTIVATION_CLAMP &&
-              +Curve::kCap == ACTIVATION_CAP && +Curve::kSigmoid == ACTIVATION_SIGMOID &&
-              +Curve::kSilu == ACTIVATION_SILU && +Curve::kGelu == ACTIVATION_GELU &&
-              +Curve::kExactGelu == ACTIVATION_EXACT_GELU && +Curve::kClampedSilu == ACTIVATION_CLAMPED_SILU);
+static_assert(+Activation::kScale == ACTIVATION_SCALE && +Activation::kClamp == ACTIVATION_CLAMP &&
+              +Activation::kCap == ACTIVATION_CAP && +Activation::kSigmoid == ACTIVATION_SIGMOID &&
+              +Activation::kSilu == ACTIVATION_SILU && +Activation::kGelu == ACTIVATION_GELU &&
+              +Activation::kExactGelu == ACTIVATION_EXACT_GELU &&
+              +Activation::kClampedSilu == ACTIVATION_CLAMPED_SILU);
 
 }  // namespace
 
@@ -37,8 +38,8 @@ Rows GpuBackend::rows_in(DeviceBuffer& buffer, int count, int width) {
   return {nullptr, count, width, buffer.get(device_, bytes)};
 }
 
-Rows GpuBackend::rows(Room room, int count, int width) {
-  return rows_in(rooms_[static_cast<size_t>(room)], count, width);
+Rows GpuBackend::rows(Scratch which, int count, int width) {
+  return rows_in(buffers_[static_cast<size_t>(which)], count, width);
 }
 
 void GpuBackend::upload(Rows out, const float* in) {
@@ -74,7 +75,7 @@ DeviceMemory* GpuBackend::vector(const std::vector<float>& numbers) {
 }
 
 // An input of width 1 is broadcast along each row. One with a count of 0 is a single row, broadcast to all.
-void GpuBackend::elementwise(Rows out, Rows in, int op, Curve curve, DeviceMemory* list) {
+void GpuBackend::elementwise(Rows out, Rows in, int op, Activation activation, DeviceMemory* list) {
   const bool in_place = in.memory == out.memory;
   const ElementwiseArgs args{at(out),
                              at(in),
@@ -84,8 +85,8 @@ void GpuBackend::elementwise(Rows out, Rows in, int op, Curve curve, DeviceMemor
                              in.width != 1 ? 1 : 0,
                              list != nullptr ? 1 : 0,
                              op,
-                             curve.kind,
-                             curve.c,
+                             activation.kind,
+                             activation.c,
                              in_place ? 1 : 0};
   launch(device_.kernel({"elementwise", kThreads}), ceil_div<size_t>(out.size(), kThreads), 1,
          {out.memory, in_place ? nullptr : in.memory, list}, args);
@@ -94,7 +95,7 @@ void GpuBackend::elementwise(Rows out, Rows in, int op, Curve curve, DeviceMemor
 void GpuBackend::keep_rows(Rows& rows, std::span<const int32_t> kept) {
   const Rows all = std::exchange(rows, rows.part(0, static_cast<int>(kept.size())));
   if (kept.empty() || kept.back() == rows.count - 1) return;
-  const Rows picked = scratch(kFloats, rows.count, rows.width);
+  const Rows picked = temporary(kFloats, rows.count, rows.width);
   pick(picked, all, list(kept));
   copy(rows, picked, 0);
 }
@@ -105,8 +106,10 @@ void GpuBackend::copy(Rows out, Rows in, int first) {
 }
 
 void GpuBackend::add(Rows out, Rows in) { elementwise(out, in, OP_ADD); }
-void GpuBackend::apply(Rows rows, Curve curve) { elementwise(rows, rows, OP_SET, curve); }
-void GpuBackend::modulate(Rows rows, Curve curve, Rows by) { elementwise(rows, by, OP_MULTIPLY, curve); }
+void GpuBackend::apply(Rows rows, Activation activation) { elementwise(rows, rows, OP_SET, activation); }
+void GpuBackend::modulate(Rows rows, Activation activation, Rows by) {
+  elementwise(rows, by, OP_MULTIPLY, activation);
+}
 
 void GpuBackend::norm(Rows out, const Norm& norm, Rows in) {
   const auto size = static_cast<int>(norm.weight.size());
@@ -117,8 +120,8 @@ void GpuBackend::norm(Rows out, const Norm& norm, Rows in) {
          {out.memory, in_place ? nullptr : in.memory, vector(norm.weight), vector(norm.bias)}, args);
 }
 
-void GpuBackend::recur(Rows /*out*/, const Recurrence& /*net*/, std::span<const Slot> /*slots*/, Rows /*qkv*/,
-                       Rows /*beta*/, Rows /*alpha*/) {
+void GpuBackend::delta_rule(Rows /*out*/, const DeltaRule& /*net*/, std::span<const Slot> /*slots*/,
+                            Rows /*qkv*/, Rows /*beta*/, Rows /*alpha*/) {
   fail<std::logic_error>("a recurrent layer was placed on a GPU");
 }
 

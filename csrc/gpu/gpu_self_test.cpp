@@ -28,6 +28,10 @@ std::string GpuBackend::self_test(const std::string& what, const Test& test) {
 
 namespace {
 
+std::optional<Obstacle> as_obstacle(const std::string& fault) {
+  return fault.empty() ? std::nullopt : std::optional(Obstacle{Obstacle::kFaultyKernel, fault});
+}
+
 // The first variant that passes `test`. Each is tested once, and `verdicts` keeps the result.
 template <class Selected, class Variant, class Test>
 Selected first_passing(const std::vector<Variant>& variants, std::map<std::string, Kernel*>& verdicts,
@@ -41,32 +45,22 @@ Selected first_passing(const std::vector<Variant>& variants, std::map<std::strin
 
 }  // namespace
 
-std::string GpuBackend::row_obstacle() {
-  if (!row_obstacle_) {
-    row_obstacle_ =
+std::string GpuBackend::row_fault() {
+  if (!row_fault_) {
+    row_fault_ =
         self_test("norms and activations", [&](GpuBackend& tester) { check_rows(tester, *reference_); });
-    if (row_obstacle_->empty()) choose_sgemm();
+    if (row_fault_->empty()) choose_sgemm();
   }
-  return row_obstacle_.value_or("");
-}
-
-std::string GpuBackend::expert_obstacle() {
-  if (!expert_obstacle_) {
-    expert_obstacle_ = obstacle(format_named("F32"));
-    if (expert_obstacle_->empty())
-      expert_obstacle_ =
-          self_test("experts", [&](GpuBackend& tester) { check_experts(tester, *reference_); });
-  }
-  return expert_obstacle_.value_or("");
+  return row_fault_.value_or("");
 }
 
 GpuBackend::FormatKernels GpuBackend::test_format(const Format& format) {
   FormatKernels out;
   const TileFormat& tiles = *tile_format(format);
-  out.obstacle = self_test(text("rows of ", format.name),
-                           [&](GpuBackend& tester) { check_gather(tester, *reference_, format); });
+  out.fault = self_test(text("rows of ", format.name),
+                        [&](GpuBackend& tester) { check_gather(tester, *reference_, format); });
   std::map<std::string, Kernel*> verdicts;
-  for (size_t i = 0; i < kTokenBuckets && out.obstacle.empty(); ++i) {
+  for (size_t i = 0; i < kTokenBuckets && out.fault.empty(); ++i) {
     out.matmuls[i] = first_passing<MatmulChoice>(
         matmul_variants(i, tiles, info_), verdicts, [&](const MatmulVariant& variant) {
           Kernel* passed = nullptr;
@@ -80,7 +74,7 @@ GpuBackend::FormatKernels GpuBackend::test_format(const Format& format) {
           });
           return passed;
         });
-    if (out.matmuls[i].kernel == nullptr) out.obstacle = faults().back();
+    if (out.matmuls[i].kernel == nullptr) out.fault = faults().back();
   }
   return out;
 }
@@ -108,7 +102,7 @@ GpuBackend::HeadKernels GpuBackend::test_heads(const Attention& attention, Cache
                     });
           return passed;
         });
-    if (out.attention[many].kernel == nullptr) out.obstacle = faults().back();
+    if (out.attention[many].kernel == nullptr) out.fault = faults().back();
   }
   return out;
 }
@@ -126,7 +120,7 @@ void GpuBackend::choose_sgemm() {
   }
   const Format& format = format_named("Q4_0");
   const bool known = verdict == "library";
-  if (!known && !obstacle(format).empty()) return;
+  if (!known && obstacle(format)) return;
   const std::string fault = self_test("matmuls in CLBlast", [&](GpuBackend& tester) {
     const int size = info_.gpu ? 4096 : 512;
     const double own = known ? 0 : time_matmul(tester, size, 256);
@@ -138,34 +132,35 @@ void GpuBackend::choose_sgemm() {
   if (!known && !short_of_memory_) device_.remember(key, sgemm_ ? "library" : "own");
 }
 
-std::string GpuBackend::obstacle(const Stack& stack) {
+std::optional<Obstacle> GpuBackend::obstacle(const Stack& stack) {
   const Format& format = *stack[0]->format;
   if (tile_format(format) != nullptr && bytes_for(stack) > info_.largest_buffer)
-    return "a matrix is larger than the device's largest buffer";
+    return Obstacle{Obstacle::kNoMemory, "a matrix is larger than the device's largest buffer"};
   return obstacle(format);
 }
 
-std::string GpuBackend::obstacle(const Format& format) {
+std::optional<Obstacle> GpuBackend::obstacle(const Format& format) {
   const std::scoped_lock lock(mutex_);
-  if (tile_format(format) == nullptr) return text(format.name, " weights have no GPU kernel");
-  if (!row_obstacle().empty()) return row_obstacle();
+  if (tile_format(format) == nullptr)
+    return Obstacle{Obstacle::kNoKernel, text(format.name, " weights have no GPU kernel")};
+  if (!row_fault().empty()) return as_obstacle(row_fault());
   if (!formats_.contains(format.type())) formats_[format.type()] = test_format(format);
-  return formats_[format.type()].obstacle;
+  return as_obstacle(formats_[format.type()].fault);
 }
 
-std::string GpuBackend::obstacle(const Attention& attention, CacheTypes types) {
+std::optional<Obstacle> GpuBackend::obstacle(const Attention& attention, CacheTypes types) {
   const std::scoped_lock lock(mutex_);
   const HeadShape shape(attention, types);
   if (!heads_.contains(shape)) heads_[shape] = test_heads(attention, types);
-  return heads_[shape].obstacle;
+  return as_obstacle(heads_[shape].fault);
 }
 
-std::string GpuBackend::obstacle(const Layer& layer, CacheTypes types) {
+std::optional<Obstacle> GpuBackend::obstacle(const Experts& /*experts*/) {
   const std::scoped_lock lock(mutex_);
-  if (layer.recurrence) return "recurrent layers have no GPU kernel";
-  if (!row_obstacle().empty()) return row_obstacle();
-  if (layer.experts.router && !expert_obstacle().empty()) return expert_obstacle();
-  return obstacle(layer.attention, types);
+  if (std::optional<Obstacle> found = obstacle(format_named("F32"))) return found;
+  if (!expert_fault_)
+    expert_fault_ = self_test("experts", [&](GpuBackend& trial) { check_experts(trial, *reference_); });
+  return as_obstacle(expert_fault_.value_or(""));
 }
 
 std::vector<std::string> GpuBackend::faults() const {
@@ -180,7 +175,7 @@ std::vector<std::string> GpuBackend::faults() const {
 std::vector<Check> GpuBackend::check_all() {
   const std::scoped_lock lock(mutex_);
   for (const TileFormat& tiles : tile_formats()) obstacle(*find_format(static_cast<uint32_t>(tiles.type)));
-  expert_obstacle();
+  obstacle(Experts());
   for (const int size : {32, 64, 80, 128, 256}) {
     Attention attention;
     attention.heads = 4, attention.kv_heads = 1, attention.key_size = attention.value_size = size;

@@ -9,7 +9,7 @@
 
 #include "base/bits.h"
 #include "gpu/device.h"
-#include "model/sequence.h"
+#include "kv/sequence.h"
 
 namespace llamacore {
 
@@ -53,8 +53,8 @@ class DevicePages final : public PagePool {
 // Calls work(memory) with the buffer of the layer's keys and values.
 template <class Work>
 void with_cache(const Attention& attention, const Sequence& sequence, const Work& work) {
-  static_cast<DevicePages&>(*sequence.track(attention).shape().pool)
-      .with_layer(sequence.layout().offsets[attention.layer], work);
+  static_cast<DevicePages&>(*sequence.page_table(attention).shape().pool)
+      .with_layer(sequence.layout().offsets[attention.owner], work);
 }
 
 }  // namespace llamacore

@@ -7,7 +7,7 @@
 
 #include "base/bits.h"
 #include "base/error.h"
-#include "model/trials.h"
+#include "model/single_ops.h"
 
 namespace llamacore {
 namespace {
@@ -50,12 +50,12 @@ class Problem {
     return {&matrices_.emplace_back(Matrix{{}, &format, rows, cols, bytes.data(), nullptr}), numbers(rows)};
   }
 
-  // Calls run(trials, out) for both back ends, from the same `out`.
+  // Calls run(ops, out) for both back ends, from the same `out`.
   template <class Run>
   void compare(Backend& tested, Backend& reference, int count, int width, double bound, const Run& run) {
     std::vector<float> ours = numbers(static_cast<size_t>(count) * width), theirs = ours;
-    run(Trials(tested), Rows{ours.data(), count, width});
-    run(Trials(reference), Rows{theirs.data(), count, width});
+    run(SingleOps(tested), Rows{ours.data(), count, width});
+    run(SingleOps(reference), Rows{theirs.data(), count, width});
     for (size_t first = 0; first < ours.size(); first += width) {
       double error = 0, size = 0;
       for (size_t i = first; i < first + width; ++i)
@@ -83,24 +83,24 @@ void check_rows(Backend& tested, Backend& reference) {
   const Rows in = p.rows(3, 300), large = p.rows(3, 300, kLarge);
   const Norm norm{p.numbers(300), 1e-5F, true, p.numbers(300)};
   p.compare(tested, reference, 3, 300, kFloatError,
-            [&](const Trials& t, Rows out) { t.norm(out, norm, large); });
-  p.compare(tested, reference, 3, 300, kFloatError, [&](const Trials& t, Rows out) {
+            [&](const SingleOps& t, Rows out) { t.norm(out, norm, large); });
+  p.compare(tested, reference, 3, 300, kFloatError, [&](const SingleOps& t, Rows out) {
     t.norm(out, norm);
-    t.apply(out, {Curve::kCap, 0.7F});
+    t.apply(out, {Activation::kCap, 0.7F});
   });
-  for (uint8_t kind = 0; kind <= Curve::kClampedSilu; ++kind) {
-    const Curve curve{static_cast<Curve::Kind>(kind), 0.7F};
+  for (uint8_t kind = 0; kind <= Activation::kClampedSilu; ++kind) {
+    const Activation activation{static_cast<Activation::Kind>(kind), 0.7F};
     p.compare(tested, reference, 3, 300, kFloatError,
-              [&](const Trials& t, Rows out) { t.modulate(out, curve, in); });
+              [&](const SingleOps& t, Rows out) { t.modulate(out, activation, in); });
   }
 }
 
 void check_gather(Backend& tested, Backend& reference, const Format& format) {
   Problem p;
   const Matrix& table = *p.linear(format, 20, 512).weight;
-  Trials(tested).load({Stack{&table}});
+  SingleOps(tested).load({Stack{&table}});
   p.compare(tested, reference, 3, 512, kFloatError,
-            [&](const Trials& t, Rows out) { t.gather(out, table, std::array{19, 0, 9}); });
+            [&](const SingleOps& t, Rows out) { t.gather(out, table, std::array{19, 0, 9}); });
 }
 
 void check_matmuls(Backend& tested, Backend& reference, const Format& format, int tokens) {
@@ -111,13 +111,13 @@ void check_matmuls(Backend& tested, Backend& reference, const Format& format, in
   const Rows in = p.rows(tokens, cols), large = p.rows(std::min(tokens, 16), cols, kLarge);
   const Norm norm{p.numbers(cols), 1e-5F, false, {}};
   const double bound = format.block_values == 1 ? kFloatError : kQuantizedError;
-  Trials(tested).load({Stack{ffn.gate.weight}, Stack{ffn.up.weight}});  // into one buffer, as in a model
+  SingleOps(tested).load({Stack{ffn.gate.weight}, Stack{ffn.up.weight}});  // into one buffer, as in a model
   p.compare(tested, reference, tokens, kRows, bound,
-            [&](const Trials& t, Rows out) { t.linear(out, ffn.gate, {norm, in}, true); });
+            [&](const SingleOps& t, Rows out) { t.linear(out, ffn.gate, {norm, in}, true); });
   p.compare(tested, reference, tokens, kRows, 2 * bound,
-            [&](const Trials& t, Rows out) { t.glu(out, ffn, {Curve::kSilu, 0}, in); });
+            [&](const SingleOps& t, Rows out) { t.glu(out, ffn, {Activation::kSilu, 0}, in); });
   p.compare(tested, reference, large.count, kRows, bound,
-            [&](const Trials& t, Rows out) { t.linear(out, ffn.gate, large, false); });
+            [&](const SingleOps& t, Rows out) { t.linear(out, ffn.gate, large, false); });
 }
 
 void check_experts(Backend& tested, Backend& reference) {
@@ -130,12 +130,12 @@ void check_experts(Backend& tested, Backend& reference) {
     Stack stack;
     for (FeedForward& expert : experts.each)
       stack.push_back((expert.*part = p.linear(format_named("F32"), kWidth, kWidth)).weight);
-    Trials(tested).load({stack});
+    SingleOps(tested).load({stack});
   }
   for (const int tokens : {1, 9}) {
     const Rows scores = p.rows(tokens, kExperts), in = p.rows(tokens, kWidth);
     p.compare(tested, reference, tokens, kWidth, kFloatError,
-              [&](const Trials& t, Rows out) { t.experts(out, experts, scores, in); });
+              [&](const SingleOps& t, Rows out) { t.experts(out, experts, scores, in); });
   }
 }
 
@@ -154,12 +154,12 @@ void check_attention(Backend& tested, Backend& reference, const Attention& shape
   const bool exact =
       types.keys == CacheType::kF16 && types.values == CacheType::kF16 && a.heads * a.value_size >= 16;
   p.compare(tested, reference, queries, a.heads * a.value_size, exact ? kFloatError : kQuantizedError,
-            [&](const Trials& t, Rows out) { t.attention(out, a, rope, {300, 4}, types, q, k, v); });
+            [&](const SingleOps& t, Rows out) { t.attention(out, a, rope, {300, 4}, types, q, k, v); });
 
   // Each of these fits in float16, and with equal scores no two of them do.
   const Rows large = p.rows(kTokens, a.value_size, 10000, 50000);
   a.scale = 0;
-  p.compare(tested, reference, 1, a.heads * a.value_size, kQuantizedError, [&](const Trials& t, Rows out) {
+  p.compare(tested, reference, 1, a.heads * a.value_size, kQuantizedError, [&](const SingleOps& t, Rows out) {
     t.attention(out, a, rope, {300, 4}, types, q.part(0, 1), k, large);
   });
 }
@@ -167,12 +167,12 @@ void check_attention(Backend& tested, Backend& reference, const Attention& shape
 double time_matmul(Backend& backend, int size, int tokens) {
   Problem p;
   const Linear linear = p.linear(format_named("Q4_0"), size, size);
-  Trials(backend).load({Stack{linear.weight}});
+  SingleOps(backend).load({Stack{linear.weight}});
   auto* host = dynamic_cast<Host*>(&backend);
   const Memory packed =
       host != nullptr ? host->pack(std::array{const_cast<Matrix*>(linear.weight)}, [](size_t) {}) : Memory();
   const Linear unbiased{linear.weight, {}};
-  const Rows in = backend.rows(Room::kX, tokens, size), out = backend.rows(Room::kY, tokens, size);
+  const Rows in = backend.rows(Scratch::kX, tokens, size), out = backend.rows(Scratch::kY, tokens, size);
   backend.upload(in, p.rows(tokens, size).data);
   std::chrono::duration<double> least = std::chrono::hours(1);
   for (int round = 0; round < 4; ++round) {

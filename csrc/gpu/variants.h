@@ -7,8 +7,8 @@
 
 #include "gpu/device.h"
 #include "gpu/tiles.h"
-#include "model/page.h"
-#include "model/spec.h"
+#include "kv/page.h"
+#include "model/operands.h"
 
 namespace llamacore {
 

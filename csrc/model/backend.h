@@ -4,11 +4,12 @@
 #include <array>
 #include <functional>
 #include <initializer_list>
+#include <optional>
 #include <span>
 #include <vector>
 
-#include "model/sequence.h"
-#include "model/spec.h"
+#include "kv/sequence.h"
+#include "model/operands.h"
 
 namespace llamacore {
 
@@ -34,8 +35,9 @@ struct Rows {
   }
 };
 
-// The buffers of activations that a back end keeps for its caller.
-enum class Room : uint8_t {
+// The scratch buffers that a back end keeps for activations. Blocks may use all but kX, which is the residual
+// stream, kH, which is its normed form, and kInputs, which holds the per-layer inputs.
+enum class Scratch : uint8_t {
   kX,
   kH,
   kQ,
@@ -53,8 +55,7 @@ enum class Room : uint8_t {
   kCount
 };
 
-// What a product multiplies: rows, through a norm if there is one. A GPU saves a launch by doing both at
-// once.
+// A matmul's input: rows, through a norm if there is one. A GPU saves a launch by doing both at once.
 struct Input {
   Input(Rows in) : rows(in) {}
   Input(const Norm& through, Rows in) : rows(in), norm(through ? &through : nullptr) {}
@@ -63,32 +64,33 @@ struct Input {
   const Norm* norm = nullptr;
 };
 
-struct Product {
+struct Matmul {
   Rows out;
   const Linear& linear;
   bool add = false;  // to what `out` holds
 };
 
-// For each of Spec::ropes, from rope_turn.
-using Turns = std::array<std::span<const float>, 2>;
+// For each of Spec::ropes: the cosine and sine of each pair's angle at one position, side by side.
+using RopeTables = std::array<std::span<const float>, 2>;
 
 // Where a row's token stands.
 struct Slot {
   const Sequence* sequence = nullptr;
   int position = 0;
   int end = 0;  // of the sequence, with this pass's tokens
-  Turns turns;
-  // In a shifted window, the query meets the kept prefix as if it stood at the window's end.
-  Turns prefix_turns;
+  RopeTables rope;
+  // After a context shift, the kept prefix is no longer next to the window. RoPE depends only on relative
+  // position, so for that prefix the query is rotated as if it stood at the window's end.
+  RopeTables prefix_rope;
 
   bool meets_prefix(const Attention& attention) const {
-    const Window window = sequence->track(attention).window();
+    const Window window = sequence->page_table(attention).window();
     return window.keep > 0 && window.shifted(position);
   }
 };
 
-// The experts' activations have a row for each visit.
-struct Visit {
+// A token that is routed to an expert. The experts' activations have a row for each assignment.
+struct Assignment {
   int expert, token;
 };
 
@@ -99,8 +101,8 @@ class Ops {
   Ops& operator=(const Ops&) = delete;
   virtual ~Ops() = default;
 
-  // Good until the room is asked for more.
-  virtual Rows rows(Room room, int count, int width) = 0;
+  // Good until the buffer is asked for more.
+  virtual Rows rows(Scratch which, int count, int width) = 0;
   virtual bool on_host() const { return true; }
   virtual void upload(Rows out, const float* in) = 0;
   virtual void download(float* out, Rows in) = 0;
@@ -117,28 +119,28 @@ class Ops {
   // Copies the columns from `first` on.
   virtual void copy(Rows out, Rows in, int first) = 0;
   virtual void add(Rows out, Rows in) = 0;
-  virtual void apply(Rows rows, Curve curve) = 0;
-  // rows *= curve(by), where `by` has the same width or one column.
-  virtual void modulate(Rows rows, Curve curve, Rows by) = 0;
+  virtual void apply(Rows rows, Activation activation) = 0;
+  // rows *= activation(by), where `by` has the same width or one column.
+  virtual void modulate(Rows rows, Activation activation, Rows by) = 0;
   // `out` may be `in`.
   virtual void norm(Rows out, const Norm& norm, Rows in) = 0;
   // Several matrices on one input. Empty ones are passed over.
-  virtual void linear(std::initializer_list<Product> products, Input in) = 0;
-  // curve(gate in), times (up in) if there is one.
-  virtual void glu(Rows out, const FeedForward& ffn, Curve curve, Input in) = 0;
+  virtual void linear(std::initializer_list<Matmul> matmuls, Input in) = 0;
+  // activation(gate in), times (up in) if there is one.
+  virtual void glu(Rows out, const FeedForward& ffn, Activation activation, Input in) = 0;
   // Picks each token's best experts, and weighs them by a softmax. The next three go by that choice.
   virtual void route(const Experts& experts, Rows scores) = 0;
-  virtual std::vector<Visit> visits() = 0;
-  // `glu` for each visit.
-  virtual void expert_glu(Rows out, const Experts& experts, Curve curve, Rows in) = 0;
-  // For each token, the weighted sum of `down` over its visits.
+  virtual std::vector<Assignment> assignments() = 0;
+  // `glu` for each assignment.
+  virtual void expert_glu(Rows out, const Experts& experts, Activation activation, Rows in) = 0;
+  // For each token, the weighted sum of `down` over its assignments.
   virtual void expert_sum(Rows out, const Experts& experts, Rows in) = 0;
   // The convolution and the delta rule, from each sequence's state to its next one.
-  virtual void recur(Rows out, const Recurrence& net, std::span<const Slot> slots, Rows qkv, Rows beta,
-                     Rows alpha) = 0;
-  // Turns the keys, and writes them and the values to their slots' pages.
+  virtual void delta_rule(Rows out, const DeltaRule& net, std::span<const Slot> slots, Rows qkv, Rows beta,
+                          Rows alpha) = 0;
+  // Applies RoPE to the keys, and writes them and the values to their slots' pages.
   virtual void store(const Attention& attention, std::span<const Slot> slots, Rows keys, Rows values) = 0;
-  // softmax(scale turn(q) Kᵀ) V, over each slot's window in the cache.
+  // softmax(scale RoPE(q) Kᵀ) V, over each slot's window in the cache.
   virtual void attend(Rows out, const Attention& attention, std::span<const Slot> slots, Rows queries) = 0;
 };
 
@@ -163,22 +165,26 @@ class Host : public Backend {
   // Copies the matrices into its own layout. Returns the memory that they then point to.
   // `progress` gets the bytes of each, and may throw.
   virtual Memory pack(std::span<Matrix* const> matrices, const std::function<void(size_t)>& progress) = 0;
-  // What one layer takes of a sequence's state, which is stored as saved contexts have it.
-  virtual size_t state_bytes(const Recurrence& net) const = 0;
+  // What one block takes of a sequence's state, which is stored as saved contexts have it.
+  virtual size_t state_bytes(const DeltaRule& net) const = 0;
 };
 
-// Matrices of one shape and format that lie side by side on a device: a layer's experts, or just one.
-using Stack = std::vector<const Matrix*>;
+// What keeps a block off the GPU.
+struct Obstacle {
+  enum Kind : uint8_t { kNotAsked, kNoMemory, kNoKernel, kFaultyKernel };
+  Kind kind;
+  std::string reason;  // for the user
+};
 
 // A back end with memory of its own.
 class Accelerator : public Backend {
  public:
   bool on_host() const override { return false; }
 
-  // Each readies and tests the kernels for something, and returns why it cannot run here, or nothing.
-  virtual std::string obstacle(const Stack& stack) = 0;
-  virtual std::string obstacle(const Attention& attention, CacheTypes types) = 0;
-  virtual std::string obstacle(const Layer& layer, CacheTypes types) = 0;
+  // Each compiles and tests the kernels for something, and returns why it cannot run here, if it cannot.
+  virtual std::optional<Obstacle> obstacle(const Stack& stack) = 0;
+  virtual std::optional<Obstacle> obstacle(const Attention& attention, CacheTypes types) = 0;
+  virtual std::optional<Obstacle> obstacle(const Experts& experts) = 0;
   // The kernels that failed so far, whether or not another took their place.
   virtual std::vector<std::string> faults() const = 0;
 

@@ -1,38 +1,42 @@
 #include "model/batch.h"
 
-#include "model/rope.h"
+#include <cmath>
 
 namespace llamacore {
 
-// Each token has a turn, and each sequence may have one more for its prefix.
+// Each token has its RoPE tables, and each sequence may have one more set for its prefix. Slots point into
+// them, so they must never move.
 Batch::Batch(const Spec& spec, size_t capacity) : spec_(spec) {
   size_t pairs = 0;
   for (const Rope& rope : spec.ropes) pairs += rope.frequencies.size();
-  turns_.resize(2 * capacity * 2 * pairs);
+  rope_tables_.reserve(2 * capacity * 2 * pairs);
 }
 
-Turns Batch::add_turns(const Sequence& sequence, int position) {
-  Turns turns;
+// Angles are taken in double precision, since positions keep counting up in a context that shifts.
+RopeTables Batch::add_rope_tables(const Sequence& sequence, int position) {
+  const bool long_context = sequence.window().size > spec_.short_context;
+  RopeTables tables;
   for (size_t i = 0; const Rope& rope : spec_.ropes) {
-    const std::span<float> turn = std::span(turns_).subspan(turns_used_, 2 * rope.frequencies.size());
-    turns_used_ += turn.size();
-    rope_turn(turn.data(), rope, sequence.window().size > spec_.short_context, position);
-    turns[i++] = turn;
+    for (const double frequency : long_context ? rope.long_frequencies : rope.frequencies) {
+      rope_tables_.push_back(static_cast<float>(rope.magnitude * std::cos(position * frequency)));
+      rope_tables_.push_back(static_cast<float>(rope.magnitude * std::sin(position * frequency)));
+    }
+    tables[i++] = std::span(rope_tables_).last(2 * rope.frequencies.size());
   }
-  return turns;
+  return tables;
 }
 
 void Batch::add(const Sequence& sequence, std::span<const int32_t> new_tokens, int outputs, int second) {
   const Window window = sequence.window();
   const int end = sequence.length() + static_cast<int>(new_tokens.size());
-  const Turns prefix_turns = window.shifted(end - 1) ? add_turns(sequence, window.size - 1) : Turns();
+  const RopeTables prefix_rope =
+      window.shifted(end - 1) ? add_rope_tables(sequence, window.size - 1) : RopeTables();
   tokens.insert(tokens.end(), new_tokens.begin(), new_tokens.end());
   adapted = adapted || sequence.lora().adapter != nullptr;
   for (int position = sequence.length(); position < end; ++position) {
-    slots.push_back({&sequence, position, end, add_turns(sequence, position), prefix_turns});
-    if (spec_.positions != nullptr) positions.push_back(position);
-    if (spec_.segments != nullptr)
-      segments.push_back(position >= end - second && spec_.segments->rows > 1 ? 1 : 0);
+    slots.push_back({&sequence, position, end, add_rope_tables(sequence, position), prefix_rope});
+    positions.push_back(position);
+    segments.push_back(position >= end - second ? 1 : 0);
     if (position < end - outputs) continue;
     output_rows.push_back(static_cast<int32_t>(slots.size() - 1));
     output_slots.push_back(slots.back());

@@ -1,9 +1,6 @@
 #pragma once
 
-#include <span>
-#include <vector>
-
-#include "model/backend.h"
+#include "model/spec.h"
 
 namespace llamacore {
 
@@ -21,15 +18,16 @@ class Batch {
   std::vector<Slot> slots;
   std::vector<int32_t> output_rows;
   std::vector<Slot> output_slots;
+  // Where the outputs go, on the host. The first output rows fill the first of these, and so on.
+  std::array<Rows, kOutputKinds> results;
   bool adapted = false;
   bool observed = false;
 
  private:
-  Turns add_turns(const Sequence& sequence, int position);
+  RopeTables add_rope_tables(const Sequence& sequence, int position);
 
   const Spec& spec_;
-  std::vector<float> turns_;
-  size_t turns_used_ = 0;
+  std::vector<float> rope_tables_;
 };
 
 }  // namespace llamacore

@@ -26,7 +26,7 @@ struct Column {
   float feedback = 0;  // how much of the error in the product with the means this column should take up
 };
 
-struct Block {
+struct QuantBlock {
   uint16_t d, min;  // float16
   int scales[kMaxSubBlocks], sub_mins[kMaxSubBlocks];
   int codes[kMaxBlockValues];

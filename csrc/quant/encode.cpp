@@ -22,7 +22,7 @@ void put(uint8_t* bytes, const int* values, int count, int bias = 0, int shift =
 }
 
 template <int Bits, bool HasMin>
-void encode_flat(uint8_t* out, const Block& b) {
+void encode_flat(uint8_t* out, const QuantBlock& b) {
   constexpr int kBias = HasMin ? 0 : 1 << (Bits - 1);
   write_as(out, b.d);
   if (HasMin) write_as(out + 2, b.min);
@@ -31,19 +31,19 @@ void encode_flat(uint8_t* out, const Block& b) {
   put<4, 16>(fifth + (Bits == 5 ? 4 : 0), b.codes, 32, kBias);
 }
 
-void encode_q8_0(uint8_t* out, const Block& b) {
+void encode_q8_0(uint8_t* out, const QuantBlock& b) {
   write_as(out, b.d);
   put<8, 32>(out + 2, b.codes, 32);
 }
 
-void encode_q2_k(uint8_t* out, const Block& b) {
+void encode_q2_k(uint8_t* out, const QuantBlock& b) {
   for (int s = 0; s < 16; ++s) out[s] = b.scales[s] | b.sub_mins[s] << 4;
   put<2, 32>(out + 16, b.codes, 256);
   write_as(out + 80, b.d);
   write_as(out + 82, b.min);
 }
 
-void encode_q3_k(uint8_t* out, const Block& b) {
+void encode_q3_k(uint8_t* out, const QuantBlock& b) {
   put<1, 32>(out, b.codes, 256, 4, 2);
   put<2, 32>(out + 32, b.codes, 256, 4);
   put<4, 8>(out + 96, b.scales, 16, 32);
@@ -52,7 +52,7 @@ void encode_q3_k(uint8_t* out, const Block& b) {
 }
 
 template <int Bits>
-void encode_q45_k(uint8_t* out, const Block& b) {
+void encode_q45_k(uint8_t* out, const QuantBlock& b) {
   write_as(out, b.d);
   write_as(out + 2, b.min);
   for (int s = 0; s < 4; ++s) {
@@ -64,7 +64,7 @@ void encode_q45_k(uint8_t* out, const Block& b) {
   put<4, 32>(out + (Bits == 5 ? 48 : 16), b.codes, 256);
 }
 
-void encode_q6_k(uint8_t* out, const Block& b) {
+void encode_q6_k(uint8_t* out, const QuantBlock& b) {
   put<4, 64>(out, b.codes, 256, 32);
   put<2, 32>(out + 128, b.codes, 256, 32, 4);
   put<8, 16>(out + 192, b.scales, 16);
@@ -83,12 +83,12 @@ void put_iq4(uint8_t* out, const int* codes, int count) {
   }
 }
 
-void encode_iq4_nl(uint8_t* out, const Block& b) {
+void encode_iq4_nl(uint8_t* out, const QuantBlock& b) {
   write_as(out, b.d);
   put_iq4(out + 2, b.codes, 32);
 }
 
-void encode_iq4_xs(uint8_t* out, const Block& b) {
+void encode_iq4_xs(uint8_t* out, const QuantBlock& b) {
   write_as(out, b.d);
   put<2, 1>(out + 2, b.scales, 8, 32, 4);
   put<4, 1>(out + 4, b.scales, 8, 32);

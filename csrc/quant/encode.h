@@ -8,7 +8,7 @@ namespace llamacore {
 // How a quantized format is written: what to search, and the inverse of its `decode`.
 struct Encoder {
   Grid grid;
-  void (*encode)(uint8_t* zeroed, const Block& block);
+  void (*encode)(uint8_t* zeroed, const QuantBlock& block);
 };
 
 // Null for a float format, or one that can only be read.

@@ -155,9 +155,9 @@ def test_mlock_locks_or_names_the_limit(tiny_file, weights):
             os.seteuid(65534)  # root may pass the limit
         try:
             file = llamacore._core.Gguf(f"/proc/self/fd/{data}".encode())
-            plan = lambda _: (sys.argv[2] == "packed", 1)
+            packs = lambda _: sys.argv[2] == "packed"
             llamacore._core.Engine(
-                file, isa="scalar", threads=1, lock=True, cache_bytes=1, plan=plan, progress=id
+                file, isa="scalar", threads=1, lock=True, cache_bytes=1, packs=packs, progress=id
             )
         except llamacore.OutOfMemoryError as error:
             print(error)

@@ -93,11 +93,26 @@ def test_sequences_share_a_step_without_touching(mixed):
     sequences = [engine.core.new_sequence(size, 4, F16) for size in (512, 512, 64, 512)]
     engine.step([_core.Span(sequences[2], texts[2][:100], 0)])
     spans = zip(sequences, [texts[0], texts[1], texts[2][100:], texts[3]], [1, 0, 2, 3], strict=True)
-    logits = engine.step([_core.Span(*span) for span in spans])
+    logits = np.concatenate(engine.step([_core.Span(*span) for span in spans]))
     alone = [
         Context(model, size=size).eval(texts[i], all_logits=True) for i, size in [(0, 512), (2, 64), (3, 512)]
     ]
     assert np.array_equal(logits, np.concatenate([alone[0][-1:], alone[1][-2:], alone[2]]))
+
+
+def test_spans_with_different_outputs_share_a_step(mixed):
+    engine = Model(mixed)._runtime.engine
+    wishes = [(TOKENS[:40], 3, "hidden"), (TOKENS[40:45], 2, "logits"), (TOKENS[50:70], 20, "hidden")]
+
+    def step(wishes):
+        sequences = [engine.core.new_sequence(512, 0, F16) for _ in wishes]
+        spans = [_core.Span(s, *wish[:2], output=wish[2]) for s, wish in zip(sequences, wishes, strict=True)]
+        return engine.step(spans)
+
+    together = step(wishes)
+    assert [rows.shape for rows in together] == [(3, 256), (2, VOCAB_SIZE), (20, 256)]
+    assert all(np.array_equal(rows, step([wish])[0]) for rows, wish in zip(together, wishes, strict=True))
+    assert np.array_equal(together[1], all_logits(mixed, TOKENS[40:45])[-2:])
 
 
 def test_a_step_refuses_spans_that_cannot_run(tiny, tiny_file):

@@ -102,7 +102,7 @@ def test_sequences_of_any_kind_share_a_step(gpu, tiny_file):
     sequences = [model._runtime.engine.core.new_sequence(size, 4, (kind, kind)) for size, kind in kinds]
     model._runtime.engine.step([_core.Span(sequences[3], texts[3][:-1], 0)])
     spans = zip(sequences, [*texts[:3], texts[3][-1:]], [1, 2, 1, 1], strict=True)
-    logits = model._runtime.engine.step([_core.Span(*span) for span in spans])
+    logits = np.concatenate(model._runtime.engine.step([_core.Span(*span) for span in spans]))
     alone = [on_cpu(tiny_file, t, size=s, cache_type=k) for t, (s, k) in zip(texts, kinds, strict=True)]
     for row, (text, position) in zip(logits, [(0, -1), (1, -2), (1, -1), (2, -1), (3, -1)], strict=True):
         assert error(row, alone[text][position]) < (2**-6 if text == 2 else gpu.bound)

@@ -4,7 +4,7 @@ from llamacore import Context
 
 
 def token_bytes(model, **options):
-    return Context(model, **options)._state.sequence.tracks[0][0]
+    return Context(model, **options)._state.sequence.page_tables[0][0]
 
 
 def used_bytes(model):

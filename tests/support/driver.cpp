@@ -12,8 +12,8 @@
 
 #include "cpu/cpu_backend.h"
 #include "cpu/dispatch.h"
-#include "model/engine.h"
-#include "model/trials.h"
+#include "engine/engine.h"
+#include "model/single_ops.h"
 
 namespace llamacore {
 namespace {
@@ -63,7 +63,7 @@ class Request {
   std::deque<Matrix> matrices_;
 };
 
-void attention(Request& r, const Trials& trials) {
+void attention(Request& r, const SingleOps& ops) {
   const Rows q = r.rows(), k = r.rows(), v = r.rows();
   const Rope rope{r.array<double>(r.next()), 1, {}};
   Attention a;
@@ -71,28 +71,28 @@ void attention(Request& r, const Trials& trials) {
   a.key_size = k.width / a.kv_heads, a.value_size = v.width / a.kv_heads;
   const Window window{r.next(), r.next()};
   const CacheTypes types{static_cast<CacheType>(r.next()), static_cast<CacheType>(r.next())};
-  trials.attention(r.result(q.count, a.heads * a.value_size), a, rope, window, types, q, k, v);
+  ops.attention(r.result(q.count, a.heads * a.value_size), a, rope, window, types, q, k, v);
 }
 
 void logits(Request& r, const KernelSet& kernels) {
   const std::vector<char> path = r.array<char>(r.next());
   const std::vector<int32_t> tokens = r.array<int32_t>(r.next());
   const int threads = r.next(), batch = r.next(), count = static_cast<int>(tokens.size());
-  const HostPlan plan{.packed = r.next<std::string>() == "packed"};
+  const bool packed = r.next<std::string>() == "packed";
   Engine engine(Gguf({path.begin(), path.end()}), std::make_unique<CpuBackend>(kernels, threads), nullptr,
-                {{}, false, 0, [&](size_t) { return plan; }, [](size_t) {}});
+                {{}, false, 0, [&](size_t) { return packed; }, [](size_t) {}});
   Sequence sequence = engine.new_sequence({count + 1, 0}, {CacheType::kF16, CacheType::kF16}, {});
   const Rows out = r.result(count, engine.spec().vocab_size);
   for (int first = 0; first < count; first += batch) {
     const int size = std::min(batch, count - first);
     Span span{&sequence, {&tokens[first], &tokens[first] + size}, size};
-    engine.step(out[first], Output::kLogits, {&span, 1}, {}, [] {}, nullptr);
+    engine.step({out[first]}, {&span, 1}, {}, [] {}, nullptr);
   }
 }
 
 void serve(const KernelSet& kernels) {
   CpuBackend cpu(kernels, 1);
-  const Trials trials(cpu);
+  const SingleOps ops(cpu);
   for (std::string line; std::getline(std::cin, line);) {
     Request r(line);
     const auto operation = r.next<std::string>();
@@ -101,13 +101,13 @@ void serve(const KernelSet& kernels) {
       const Rows x = r.rows();
       const FeedForward ffn{r.linear(format), operation == "glu" ? r.linear(format) : Linear(), {}};
       const Rows out = r.result(x.count, ffn.gate.weight->rows);
-      ffn.up ? trials.glu(out, ffn, {Curve::kSilu, 0}, x) : trials.linear(out, ffn.gate, x, false);
+      ffn.up ? ops.glu(out, ffn, {Activation::kSilu, 0}, x) : ops.linear(out, ffn.gate, x, false);
     } else if (operation == "rms_norm") {
       const Rows x = r.rows();
       const Norm norm{r.array<float>(r.next()), r.next<float>(), false, {}};
-      trials.norm(r.result(x.count, x.width), norm, x);
+      ops.norm(r.result(x.count, x.width), norm, x);
     } else {
-      operation == "attention" ? attention(r, trials) : logits(r, kernels);
+      operation == "attention" ? attention(r, ops) : logits(r, kernels);
     }
     const size_t bytes = sizeof(float) * r.answer.size();
     (std::cout << bytes << '\n')

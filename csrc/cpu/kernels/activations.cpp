@@ -1,4 +1,4 @@
-// The functions in model/curve.h. Each number's result is the same wherever in a row it stands.
+// The functions in model/activation.h. Each number's result is the same wherever in a row it stands.
 #include "cpu/kernels/exponential.h"
 
 namespace llamacore {
@@ -41,28 +41,29 @@ LLAMACORE_INLINE void for_vectors(float* out, const float* in, const float* fact
 
 }  // namespace
 
-void LLAMACORE_FLOAT_ISA::curve(float* out, const float* in, const float* factor, Curve curve, int count) {
-  const float c = curve.c;
+void LLAMACORE_FLOAT_ISA::activate(float* out, const float* in, const float* factor, Activation activation,
+                                   int count) {
+  const float c = activation.c;
   const auto each = [&](const auto& f) {
     for_vectors(out, in, factor, count, [&](F32 x, F32 y) { return f(x) * y; });
   };
-  switch (curve.kind) {
-    case Curve::kScale:
+  switch (activation.kind) {
+    case Activation::kScale:
       return each([=](F32 x) { return x * c; });
-    case Curve::kClamp:
+    case Activation::kClamp:
       return each([=](F32 x) { return within(x, c); });
-    case Curve::kCap:
+    case Activation::kCap:
       return each([=](F32 x) { return soft_cap(x, c); });
-    case Curve::kSigmoid:
+    case Activation::kSigmoid:
       return each([](F32 x) { return times_sigmoid(splat(1.0F), x); });
-    case Curve::kSilu:
+    case Activation::kSilu:
       return each([](F32 x) { return times_sigmoid(x, x); });
-    case Curve::kGelu:  // 1 + tanh z is 2 sigmoid(2 z)
+    case Activation::kGelu:  // 1 + tanh z is 2 sigmoid(2 z)
       return each(
           [](F32 x) { return times_sigmoid(x, x * fma(x * x, splat(0.071354816F), splat(1.5957691F))); });
-    case Curve::kExactGelu:
+    case Activation::kExactGelu:
       return each([](F32 x) { return exact_gelu(x); });
-    case Curve::kClampedSilu:
+    case Activation::kClampedSilu:
       return for_vectors(
           out, in, factor, count,
           [=](F32 x, F32 y) {

@@ -16,12 +16,12 @@ void to_cache_blocks(uint8_t* out, CacheType type, const float* in, int count);
 void delta_rule(const DeltaStrip& strip);
 void rms_norm(float* out, const float* in, const float* weight, float epsilon, int count);
 void center(float* out, const float* in, int count);
-void curve(float* out, const float* in, const float* factor, Curve curve, int count);
+void activate(float* out, const float* in, const float* factor, Activation activation, int count);
 void add_scaled(float* out, const float* in, float scale, int count);
 void add_product(float* out, const float* a, const float* b, int count);
 void to_halves(uint8_t* out, const float* in, int count);
 void from_halves(float* out, const uint8_t* in, int count);
-void fit(Block* out, const Grid& grid, const float* const* rows, const Column* columns, float* drifts);
+void fit(QuantBlock* out, const Grid& grid, const float* const* rows, const Column* columns, float* drifts);
 }  // namespace LLAMACORE_FLOAT_ISA
 
 // Each gives null for a format that is in another's file.

@@ -184,7 +184,7 @@ class BlockFit {
 
   // Rounds each value to a code. `drift` is the error so far in the row's product with the mean input.
   // That part of the error is the same for every token, so later columns lean against it.
-  void write(Block* out, const Column* columns, F32& drift) const {
+  void write(QuantBlock* out, const Column* columns, F32& drift) const {
     const Half d(d_), min(min_);
     for (int lane = 0; lane < kLanes; ++lane) out[lane].d = d.bits[lane], out[lane].min = min.bits[lane];
     for (int s = 0, i = 0; s < subs(); ++s) {
@@ -267,8 +267,8 @@ class BlockFit {
 
 }  // namespace
 
-void LLAMACORE_FLOAT_ISA::fit(Block* out, const Grid& grid, const float* const* rows, const Column* columns,
-                              float* drifts) {
+void LLAMACORE_FLOAT_ISA::fit(QuantBlock* out, const Grid& grid, const float* const* rows,
+                              const Column* columns, float* drifts) {
   float weights[kMaxBlockValues], top = 0;
   for (int i = 0; i < grid.values; ++i) top = greater(columns[i].variance, top);
   for (int i = 0; i < grid.values; ++i) weights[i] = (top > 0 ? columns[i].variance / top : 1) + 1e-9F;

@@ -36,9 +36,9 @@ class Device(NamedTuple):
 def devices() -> list[Device]:
     """The CPU, and then every Metal and OpenCL device, best first."""
     found = [Device("cpu", instruction_set(), "", False, available_memory())]
-    for backend in _backends():
+    for driver in _drivers():
         with suppress(DeviceError):
-            found += _devices_of(backend)
+            found += _devices_of(driver)
     return found
 
 
@@ -54,13 +54,12 @@ def self_test(device: str) -> list[tuple[str, str | None]]:
     return [(what, fault or None) for what, fault in gpu.check_all()]
 
 
-def _backends() -> list[str]:
-    has_metal = sys.platform == "darwin" or "LLAMACORE_METAL_LIBRARY" in os.environ
-    return ["metal", "opencl"] if has_metal else ["opencl"]
+def _drivers() -> list[str]:
+    return [name for name, may_exist in _core.drivers().items() if may_exist]
 
 
-def _devices_of(backend: str) -> list[Device]:
-    return [Device(f"{backend}:{index}", *facts) for index, facts in enumerate(_core.find_gpus(backend))]
+def _devices_of(driver: str) -> list[Device]:
+    return [Device(f"{driver}:{index}", *facts) for index, facts in enumerate(_core.find_gpus(driver))]
 
 
 def _may_have_gpu() -> bool:
@@ -80,8 +79,9 @@ class DeviceChoice:
     def __init__(self, device: str, layers: int | None, threads: int) -> None:
         if not isinstance(device, str):
             raise TypeError(f"device must be a str, not {device!r}")
-        if not re.fullmatch(r"auto|cpu|(metal|opencl)(:[0-9]{1,9})?", device):
-            raise ValueError(f"device must be 'auto', 'cpu', 'metal[:N]' or 'opencl[:N]', not {device!r}")
+        if not re.fullmatch(f"auto|cpu|({'|'.join(_core.drivers())})(:[0-9]{{1,9}})?", device):
+            *others, last = "'auto'", "'cpu'", *(f"'{name}[:N]'" for name in _core.drivers())
+            raise ValueError(f"device must be {', '.join(others)} or {last}, not {device!r}")
         self.layers = None if layers is None else min(integer("gpu_layers", layers, 0), 1 << 30)
         self.gpu: _core.Gpu | None = None
         self._device: Device | None = None
@@ -98,7 +98,7 @@ class DeviceChoice:
         if device != "auto":
             self._untried = [device.partition(":")[0]]
         elif _may_have_gpu():
-            self._untried = ["opencl"] if self._gemm == "clblast" else _backends()
+            self._untried = ["opencl"] if self._gemm == "clblast" else _drivers()
         elif self.layers:
             self._problems.append(f"gpu_layers={self.layers}, but this machine has no GPU")
         self._open_next()
@@ -111,14 +111,15 @@ class DeviceChoice:
             except DeviceError as error:
                 if self.gpu is None:
                     raise
-                self._failed(str(error))
+                self._failed(str(error), fatal=self._gemm == "clblast")
                 self._open_next()
                 continue
             for fault in core.faults:
                 self._failed(fault)
-            if set(core.faults).isdisjoint(core.reasons):
+            kinds = {obstacle.kind for _, obstacle in core.placement if obstacle}
+            if _core.Obstacle.Kind.FAULTY_KERNEL not in kinds:
                 return core
-            # Some layer was left without a kernel, which the next back end may have.
+            # Some layer was left without a kernel, which the next driver may have.
             device, gpu = self._device, self.gpu
             self._open_next()
             if self.gpu is None:
@@ -128,18 +129,18 @@ class DeviceChoice:
 
     def settle(self, core: _core.Engine) -> Placement:
         """Where a loaded model runs. This gives the one warning, as from the caller of `Model`."""
-        placement = Placement._of(self._device, core.reasons)
+        placement = Placement._of(self._device, core.placement)
         if self.gpu and not (placement.gpu_layers or self._problems):
-            self._failed(core.reasons[-2])
+            self._failed(placement.on_cpu[core.placement[-1][0] - 1])
         if self._problems:
             more = f" (and {len(self._problems) - 1} more)" if len(self._problems) > 1 else ""
             outcome = placement if placement.gpu_layers else "the CPU"
             warnings.warn(f"{self._problems[0]}{more}: running on {outcome}", DeviceWarning, stacklevel=3)
         return placement
 
-    def _failed(self, problem: str) -> None:
-        """Note what went wrong, or raise if the device or its library was asked for by name."""
-        if self._name != "auto" or (self._gemm == "clblast" and "CLBlast" in problem):
+    def _failed(self, problem: str, *, fatal: bool = False) -> None:
+        """Note what went wrong, or raise if the device was asked for by name. A forced CLBlast is `fatal`."""
+        if fatal or self._name != "auto":
             raise DeviceError(f"cannot use {self._device or self._name}: {problem}") from None
         self._problems.append(f"{self._device}: {problem}" if self._device else problem)
 
@@ -150,19 +151,19 @@ class DeviceChoice:
             try:
                 self.gpu = self._open(self._untried.pop(0))
             except (DeviceError, OutOfMemoryError) as error:
-                self._failed(str(error))
+                self._failed(str(error), fatal=self._gemm == "clblast" and self._device is not None)
 
-    def _open(self, backend: str) -> _core.Gpu:
+    def _open(self, driver: str) -> _core.Gpu | None:
         from llamacore.cache_root import programs_folder
 
-        found, index = _devices_of(backend), int(self._name.partition(":")[2] or 0)
+        found, index = _devices_of(driver), int(self._name.partition(":")[2] or 0)
         if index >= len(found):
             raise DeviceError(f"there is only {', '.join(map(str, found))}")
         if self._name == "auto" and not found[index].is_gpu:
             raise DeviceError("no OpenCL driver for this machine's GPU is installed")
         self._device = found[index]
         gpu = _core.Gpu(
-            backend,
+            driver,
             index,
             cache_folder=os.fsencode(programs_folder()),
             isa=instruction_set(),
@@ -178,5 +179,6 @@ class DeviceChoice:
             and speedup < 1
         ):
             self._untried.clear()  # they lead to the same GPU
-            raise DeviceError(f"it has {speedup:.0%} of the CPU's speed")
+            self._failed(f"it has {speedup:.0%} of the CPU's speed")
+            return None
         return gpu

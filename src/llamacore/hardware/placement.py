@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from itertools import groupby
 
+from llamacore._core import Obstacle
+
 
 class Placement(str):
     """`"cpu"`, or the device and what stays on the CPU, in words.
@@ -18,12 +20,12 @@ class Placement(str):
     on_cpu: dict[int | str, str]
 
     @classmethod
-    def _of(cls, device: object, reasons: Sequence[str]) -> Placement:
-        """`reasons` has the embedding's, each layer's and the head's, which are empty on the device."""
-        layers = len(reasons) - 2
-        parts: list[int | str] = ["embedding", *range(layers), "head"]
-        on_cpu = {part: reason for part, reason in zip(parts, reasons, strict=True) if reason}
-        count = reasons[1:-1].count("")
+    def _of(cls, device: object, blocks: Sequence[tuple[int, Obstacle | None]]) -> Placement:
+        """`blocks` has each block's layer and what keeps it on the CPU, from the embedding to the head."""
+        layers = blocks[-1][0]
+        ends = {-1: "embedding", layers: "head"}
+        on_cpu = {ends.get(layer, layer): obstacle.reason for layer, obstacle in blocks if obstacle}
+        count = sum(layer not in on_cpu for layer in range(layers))
         words = f"{device}, {count} of {layers} layers" if count else "cpu"
         for reason in dict.fromkeys(on_cpu.values()) if count else ():
             words += f"; {_listed([part for part in on_cpu if on_cpu[part] == reason])} on the CPU: {reason}"

@@ -99,9 +99,9 @@ def demands(model: Model, work: Workload) -> tuple[int, int]:
             read += tensor.nbytes * sum(count * (1 - (1 - chance) ** size) for size, count in passes)
             multiply_adds += work.tokens * chance * math.prod(tensor.shape)
     first = work.depth + work.prompt + 1
-    tracks = Context(model)._state.sequence.tracks
+    tables = Context(model)._state.sequence.page_tables
     read += work.sequences * sum(
-        size * min(n, window) for n in range(first, first + work.steps) for size, window, *_ in tracks
+        size * min(n, window) for n in range(first, first + work.steps) for size, window, *_ in tables
     )
     return round(read), round(multiply_adds)
 

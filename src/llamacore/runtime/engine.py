@@ -60,10 +60,9 @@ class Engine:
         spans: Sequence[_core.Span],
         check: Callable[[], object] = lambda: None,
         observer: _core.Observations | None = None,
-        output: str = "logits",
-    ) -> NDArray[np.float32]:
-        """Run the spans as one batch, and return a row for each of their outputs.
+    ) -> list[NDArray[np.float32]]:
+        """Run the spans as one batch, and return the outputs of each.
 
         `check` is called every 50 ms or so, as are signal handlers. An exception abandons the step.
         """
-        return self.core.step(spans, _BURST_SECONDS, lambda: (self.core, check()), observer, output)
+        return self.core.step(spans, _BURST_SECONDS, lambda: (self.core, check()), observer)

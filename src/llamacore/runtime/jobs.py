@@ -132,8 +132,8 @@ class Job(ABC):
         return []
 
     @abstractmethod
-    def span(self, count: int, draft: list[int]) -> tuple[_core.Span, int]:
-        """The next `count` tokens, and the number of their outputs."""
+    def span(self, count: int, draft: list[int]) -> _core.Span:
+        """The next `count` tokens, and what is wanted of them."""
 
     @abstractmethod
     def deliver(self, rows: NDArray[np.float32], seconds: float) -> None: ...
@@ -169,7 +169,7 @@ class PrefillJob(Job):
         reuses: bool = False,
     ) -> None:
         super().__init__(state, tokens, lora, reuses=reuses)
-        self.output, self._second, self._take = output, second, take
+        self._output, self._second, self._take = output, second, take
         self.rows = np.empty((0, 0), np.float32)
         self._outputs = outputs
         self._first_output = self._next_output = len(tokens) - outputs
@@ -178,11 +178,11 @@ class PrefillJob(Job):
     def next_output(self) -> int:
         return min(self._next_output, len(self.tokens) - 1)
 
-    def span(self, count: int, draft: list[int]) -> tuple[_core.Span, int]:
+    def span(self, count: int, draft: list[int]) -> _core.Span:
         state, start = self.state, len(self.state.sequence)
         outputs = max(0, state.position + count - self._next_output)
         tokens = state.target[start : start + count]
-        return _core.Span(state.sequence, tokens, outputs, second=self._second), outputs
+        return _core.Span(state.sequence, tokens, outputs, second=self._second, output=self._output)
 
     def deliver(self, rows: NDArray[np.float32], seconds: float) -> None:
         if len(rows):
@@ -207,7 +207,7 @@ class PrefillJob(Job):
 class Decoding(NamedTuple):
     """How a reply is sampled. It lasts for the whole reply, which may take several jobs."""
 
-    samples: _core.Draws
+    samples: _core.SampleStream
     matcher: Matcher | None
     logprobs: list[Token] | None  # gains an entry for each sampled token, if they were asked for
     seconds: dict[str, float]  # spent on "prefill", "decode" and "sampling"
@@ -297,17 +297,17 @@ class DecodeJob(Job):
         self._draft_masks = self._matcher.masks(reply, draft)
         return draft[: len(self._draft_masks) - 1]
 
-    def span(self, count: int, draft: list[int]) -> tuple[_core.Span, int]:
+    def span(self, count: int, draft: list[int]) -> _core.Span:
         sequence = self.state.sequence
         tokens = self.state.target[len(sequence) : len(sequence) + count] + draft
         if count < self.pending:
-            return _core.Span(sequence, tokens, 0), 0
+            return _core.Span(sequence, tokens, 0)
         outputs = 1 + len(draft)
         most = min(self._most_samples(), self.sampled + 1 + self.state.room - count)
         if self._matcher:
             self._samples.allow(self._draft_masks if draft else [self._matcher.mask(self._reply)])
             most = 0  # the step must not go on without a mask
-        return _core.Span(sequence, tokens, outputs, self._samples, most), outputs
+        return _core.Span(sequence, tokens, outputs, self._samples, most)
 
     def deliver(self, rows: NDArray[np.float32], seconds: float) -> None:
         self._seconds["decode" if self.sampled else "prefill"] += seconds

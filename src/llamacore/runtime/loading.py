@@ -44,7 +44,7 @@ class Loading:
                 threads=self.threads,
                 lock=self.mlock,
                 cache_bytes=self.cache_bytes or 0,
-                plan=self._plan,
+                packs=self._packs,
                 progress=show,
                 gpu=self.choice.gpu,
                 gpu_layers=self.choice.layers,
@@ -52,9 +52,10 @@ class Loading:
                 context_size=min(self.context_size or 1 << 30, 1 << 30),
             )
             show(size)
+        core.limit_host_cache(self._host_cache)
         return core
 
-    def _plan(self, size: int) -> tuple[bool, int]:
+    def _packs(self, size: int) -> bool:
         """For the weights that stay on the host: whether to pack them, and what the cache may take."""
         free = available_memory()
         self.packed = self.weights == "packed" or (self.weights == "auto" and size <= _MEMORY_SHARE * free)
@@ -64,4 +65,5 @@ class Loading:
                 f"the weights take {size} bytes, and {free} are free. "
                 "Use weights='mapped' without mlock, or a smaller quantization"
             )
-        return self.packed, int(_MEMORY_SHARE * (free - resident))
+        self._host_cache = int(_MEMORY_SHARE * (free - resident))
+        return self.packed

@@ -153,7 +153,7 @@ def _bytes_to_come(job: Job) -> int:
     """For the rest of its tokens, and a page to grow into."""
     sequence = job.state.sequence
     missing = sequence.bytes_for(len(job.tokens)) - sequence.bytes_for(len(sequence))
-    return missing + PAGE_TOKENS * sum(table[0] for table in sequence.tracks)
+    return missing + PAGE_TOKENS * sum(table[0] for table in sequence.page_tables)
 
 
 def _prefix_to_await(leader: Job, job: Job) -> int:

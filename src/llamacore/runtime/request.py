@@ -114,7 +114,7 @@ class CheckedRequest:
         return self._plan.reply(self.prompt, self.seed)
 
     def decoding(self) -> Decoding:
-        samples = _core.Draws(_core.Sampler(self._settings, self.prompt), self._logprobs)
+        samples = _core.SampleStream(_core.Sampler(self._settings, self.prompt), self._logprobs)
         seconds = dict.fromkeys(("prefill", "decode", "sampling"), 0.0)
         return Decoding(samples, self.matcher, None if self._logprobs is None else [], seconds)
 

@@ -45,8 +45,8 @@ def save(runtime: Runtime, state: SequenceState, path: Path) -> None:
         "tokens": len(state.tokens),
         "forgotten": state.forgotten,
         "cached": len(sequence),
-        "gap_end": sequence.tracks[0][3],
-        "sliding_gap_end": sequence.tracks[-1][3],
+        "gap_end": sequence.page_tables[0][3],
+        "sliding_gap_end": sequence.page_tables[-1][3],
     }
     text, tokens = json.dumps(header).encode(), np.array(state.tokens, "<i4").tobytes()
     size = _OPENING.size + len(text) + len(tokens) + _cache_bytes(state) + 2 * _DIGEST_BYTES
@@ -178,7 +178,7 @@ def _version_1_holds(runtime: Runtime, state: SequenceState) -> bool:
 def _runs(state: SequenceState) -> Iterator[tuple[int, int, int, int]]:
     """The positions that the file holds: each run's track, first, count and bytes."""
     length = len(state.sequence)
-    for track, (token_bytes, _, gap_first, gap_end) in enumerate(state.sequence.tracks):
+    for track, (token_bytes, _, gap_first, gap_end) in enumerate(state.sequence.page_tables):
         for first in (*range(0, gap_first, PAGE_TOKENS), *range(gap_end, length, PAGE_TOKENS)):
             count = min(PAGE_TOKENS, length - first)
             yield track, first, count, count * token_bytes

@@ -119,14 +119,12 @@ class Scheduler:
 
         # What an observer sees must be of its own job alone.
         chunks = [chunk for chunk in chunks if chunk.job.state.observer][:1] or chunks
-        chunks = [chunk for chunk in chunks if chunk.job.output == chunks[0].job.output]
-        spans, outputs = zip(*(chunk.job.span(chunk.count, chunk.draft) for chunk in chunks), strict=True)
+        spans = [chunk.job.span(chunk.count, chunk.draft) for chunk in chunks]
         start = time.perf_counter()
-        results = self.engine.step(spans, check, chunks[0].job.state.observer, chunks[0].job.output)
+        results = self.engine.step(spans, check, chunks[0].job.state.observer)
         seconds = time.perf_counter() - start
-        for chunk, rows in zip(chunks, outputs, strict=True):
-            chunk.job.deliver(results[:rows], seconds)
-            results = results[rows:]
+        for chunk, rows in zip(chunks, results, strict=True):
+            chunk.job.deliver(rows, seconds)
             chunk.job.share(self.idle.prefixes, chunk.count)
 
     def _retire(self) -> list[Job]:

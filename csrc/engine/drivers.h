@@ -1,0 +1,32 @@
+// The GPU drivers, and a device that one of them has opened.
+#pragma once
+
+#include <filesystem>
+
+#include "gpu/gpu_backend.h"
+
+namespace llamacore {
+
+struct Driver {
+  std::string_view name;
+  bool (*may_exist)();                   // on this system, so that "auto" should try it
+  std::vector<DeviceInfo> (*devices)();  // best first. Throws DeviceError if there is none.
+  Device& (*open)(size_t index, const std::filesystem::path& cache_folder);
+};
+
+// In the order in which "auto" tries them.
+std::span<const Driver> drivers();
+const Driver& driver_named(std::string_view name);
+
+struct Gpu {
+  std::unique_ptr<GpuBackend> backend() const;
+  // How many times as fast as the CPU it multiplies, as the geometric mean for one token and for a prompt.
+  // Nothing if it cannot. It is kept on disk, so that every run makes the same choice.
+  std::optional<double> speedup() const;
+
+  Device* device;
+  GpuOptions options;
+  std::string isa;  // of the CPU that checks it
+};
+
+}  // namespace llamacore

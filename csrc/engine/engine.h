@@ -1,0 +1,93 @@
+// A loaded model, and the one call that runs it.
+#pragma once
+
+#include <chrono>
+
+#include "engine/observers.h"
+#include "engine/placement.h"
+#include "gguf/gguf.h"
+#include "model/adapter.h"
+#include "sample/sample_stream.h"
+
+namespace llamacore {
+
+struct EngineOptions {
+  Offload offload;
+  bool lock = false;
+  // The budget for all pages. If 0, it follows from `limit_host_cache` and what is left on the device.
+  size_t cache_bytes = 0;
+  // Gets the bytes of the weights that stay on the host, and says whether to pack them or use the file's
+  // pages.
+  std::function<bool(size_t)> packs;
+  // Gets the bytes of weights loaded so far. Both may throw.
+  std::function<void(size_t)> progress;
+};
+
+// One sequence's share of a step.
+struct Span {
+  Sequence* sequence = nullptr;
+  std::vector<int32_t> tokens;
+  int outputs = 0;  // how many of the last tokens want results
+
+  // With this, a token is sampled from the first output. Each further output follows a draft token, and is
+  // sampled from only while the draft agrees with the samples. Rejected draft tokens leave the sequence.
+  SampleStream* samples = nullptr;
+  int max_samples = 1;  // for a step that goes on, counting those of earlier steps
+  int second = 0;       // how many of the last tokens are the second text of a pair
+  Output output = kLogits;
+};
+
+// For each kind of output: room for the rows of all spans that want it, in their order.
+using Results = std::array<float*, kOutputKinds>;
+
+// Not thread-safe: the caller lets one step run at a time.
+class Engine {
+ public:
+  // `gpu` may be null.
+  Engine(const Gguf& file, std::unique_ptr<Host> host, std::unique_ptr<Accelerator> gpu,
+         const EngineOptions& options);
+
+  const Spec& spec() const { return *spec_; }
+  const Placement& placement() const { return placement_; }
+  Sequence new_sequence(Window window, CacheTypes types, Lora lora) const;
+  std::shared_ptr<Adapter> load_adapter(const Gguf& file);
+
+  const Budget& budget() const { return *budget_; }
+  // The host's memory includes a device's, if the two share it.
+  size_t host_cache_bytes_used() const { return unified_memory() ? budget_->used : budget_->used_on_host; }
+  void limit_host_cache(size_t bytes);
+
+  // A position's keys and values in one page table are its page_bytes() / kPageTokens long. Any thread may
+  // call these.
+  void read_positions(uint8_t* out, const Sequence& sequence, size_t table, int first, int count) const;
+  // Only for a sequence that has just been restored, and shares no page.
+  void write_positions(const Sequence& sequence, size_t table, int first, int count, const uint8_t* in) const;
+
+  // Appends each span's tokens to its sequence in one forward pass. While every span samples, and none has a
+  // draft or has ended, the step goes on generating until `duration` has passed. If `poll` throws, each
+  // sequence holds just the tokens of the passes that were finished. `seen` may be null.
+  void step(Results out, std::span<Span> spans, std::chrono::duration<double> duration,
+            const std::function<void()>& poll, Observations* seen);
+
+ private:
+  bool unified_memory() const { return gpu_ && gpu_->shares_host_memory(); }
+  void check_own(const Sequence* sequence) const;
+  Backend& backend_of(int block) const;
+  CacheLayout cache_layout(CacheTypes types) const;
+  template <class Visitor>
+  void for_kv_caches(const Sequence& sequence, size_t table, Positions positions, const Visitor& visit) const;
+  void check(const Span& span) const;
+  void run(Results out, std::span<Span> spans, const std::function<void()>& poll, Observations* seen);
+
+  std::unique_ptr<Spec> spec_;
+  std::unique_ptr<Host> host_;
+  std::unique_ptr<Accelerator> gpu_;  // null unless a block runs there
+  Placement placement_;
+  std::shared_ptr<Budget> budget_ = std::make_shared<Budget>();
+  std::optional<PageShape> typical_page_;  // unless the budget is fixed
+  size_t device_cache_bytes_ = 0;
+  Memory packed_;
+  std::vector<std::shared_ptr<const File>> mapped_;
+};
+
+}  // namespace llamacore

@@ -1,0 +1,168 @@
+#include "load/builder.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "base/error.h"
+
+namespace llamacore {
+
+constexpr int kMaxLayers = 512;
+constexpr int kMaxExperts = 1024;
+
+Builder::Builder(Loader& loader, Spec& model, Norms norms)
+    : file(loader),
+      spec(model),
+      embedding(add<EmbeddingBlock>()),
+      norms_(norms),
+      epsilon_(static_cast<float>(file.number(norms == Norms::kRms ? "attention.layer_norm_rms_epsilon"
+                                                                   : "attention.layer_norm_epsilon"))) {
+  spec.width = file.count("embedding_length", kMaxWidth);
+  spec.context_length = file.count("context_length", INT_MAX);
+  spec.causal = file.flag("attention.causal", true);
+  embedding.tokens = file.table("token_embd.weight", spec.width);
+  spec.vocab_size = embedding.tokens->rows;
+
+  // The last layers may be a draft head for speculation, which no result depends on.
+  const int all = file.count("block_count", kMaxLayers);
+  spec.layers = all - file.count_or_none("nextn_predict_layers", all - 1);
+  for (int i = spec.layers; i < all; ++i) file.skip(text("blk.", i, "."));
+}
+
+std::string Builder::name(const std::string& tensor) const {
+  return layer >= 0 && layer < spec.layers ? text("blk.", layer, ".", tensor) : tensor;
+}
+
+Norm Builder::norm(const std::string& tensor, int size) {
+  if (size == 0) size = spec.width;
+  Norm out{file.vector(name(tensor) + ".weight", size), epsilon_, norms_ == Norms::kLayer, {}};
+  if (file.has(name(tensor) + ".bias")) out.bias = file.vector(name(tensor) + ".bias", size);
+  return out;
+}
+
+FeedForward Builder::network(const std::string& suffix, int hidden) {
+  return {linear("ffn_gate" + suffix, hidden, spec.width), linear("ffn_up" + suffix, hidden, spec.width),
+          linear("ffn_down" + suffix, spec.width, hidden)};
+}
+
+std::optional<Activation> Builder::limit(Activation::Kind kind, const std::string& key,
+                                         double otherwise) const {
+  const auto c = static_cast<float>(file.number(key, otherwise));
+  return c > 0 ? std::optional(Activation{kind, c}) : std::nullopt;
+}
+
+void Builder::learned_positions() {
+  embedding.positions = file.table("position_embd.weight", spec.width);
+  spec.max_positions = embedding.positions->rows;
+  spec.context_length = std::min(spec.context_length, spec.max_positions);
+}
+
+// `convert` writes `gelu_exact` only if it is true. Its files differ from llama.cpp's by having `vocab_size`.
+void Builder::gelu(bool exact) {
+  exact = file.flag("gelu_exact", exact && !file.has_key("vocab_size"));
+  activation.kind = exact ? Activation::kExactGelu : Activation::kGelu;
+}
+
+bool Builder::slides(int period, int default_window) {
+  const char* pattern = "attention.sliding_window_pattern";
+  file.skip_keys({pattern});
+  if (!file.flag("attention.sliding_window", default_window > 0)) return false;
+  spec.sliding_window = file.count("attention.sliding_window", INT_MAX, default_window);
+  // Phi-3's long models state a window that no text fills. Without it, a sequence can return to any length.
+  if (period == 0 && spec.sliding_window >= spec.context_length) return false;
+  if (file.is_array(pattern)) return file.flag(pattern, false, layer);
+  if (file.has_key(pattern)) period = file.count_or_none(pattern, INT_MAX);
+  return period == 0 || (layer + 1) % period != 0;
+}
+
+AttentionBlock& Builder::heads(Norm pre_norm, bool slides, const std::string& suffix) {
+  AttentionBlock& block = *attention_blocks.emplace_back(&add<AttentionBlock>(std::move(pre_norm)));
+  Attention& a = block.attention;
+  a.heads = file.count("attention.head_count", kMaxHeads, {}, layer);
+  a.kv_heads = file.count("attention.head_count_kv", a.heads, a.heads, layer);
+  a.key_size = file.count("attention.key_length" + suffix, kMaxHeadSize, spec.width / a.heads);
+  a.value_size = file.count("attention.value_length" + suffix, kMaxHeadSize, spec.width / a.heads);
+  if (a.heads % a.kv_heads != 0)
+    file.invalid(text(a.heads, " heads cannot share ", a.kv_heads, " key heads"));
+  const double scale = file.number("attention.scale", 0);
+  a.scale = static_cast<float>(scale != 0 ? scale : 1 / std::sqrt(a.key_size));
+  a.owner = block.index, a.slides = slides, a.causal = spec.causal;
+  return block;
+}
+
+AttentionBlock& Builder::attention(Norm pre_norm, bool slides, bool gated) {
+  AttentionBlock& block = heads(std::move(pre_norm), slides);
+  const Attention& a = block.attention;
+  const int q = a.heads * a.key_size * (gated ? 2 : 1), k = a.kv_heads * a.key_size,
+            v = a.kv_heads * a.value_size;
+  const std::vector<Linear> parts =
+      has("attn_qkv") ? file.linears(name("attn_qkv"), {q, k, v}, spec.width)
+                      : std::vector{linear("attn_q", q, spec.width), linear("attn_k", k, spec.width),
+                                    linear("attn_v", v, spec.width)};
+  block.wq = parts[0], block.wk = parts[1], block.wv = parts[2], block.gated = gated;
+  block.wo = linear("attn_output", spec.width, a.heads * a.value_size);
+  return block;
+}
+
+void Builder::query_key_norms(AttentionBlock& block) {
+  block.q_norm = norm("attn_q_norm", block.attention.key_size);
+  if (block.wk) block.k_norm = norm("attn_k_norm", block.attention.key_size);
+}
+
+FeedForwardBlock& Builder::feed_forward(Norm pre_norm, FfnGate gate) {
+  auto& block = add<FeedForwardBlock>(std::move(pre_norm));
+  block.activation = activation;
+  const int hidden = file.count("feed_forward_length", kMaxWidth, {}, layer);
+  if (gate == FfnGate::kApart) {
+    block.ffn = network("", hidden);
+    return block;
+  }
+  const std::vector<Linear> parts = gate == FfnGate::kFused
+                                        ? file.linears(name("ffn_up"), {hidden, hidden}, spec.width)
+                                        : std::vector{linear("ffn_up", hidden, spec.width), Linear()};
+  block.ffn = {parts[0], parts[1], linear("ffn_down", spec.width, hidden)};
+  return block;
+}
+
+ExpertsBlock& Builder::experts(Norm pre_norm) {
+  auto& block = add<ExpertsBlock>(std::move(pre_norm));
+  const int count = file.count("expert_count", kMaxExperts), width = spec.width;
+  const int hidden = file.cols_of(name("ffn_down_exps.weight"), kMaxWidth);
+  block.activation = activation;
+  block.experts.used = file.count("expert_used_count", count);
+  block.router = linear("ffn_gate_inp", count, width);
+  const auto stack = [&](const char* tensor, std::initializer_list<int> rows, int cols) {
+    return file.linears(name(tensor), rows, cols, count);
+  };
+  const bool fused = has("ffn_gate_up_exps");
+  const auto gates =
+      fused ? stack("ffn_gate_up_exps", {hidden, hidden}, width) : stack("ffn_gate_exps", {hidden}, width);
+  const auto ups = fused ? gates : stack("ffn_up_exps", {hidden}, width);
+  const auto downs = stack("ffn_down_exps", {width}, hidden);
+  for (size_t e = 0; e < downs.size(); ++e)
+    block.experts.each.push_back({gates[fused ? 2 * e : e], ups[fused ? 2 * e + 1 : e], downs[e]});
+  if (file.has(name("ffn_down_exps.scale")))
+    block.experts.scales = file.vector(name("ffn_down_exps.scale"), count);
+  return block;
+}
+
+Block& Builder::dense_or_experts(Norm pre_norm) {
+  if (file.flag("expert_count", false)) return experts(std::move(pre_norm));
+  return feed_forward(std::move(pre_norm));
+}
+
+HeadBlock& Builder::head(bool logits) {
+  auto& block = add<HeadBlock>(logits ? norm("output_norm") : Norm());
+  if (logits)
+    block.logits =
+        has("output") ? linear("output", spec.vocab_size, spec.width) : Linear{embedding.tokens, {}};
+  if (has("cls")) block.pooler = linear("cls", file.rows_of("cls.weight"), spec.width);
+  if (has("cls.output"))
+    block.classifier = linear("cls.output", file.rows_of("cls.output.weight"),
+                              block.pooler ? block.pooler.rows() : spec.width);
+  spec.output_widths = {block.logits.rows(), spec.width,
+                        (block.classifier ? block.classifier : block.pooler).rows()};
+  return block;
+}
+
+}  // namespace llamacore

@@ -1,0 +1,42 @@
+// The builders, in a file for each publisher. docs/families.md says how to add one.
+#pragma once
+
+#include <cmath>
+
+#include "base/error.h"
+#include "load/builder.h"
+
+namespace llamacore::families {
+
+using Build = void(Builder& b);
+Build bert, bloom, falcon, gemma2, gemma3, gemma4, gpt_oss, gpt2, llama, mpt, phi3, qwen2, qwen3, qwen35;
+
+// GPT-2's layers and head, with ALiBi unless `max_bias` is 0.
+void gpt2_layers(Builder& b, double max_bias);
+
+struct Family {
+  std::string_view name;  // its general.architecture
+  Build* build;
+  Norms norms = Norms::kRms;
+};
+
+constexpr auto kAll = std::to_array<Family>({
+    {"bert", bert, Norms::kLayer},
+    {"bloom", bloom, Norms::kLayer},
+    {"falcon", falcon, Norms::kLayer},
+    {"gemma2", gemma2},
+    {"gemma3", gemma3},
+    {"gemma4", gemma4},
+    {"gpt-oss", gpt_oss},
+    {"gpt2", gpt2, Norms::kLayer},
+    {"llama", llama},
+    {"mpt", mpt, Norms::kLayer},
+    {"phi3", phi3},
+    {"qwen2", qwen2},
+    {"qwen3", qwen3},
+    {"qwen35", qwen35},
+    {"qwen35moe", qwen35},
+    {"qwen3moe", qwen3},
+});
+
+}  // namespace llamacore::families

@@ -1,0 +1,78 @@
+#include "load/families/families.h"
+#include "model/blocks/delta_net.h"
+
+namespace llamacore::families {
+namespace {
+
+constexpr int kMaxTaps = 16;
+
+void qwen(Builder& b, bool head_norms) {
+  while (b.next_layer()) {
+    AttentionBlock& block = b.attention(b.norm("attn_norm"), b.slides());
+    if (head_norms) b.query_key_norms(block);
+    b.dense_or_experts(b.norm("ffn_norm"));
+  }
+  b.rope();
+  b.head();
+}
+
+void delta_net(Builder& b) {
+  auto& block = b.add<DeltaNetBlock>(b.norm("attn_norm"));
+  DeltaRule& rule = block.rule;
+  rule.key_heads = b.file.count("ssm.group_count", kMaxHeads);
+  rule.value_heads = b.file.count("ssm.time_step_rank", kMaxHeads);
+  rule.head_size = b.file.count("ssm.state_size", kMaxHeadSize);
+  rule.taps = b.file.count("ssm.conv_kernel", kMaxTaps);
+  const int heads = rule.value_heads, inner = heads * rule.head_size, width = b.spec.width;
+  if (heads % rule.key_heads != 0 || rule.head_size % 2 != 0 ||
+      b.file.count("ssm.inner_size", kMaxWidth) != inner)
+    b.file.invalid("the sizes of its recurrent layers do not agree");
+
+  const auto pair = [&](const char* fused, const char* first, const char* second, int rows, int more) {
+    if (b.has(fused)) return b.file.linears(b.name(fused), {rows, more}, width);
+    return std::vector{b.linear(first, rows, width), b.linear(second, more, width)};
+  };
+  const std::vector<Linear> wide = pair("attn_qkv_gate", "attn_qkv", "attn_gate", rule.channels(), inner);
+  const std::vector<Linear> narrow = pair("ssm_beta_alpha", "ssm_beta", "ssm_alpha", heads, heads);
+  block.qkv = wide[0], block.gate = wide[1], block.beta = narrow[0], block.alpha = narrow[1];
+  block.head_norm = b.norm("ssm_norm", rule.head_size);
+  block.out = b.linear("ssm_out", width, inner);
+
+  const std::vector<float> by_channel =
+      b.file.vector(b.name("ssm_conv1d.weight"), rule.taps, rule.channels());
+  for (int tap = 0; tap < rule.taps; ++tap) {
+    for (size_t i = tap; i < by_channel.size(); i += rule.taps) rule.filter.push_back(by_channel[i]);
+  }
+  rule.decay = b.file.vector(b.name("ssm_a"), heads);
+  rule.alpha_bias = b.file.vector(b.name("ssm_dt.bias"), heads);
+  rule.owner = block.index, rule.epsilon = block.head_norm.epsilon;
+}
+
+}  // namespace
+
+void qwen2(Builder& b) { qwen(b, /*head_norms=*/false); }
+void qwen3(Builder& b) { qwen(b, /*head_norms=*/true); }
+
+void qwen35(Builder& b) {
+  const int interval = b.file.count("full_attention_interval", INT_MAX, 4);
+  while (b.next_layer()) {
+    if (b.file.flag("attention.recurrent_layers", (b.layer + 1) % interval != 0, b.layer)) {
+      delta_net(b);
+    } else {
+      AttentionBlock& block = b.attention(b.norm("attn_norm"), /*slides=*/false, /*gated=*/true);
+      if (block.attention.value_size != block.attention.key_size)
+        b.file.invalid("its keys and values differ in size");
+      b.query_key_norms(block);
+    }
+    if (auto* block = dynamic_cast<ExpertsBlock*>(&b.dense_or_experts(b.norm("post_attention_norm")))) {
+      block->shared = b.network("_shexp", b.file.cols_of(b.name("ffn_down_shexp.weight"), kMaxWidth));
+      block->shared_gate = b.linear("ffn_gate_inp_shexp", 1, b.spec.width);
+    }
+  }
+  b.file.skip_keys({"attention.head_count", "attention.key_length", "attention.value_length",
+                    "ssm."});  // if all layers are of one kind
+  b.rope();
+  b.head();
+}
+
+}  // namespace llamacore::families

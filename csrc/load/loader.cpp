@@ -1,0 +1,264 @@
+#include "load/loader.h"
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <numeric>
+
+#include "base/error.h"
+
+namespace llamacore {
+namespace {
+
+constexpr size_t kMaxRows = 1 << 24;
+
+// Keys that converters write and that a builder need not read.
+struct HarmlessKey {
+  std::string_view name;
+  std::optional<double> value = std::nullopt;  // the only harmless one, unless all are
+};
+
+constexpr auto kHarmlessKeys = std::to_array<HarmlessKey>({
+    // The tensors' shapes say the same.
+    {"vocab_size"},
+    {"feed_forward_length"},
+    {"expert_feed_forward_length"},
+    {"expert_shared_feed_forward_length"},
+    {"expert_shared_count"},
+    {"embedding_length_out"},
+    // The package reads these.
+    {"pooling_type"},
+    {"classifier.output_labels"},
+    // Notes on the file's origin, and settings for images.
+    {"tensor_data_layout"},
+    {"rope.scaling.finetuned"},
+    {"rope.dimension_sections"},
+    // The family decides these. The first Qwen 1.5 files claim a parallel residual, which they do not have.
+    {"attention.layer_norm_epsilon"},
+    {"attention.layer_norm_rms_epsilon"},
+    {"use_parallel_residual"},
+    // Features that are switched off, or set to what the engine does anyway.
+    {"attention.clamp_kqv", 0},
+    {"attention.max_alibi_bias", 0},
+    {"attention.shared_kv_layers", 0},
+    {"attention.sliding_window", 0},
+    {"attention.temperature_scale", 0},
+    {"attn_logit_softcapping", 0},
+    {"final_logit_softcapping", 0},
+    {"embedding_scale", 1},
+    {"residual_scale", 1},
+    {"logit_scale", 1},
+    {"leading_dense_block_count", 0},
+    {"expert_count", 0},
+    {"expert_used_count", 0},
+    {"expert_group_count", 0},
+    {"expert_group_count", 1},
+    {"expert_group_used_count", 0},
+    {"expert_group_used_count", 1},
+    {"expert_gating_func", 1},  // softmax
+    {"expert_weights_norm", 1},
+    {"expert_weights_scale", 1},
+    {"rope.scaling.yarn_ext_factor", 1},
+    {"rope.scaling.yarn_log_multiplier", 0},
+});
+
+bool is_harmless(std::string_view name, const Entry& entry) {
+  return std::ranges::any_of(kHarmlessKeys, [&](const HarmlessKey& key) {
+    const auto equal = [&]<class T>(const T& item) {
+      if constexpr (std::is_arithmetic_v<T>) return static_cast<double>(item) == key.value;
+      return false;
+    };
+    const auto matches = [&](const Scalar& item) { return !key.value || std::visit(equal, item); };
+    return key.name == name && std::ranges::all_of(entry.items, matches);
+  });
+}
+
+std::string shape_text(const std::vector<size_t>& shape) {
+  std::string out;
+  for (const size_t size : shape) out += text(out.empty() ? "" : ", ", size);
+  return text("[", out, "]");
+}
+
+std::vector<size_t> shape_of(std::initializer_list<int> sizes) { return {sizes.begin(), sizes.end()}; }
+
+// Writers differ in whether they keep a dimension of one.
+bool same_shape(std::vector<size_t> a, std::vector<size_t> b) {
+  if (a.empty() || a.back() != b.back()) return false;
+  std::erase(a, 1), std::erase(b, 1);
+  return a == b;
+}
+
+}  // namespace
+
+Loader::Loader(const Gguf& file, std::string_view architecture, std::deque<Matrix>& matrices)
+    : file_(file), prefix_(text(architecture, ".")), matrices_(matrices) {}
+
+void Loader::invalid(const std::string& cause) const {
+  fail<ModelFileError>(file_.path(), " is not a valid model: ", cause, ". Download or convert it again");
+}
+
+void Loader::unsupported(const std::string& cause) const {
+  fail<UnsupportedModelError>(file_.path(), " ", cause);
+}
+
+// Returns the key's whole name.
+std::string Loader::use_key(const std::string& key, bool by_layer) const {
+  const Entry* entry = file_.entry(prefix_ + key);
+  if (entry != nullptr && !by_layer &&
+      std::ranges::adjacent_find(entry->items, std::not_equal_to()) != entry->items.end())
+    unsupported(text("has several values for '", entry->key, "', and llamacore runs only one"));
+  used_keys_.insert(entry);
+  return prefix_ + key;
+}
+
+void Loader::skip_keys(std::initializer_list<const char*> keys) const {
+  for (const Entry& entry : file_.entries()) {
+    if (std::ranges::any_of(keys, [&](const char* key) { return entry.key.starts_with(prefix_ + key); }))
+      used_keys_.insert(&entry);
+  }
+}
+
+int Loader::count(const std::string& key, int limit, std::optional<int> otherwise,
+                  std::optional<int> layer) const {
+  std::optional<int64_t> value = file_.integer(use_key(key, layer.has_value()), layer.value_or(0));
+  if (!value) value = otherwise;
+  if (!value) invalid(text("the key '", prefix_, key, "' is missing"));
+  if (*value < 1 || *value > limit) invalid(text("'", prefix_, key, "' is ", *value, ", not 1 to ", limit));
+  return static_cast<int>(*value);
+}
+
+double Loader::number(const std::string& key, std::optional<double> otherwise) const {
+  std::optional<double> value = file_.number(use_key(key));
+  if (!value) value = otherwise;
+  if (!value) invalid(text("the key '", prefix_, key, "' is missing"));
+  if (!std::isfinite(*value) || *value < 0) invalid(text("'", prefix_, key, "' is ", *value));
+  return *value;
+}
+
+bool Loader::flag(const std::string& key, bool otherwise, std::optional<int> layer) const {
+  return file_.integer(use_key(key, layer.has_value()), layer.value_or(0)).value_or(otherwise ? 1 : 0) != 0;
+}
+
+bool Loader::is_array(const std::string& key) const {
+  const Entry* entry = file_.entry(prefix_ + key);
+  return entry != nullptr && entry->is_array;
+}
+
+std::string_view Loader::string(const std::string& key, std::string_view otherwise) const {
+  return file_.string(use_key(key)).value_or(otherwise);
+}
+
+const Tensor& Loader::find(const std::string& name) const {
+  const Tensor* tensor = file_.tensor(name);
+  if (tensor == nullptr) invalid(text("the tensor '", name, "' is missing"));
+  return *tensor;
+}
+
+int Loader::rows_of(const std::string& tensor) const {
+  const std::vector<size_t>& shape = find(tensor).shape;
+  const size_t rows = shape.size() == 2 ? shape[0] : 1;
+  if (rows == 0 || rows > kMaxRows) invalid(text("'", tensor, "' has the shape ", shape_text(shape)));
+  return static_cast<int>(rows);
+}
+
+int Loader::cols_of(const std::string& tensor, int limit) const {
+  const std::vector<size_t>& shape = find(tensor).shape;
+  if (shape.empty() || shape.back() == 0 || shape.back() > static_cast<size_t>(limit))
+    invalid(text("'", tensor, "' has the shape ", shape_text(shape)));
+  return static_cast<int>(shape.back());
+}
+
+const Tensor& Loader::take(const std::string& name, const std::vector<size_t>& shape) {
+  const Tensor& tensor = find(name);
+  if (!tensor.format->runs()) {
+    fail<UnsupportedModelError>("the tensor '", name, "' in ", file_.path(), " has the type ",
+                                tensor.format->name, " (", tensor.format->id,
+                                "), which llamacore does not run. Get this model as Q4_K_M or Q8_0");
+  }
+  if (!same_shape(tensor.shape, shape)) {
+    invalid(text("'", name, "' has the shape ", shape_text(tensor.shape), ", not ", shape_text(shape)));
+  }
+  used_.insert(&tensor);
+  return tensor;
+}
+
+std::vector<float> Loader::vector(const std::string& tensor, int size, int rows) {
+  const Tensor& found = take(tensor, rows == 1 ? shape_of({size}) : shape_of({rows, size}));
+  std::vector<uint8_t> bytes(found.bytes);
+  found.file->read(bytes.data(), found.offset, found.bytes);
+  std::vector<float> values(static_cast<size_t>(rows) * size);
+  for (size_t row = 0; row < static_cast<size_t>(rows); ++row)
+    dequantize(*found.format, &values[row * size], &bytes[row * found.format->bytes(size)], size);
+  for (const float value : values) {
+    if (!std::isfinite(value)) invalid(text("'", tensor, "' holds a NaN or an infinity"));
+  }
+  return values;
+}
+
+Matrix* Loader::slice(const Tensor& tensor, size_t first_row, int rows) {
+  const size_t cols = tensor.shape.back();
+  const uint8_t* source = tensor.file->data() + tensor.offset + first_row * tensor.format->bytes(cols);
+  return &matrices_.emplace_back(Matrix{tensor.name, tensor.format, rows, static_cast<int>(cols), source,
+                                        tensor.file, nullptr, static_cast<int>(first_row)});
+}
+
+const Matrix* Loader::part(const std::string& tensor, int all_rows, int cols, int first_row, int rows) {
+  return slice(take(tensor, shape_of({all_rows, cols})), first_row, rows);
+}
+
+const Matrix* Loader::matrix(const std::string& tensor, int rows, int cols) {
+  return part(tensor, rows, cols, 0, rows);
+}
+
+const Matrix* Loader::table(const std::string& tensor, int cols, int rows) {
+  matrix(tensor, rows != 0 ? rows : rows_of(tensor), cols);
+  matrices_.back().is_table = true;
+  return &matrices_.back();
+}
+
+Linear Loader::linear(const std::string& name, int rows, int cols) {
+  return std::move(linears(name, {rows}, cols).front());
+}
+
+std::vector<Linear> Loader::linears(const std::string& name, std::initializer_list<int> rows, int cols,
+                                    int stack) {
+  const int total = std::reduce(rows.begin(), rows.end()), copies = std::max(stack, 1);
+  const Tensor& tensor =
+      take(name + ".weight", stack > 0 ? shape_of({stack, total, cols}) : shape_of({total, cols}));
+  const auto bias = has(name + ".bias") ? vector(name + ".bias", total, copies) : std::vector<float>();
+  std::vector<Linear> out;
+  size_t first = 0;
+  for (int index = 0; index < copies; ++index) {
+    for (const int count : rows) {
+      Matrix* matrix = slice(tensor, first, count);
+      if (stack > 0) matrix->name += text("#", index);
+      out.push_back({matrix, {}});
+      if (!bias.empty()) out.back().bias.assign(&bias[first], &bias[first] + count);
+      first += count;
+    }
+  }
+  return out;
+}
+
+void Loader::skip(const std::string& prefix) {
+  for (const Tensor& tensor : file_.tensors()) {
+    if (tensor.name.starts_with(prefix)) used_.insert(&tensor);
+  }
+}
+
+void Loader::check_all_used() const {
+  const auto refuse = [&](const char* kind, std::string_view name) {
+    unsupported(text("has the ", kind, " '", name,
+                     "', which llamacore does not know how to apply in this architecture"));
+  };
+  for (const Tensor& tensor : file_.tensors()) {
+    if (!used_.contains(&tensor)) refuse("tensor", tensor.name);
+  }
+  for (const Entry& entry : file_.entries()) {
+    if (entry.key.starts_with(prefix_) && !used_keys_.contains(&entry) &&
+        !is_harmless(entry.key.substr(prefix_.size()), entry))
+      refuse("key", entry.key);
+  }
+}
+
+}  // namespace llamacore

@@ -1,0 +1,50 @@
+// Multi-head or grouped-query attention over the KV cache.
+#pragma once
+
+#include "model/pass.h"
+
+namespace llamacore {
+
+struct AttentionBlock final : Block {
+  Linear wq, wk, wv, wo;  // without `wk` it reads an earlier block's cache, and without `wv` values are keys
+  bool gated = false;     // `wq` gives each head a query and then a gate for its result
+  std::optional<Activation> clamp;  // of queries, keys and values
+  Norm q_norm, k_norm, v_norm;
+  Attention attention;
+
+  std::vector<Stack> matrices() const override { return list({wq.weight, wk.weight, wv.weight, wo.weight}); }
+  const Attention* kv_cache() const override { return &attention; }
+  std::optional<Obstacle> obstacle(Accelerator& gpu, CacheTypes types) const override {
+    return gpu.obstacle(attention, types);
+  }
+
+  void forward(Pass& p) const override {
+    using enum Scratch;
+    Rows q = p.rows(gated ? kUp : kQ, wq.rows());
+    const Rows k = p.rows(kK, wk.rows()), v = p.rows(kV, (wv ? wv : wk).rows());
+    p.linear({{q, wq}, {k, wk}, {v, wv}}, p.input());
+    for (const Rows each : {q, k, v}) p.apply(each, clamp);
+    if (wk) {
+      if (!wv) p.op->copy(v, k, 0);
+      p.norm(k, k_norm);
+      p.norm(v, v_norm);
+      p.op->store(attention, p.slots, k, v);
+    }
+    if (!p.drop_finished_tokens(q)) return;
+
+    const Rows out = p.rows(kA, wo.weight->cols), gate = gated ? p.rows(kGate, out.width) : Rows();
+    if (gated) {
+      const int size = attention.key_size;
+      const Rows both = q.reshaped(2 * size);
+      q = p.rows(kQ, out.width);
+      p.op->copy(q.reshaped(size), both, 0);
+      p.op->copy(gate.reshaped(size), both, size);
+    }
+    p.norm(q, q_norm);
+    p.op->attend(out, attention, p.slots, q);
+    if (gated) p.op->modulate(out, {Activation::kSigmoid, 0}, gate);
+    p.add_to_stream(wo, out);
+  }
+};
+
+}  // namespace llamacore

@@ -1,0 +1,114 @@
+// The weights and settings that a back end's operations take. A Linear or Norm that a model lacks is empty.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "base/buffer.h"
+#include "base/platform.h"
+#include "model/activation.h"
+#include "quant/format.h"
+
+namespace llamacore {
+
+struct Resident;
+
+struct Matrix {
+  std::string name;
+  const Format* format = nullptr;
+  int rows = 0;
+  int cols = 0;
+  const uint8_t* source = nullptr;   // the rows as GGUF stores them
+  std::shared_ptr<const File> file;  // where `source` lies, if in a file
+  const uint8_t* packed = nullptr;   // the CPU's own copy, which then replaces the source
+  int first_row = 0;                 // within the tensor, of which this may be a part
+  bool is_table = false;             // of embeddings, whose rows are looked up
+  mutable std::shared_ptr<const Resident> resident = nullptr;  // a GPU's copy
+
+  size_t row_bytes() const { return format->bytes(cols); }
+  size_t bytes() const { return rows * row_bytes(); }
+
+  // Some rows of the source. A file's are copied into `scratch`, so that its pages stay out of the process.
+  const uint8_t* read_rows(int first, int count, Buffer& scratch) const {
+    const uint8_t* start = source + first * row_bytes();
+    if (!file) return start;
+    auto* copy = scratch.get<uint8_t>(count * row_bytes());
+    file->read(copy, start - file->data(), count * row_bytes());
+    return copy;
+  }
+};
+
+// Matrices of one shape and format that lie side by side on a device: one of each expert, or just one.
+using Stack = std::vector<const Matrix*>;
+
+struct Linear {
+  const Matrix* weight = nullptr;
+  std::vector<float> bias;
+
+  explicit operator bool() const { return weight != nullptr; }
+  int rows() const { return weight != nullptr ? weight->rows : 0; }
+};
+
+// Applies to each run of weight.size() numbers: a whole row, or a head.
+struct Norm {
+  std::vector<float> weight;
+  float epsilon = 0;
+  bool centered = false;  // LayerNorm, and not RMSNorm
+  std::vector<float> bias;
+
+  explicit operator bool() const { return !weight.empty(); }
+};
+
+// Pair j of a head is rotated by position * frequencies[j].
+struct Rope {
+  std::vector<double> frequencies;
+  double magnitude = 1;
+  std::vector<double> long_frequencies;  // LongRoPE's, for contexts larger than Spec::short_context
+};
+
+constexpr int kMaxHeadSize = 1024;
+
+struct Attention {
+  int heads = 0;
+  int kv_heads = 0;
+  int key_size = 0;
+  int value_size = 0;
+  float scale = 1;
+  int owner = 0;             // the block whose KV cache it reads
+  int rope = 0;              // in Spec::ropes
+  bool split_pairs = false;  // RoPE pairs the two halves of what it rotates, and not neighbours
+  bool slides = false;       // it sees only Spec::sliding_window positions
+  bool causal = true;
+  float cap = 0;              // a soft cap on the scores
+  std::vector<float> slopes;  // of each head: ALiBi's penalty for each position of distance
+  std::vector<float> sinks;   // of each head: one more score, which has no value
+};
+
+// A causal convolution, and then the gated delta rule.
+struct DeltaRule {
+  int key_heads = 0;
+  int value_heads = 0;
+  int head_size = 0;
+  int taps = 0;
+  int owner = 0;              // the block whose recurrent state it updates
+  float epsilon = 0;          // of the L2 norm of queries and keys
+  std::vector<float> filter;  // [tap][channel]
+  std::vector<float> decay, alpha_bias;
+
+  int channels() const { return (2 * key_heads + value_heads) * head_size; }
+};
+
+// down(activation(gate x) * up x), or down(activation(gate x)) without `up`
+struct FeedForward {
+  Linear gate, up, down;
+};
+
+struct Experts {
+  int used = 0;  // by each token
+  std::vector<FeedForward> each;
+  std::vector<float> scales;  // of each one's output
+};
+
+}  // namespace llamacore

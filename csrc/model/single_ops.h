@@ -1,0 +1,92 @@
+// Single operations on the host's arrays, run by any back end: for llamacore.kernels, tests and self-tests.
+#pragma once
+
+#include "base/float_mode.h"
+#include "model/batch.h"
+
+namespace llamacore {
+
+class SingleOps {
+  // Calls body(out as the back end has it).
+  template <class Body>
+  void run(Rows out, bool has_input, const Body& body) const {
+    const FloatMode mode;
+    if (gpu_ == nullptr) return body(out);
+    op_.begin();
+    const Rows results =
+        has_input ? sent(Scratch::kResults, out) : op_.rows(Scratch::kResults, out.count, out.width);
+    body(results);
+    op_.download(out.data, results);
+  }
+
+  Rows sent(Scratch scratch, Rows rows) const {
+    if (gpu_ == nullptr) return rows;
+    const Rows copy = op_.rows(scratch, rows.count, rows.width);
+    op_.upload(copy, rows.data);
+    return copy;
+  }
+
+  Backend& op_;
+  Accelerator* gpu_;  // the same, or null
+
+ public:
+  explicit SingleOps(Backend& backend) : op_(backend), gpu_(dynamic_cast<Accelerator*>(&backend)) {}
+
+  // Puts matrices that have their source where the back end can use them.
+  void load(const std::vector<Stack>& stacks) const {
+    if (gpu_ != nullptr) gpu_->load(stacks);
+  }
+  void gather(Rows out, const Matrix& table, std::span<const int32_t> rows) const {
+    run(out, false, [&](Rows to) { op_.gather(to, table, rows); });
+  }
+  void norm(Rows out, const Norm& norm, Rows in) const {
+    run(out, false, [&](Rows to) { op_.norm(to, norm, sent(Scratch::kX, in)); });
+  }
+  // In place, as are the norms of heads.
+  void norm(Rows rows, const Norm& norm) const {
+    run(rows, true, [&](Rows to) { op_.norm(to, norm, to); });
+  }
+  void apply(Rows rows, Activation activation) const {
+    run(rows, true, [&](Rows to) { op_.apply(to, activation); });
+  }
+  void modulate(Rows rows, Activation activation, Rows by) const {
+    run(rows, true, [&](Rows to) { op_.modulate(to, activation, sent(Scratch::kX, by)); });
+  }
+  // out += linear(norm(in)), or = if not `add`
+  void linear(Rows out, const Linear& linear, Input in, bool add) const {
+    run(out, add, [&](Rows to) {
+      in.rows = sent(Scratch::kX, in.rows);
+      op_.linear({{to, linear, add}}, in);
+    });
+  }
+  void glu(Rows out, const FeedForward& ffn, Activation activation, Rows in) const {
+    run(out, false, [&](Rows to) { op_.glu(to, ffn, activation, sent(Scratch::kX, in)); });
+  }
+  void experts(Rows out, const Experts& experts, Rows scores, Rows in) const {
+    run(out, false, [&](Rows to) {
+      const Rows hidden = op_.rows(Scratch::kF, in.count * experts.used, experts.each[0].gate.rows());
+      op_.route(experts, sent(Scratch::kGate, scores));
+      op_.expert_glu(hidden, experts, {Activation::kSilu, 0}, sent(Scratch::kX, in));
+      op_.expert_sum(to, experts, hidden);
+    });
+  }
+  // Stores the keys and values in a new sequence, and attends from its last `q.count` positions.
+  void attention(Rows out, const Attention& attention, const Rope& rope, Window window, CacheTypes types,
+                 Rows q, Rows k, Rows v) const {
+    Spec spec;
+    spec.ropes.push_back(rope);
+    const size_t bytes = layer_page_bytes(attention, types);
+    const PageShape pages =
+        gpu_ == nullptr ? PageShape{bytes} : PageShape{0, bytes, gpu_->page_pool({bytes})};
+    Sequence sequence(std::make_shared<Budget>(), {types, {0}, pages, {}}, window);
+    sequence.reserve(k.count);
+    Batch batch(spec, k.count);
+    run(out, false, [&](Rows to) {
+      batch.add(sequence, std::vector<int32_t>(k.count), q.count);
+      op_.store(attention, batch.slots, sent(Scratch::kK, k), sent(Scratch::kV, v));
+      op_.attend(to, attention, batch.output_slots, sent(Scratch::kQ, q));
+    });
+  }
+};
+
+}  // namespace llamacore
