@@ -255,7 +255,7 @@ def test_bench_from_python(tiny):
     [
         ("run -m absent.gguf -p a", 1, "absent.gguf"),
         ("run -m MODEL -p a --temp nan", 1, "temperature"),
-        ("run -m MODEL -c 2 -p abc", 1, "the context holds 2"),
+        ("run -m MODEL -c 2 -p abc", 1, "more than 2 tokens"),
         ("run -m MODEL -p a -ctk q9", 1, "cache_type"),
         ("run -m MODEL -f MODEL", 1, "not UTF-8"),
         ("run -m MODEL -f absent.txt", 1, "absent.txt"),

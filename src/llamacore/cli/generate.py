@@ -40,7 +40,7 @@ def run(args: Namespace) -> None:
     model = flags.open_model(args)
     with texts.with_piped_text(prompt) as prompt:
         tokenizer = model.tokenizer
-        length = len(tokenizer.encode(prompt))
+        length = len(tokenizer.encode(prompt, limit=model.context_size))
         if args.n_predict == -2:
             options["max_tokens"] = max(0, model.context_size - length)
         if args.keep is None:
