@@ -25,9 +25,9 @@ std::unique_ptr<Engine> load(const Gguf& file, const std::string& isa, int threa
                                   gpu != nullptr ? gpu->backend() : nullptr, options);
 }
 
-py::list texts(const std::vector<std::string>& all) {
+py::list faults_of(const Engine& engine) {
   py::list out;
-  for (const std::string& each : all) out.append(decode(each, "replace"));
+  for (const std::string& fault : engine.placement().faults) out.append(decode(fault, "replace"));
   return out;
 }
 
@@ -70,20 +70,18 @@ py::list placement_of(const Engine& engine) {
   return out;
 }
 
-size_t token_bytes(const PageTable& table) { return table.page_bytes() / kPageTokens; }
-
 Bytes read_positions(const Engine& engine, const Sequence& sequence, size_t table, int first,
                      uint16_t count) {
-  Bytes out({size_t{count}, token_bytes(sequence.page_tables().at(table))});
-  engine.read_positions(out.mutable_data(), sequence, table, first, count);
+  Bytes out({size_t{count}, sequence.page_tables().at(table).token_bytes()});
+  engine.copy_positions(sequence, table, {first, count, out.mutable_data(), 0}, false);
   return out;
 }
 
 void write_positions(const Engine& engine, const Sequence& sequence, size_t table, int first, int count,
                      const Bytes& data) {
-  if (static_cast<size_t>(data.size()) != count * token_bytes(sequence.page_tables().at(table)))
+  if (static_cast<size_t>(data.size()) != count * sequence.page_tables().at(table).token_bytes())
     throw std::invalid_argument("the keys and values are cut short");
-  engine.write_positions(sequence, table, first, count, data.data());
+  engine.copy_positions(sequence, table, {first, count, const_cast<uint8_t*>(data.data()), 0}, true);
 }
 
 // A view, which is empty if there is no state. It is good until the sequence changes.
@@ -97,7 +95,7 @@ Bytes state_of(const py::object& owner) {
 py::list page_tables_of(const Sequence& sequence) {
   py::list out;
   for (const PageTable& table : sequence.page_tables())
-    out.append(py::make_tuple(token_bytes(table), table.window().size, table.gap().first, table.gap().end));
+    out.append(py::make_tuple(table.token_bytes(), table.window().size, table.gap().first, table.gap().end));
   return out;
 }
 
@@ -123,7 +121,9 @@ void bind_sequence(py::module_& module) {
 // What the package needs to know of a model.
 py::dict traits(const Engine& engine) {
   const Spec& spec = engine.spec();
-  const auto forgets = [](const auto& block) { return block->recurrent() || block->slides(); };
+  // Phi-3's long models state a window that no text of their context length fills.
+  const bool slides = spec.sliding_window < spec.context_length;
+  const auto forgets = [&](const auto& block) { return block->recurrent() || (slides && block->slides()); };
   const auto has_experts = [](const auto& block) {
     return std::ranges::any_of(block->matrices(), [](const Stack& stack) { return stack.size() > 1; });
   };
@@ -216,7 +216,7 @@ void bind_engine(py::module_& module) {
            py::arg("gpu") = nullptr, py::arg("gpu_layers") = py::none(),
            py::arg("types") = TypeNames("f16", "f16"), py::arg("context_size") = INT_MAX)
       .def_property_readonly("placement", &placement_of)
-      .def_property_readonly("faults", [](const Engine& e) { return texts(e.placement().faults); })
+      .def_property_readonly("faults", &faults_of)
       .def_property_readonly("vocab_size", [](const Engine& e) { return e.spec().vocab_size; })
       .def_property_readonly("context_length", [](const Engine& e) { return e.spec().context_length; })
       .def_property_readonly("traits", &traits)

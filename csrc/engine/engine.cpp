@@ -147,10 +147,8 @@ void Engine::check_own(const Sequence* sequence) const {
     fail<std::invalid_argument>("the sequence belongs to another model");
 }
 
-// Calls visit(back end, attention, its share of the positions).
-template <class Visitor>
-void Engine::for_kv_caches(const Sequence& sequence, size_t table, Positions positions,
-                           const Visitor& visit) const {
+void Engine::copy_positions(const Sequence& sequence, size_t table, Positions positions,
+                            bool to_cache) const {
   check_own(&sequence);
   const PageTable& pages = sequence.page_tables().at(table);
   const Gap gap = pages.gap();
@@ -158,28 +156,15 @@ void Engine::for_kv_caches(const Sequence& sequence, size_t table, Positions pos
   if (first < 0 || count < 0 || count > sequence.length() - first ||
       (first < gap.end && first + count > gap.first))
     fail<std::invalid_argument>("the sequence does not hold ", count, " positions from ", first);
-  positions.stride = pages.page_bytes() / kPageTokens;
+  positions.stride = pages.token_bytes();
   for (const auto& block : spec_->blocks) {
-    if (!block->owns_kv_cache() || &sequence.page_table(*block->kv_cache()) != &pages) continue;
-    visit(backend_of(block->index), *block->kv_cache(), positions);
-    if (spec_->causal)
-      positions.bytes += layer_page_bytes(*block->kv_cache(), sequence.layout().types) / kPageTokens;
+    const Attention* a = block->kv_cache();
+    if (!block->owns_kv_cache() || &sequence.page_table(*a) != &pages) continue;
+    const Backend& backend = backend_of(block->index);
+    to_cache ? backend.write_positions(sequence, *a, positions)
+             : backend.read_positions(positions, *a, sequence);
+    if (spec_->causal) positions.bytes += layer_page_bytes(*a, sequence.layout().types) / kPageTokens;
   }
-}
-
-void Engine::read_positions(uint8_t* out, const Sequence& sequence, size_t table, int first,
-                            int count) const {
-  for_kv_caches(
-      sequence, table, {first, count, out, 0},
-      [&](Backend& backend, const Attention& a, Positions to) { backend.read_positions(to, a, sequence); });
-}
-
-void Engine::write_positions(const Sequence& sequence, size_t table, int first, int count,
-                             const uint8_t* in) const {
-  for_kv_caches(sequence, table, {first, count, const_cast<uint8_t*>(in), 0},
-                [&](Backend& backend, const Attention& a, Positions from) {
-                  backend.write_positions(sequence, a, from);
-                });
 }
 
 void Engine::check(const Span& span) const {

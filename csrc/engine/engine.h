@@ -57,11 +57,9 @@ class Engine {
   size_t host_cache_bytes_used() const { return unified_memory() ? budget_->used : budget_->used_on_host; }
   void limit_host_cache(size_t bytes);
 
-  // A position's keys and values in one page table are its page_bytes() / kPageTokens long. Any thread may
-  // call these.
-  void read_positions(uint8_t* out, const Sequence& sequence, size_t table, int first, int count) const;
-  // Only for a sequence that has just been restored, and shares no page.
-  void write_positions(const Sequence& sequence, size_t table, int first, int count, const uint8_t* in) const;
+  // Reads positions of one page table, each its token_bytes() long, or writes them. Any thread may call this.
+  // Writing is only for a sequence that has just been restored, and shares no page.
+  void copy_positions(const Sequence& sequence, size_t table, Positions positions, bool to_cache) const;
 
   // Appends each span's tokens to its sequence in one forward pass. While every span samples, and none has a
   // draft or has ended, the step goes on generating until `duration` has passed. If `poll` throws, each
@@ -74,8 +72,6 @@ class Engine {
   void check_own(const Sequence* sequence) const;
   Backend& backend_of(int block) const;
   CacheLayout cache_layout(CacheTypes types) const;
-  template <class Visitor>
-  void for_kv_caches(const Sequence& sequence, size_t table, Positions positions, const Visitor& visit) const;
   void check(const Span& span) const;
   void run(Results out, std::span<Span> spans, const std::function<void()>& poll, Observations* seen);
 

@@ -150,6 +150,7 @@ std::optional<Obstacle> GpuBackend::obstacle(const Format& format) {
 
 std::optional<Obstacle> GpuBackend::obstacle(const Attention& attention, CacheTypes types) {
   const std::scoped_lock lock(mutex_);
+  if (!row_fault().empty()) return as_obstacle(row_fault());
   const HeadShape shape(attention, types);
   if (!heads_.contains(shape)) heads_[shape] = test_heads(attention, types);
   return as_obstacle(heads_[shape].fault);

@@ -88,6 +88,7 @@ class PageTable {
   Window window() const { return window_; }
   const PageShape& shape() const { return shape_; }
   size_t page_bytes() const { return shape_.bytes(); }
+  size_t token_bytes() const { return page_bytes() / kPageTokens; }
   Gap gap() const;
   // Indexed by position / kPageTokens. Null in the gap.
   uint8_t* const* pages() const { return pages_.data(); }

@@ -29,7 +29,7 @@ Sequence::Sequence(std::shared_ptr<Budget> budget, CacheLayout layout, Window wi
 size_t Sequence::bytes_for(int tokens) const {
   size_t bytes = tokens > 0 ? Snapshots::kMost * states_.bytes() : 0;
   for (const PageTable& table : page_tables_)
-    bytes += std::clamp(tokens, 0, table.window().size) * (table.page_bytes() / kPageTokens);
+    bytes += std::clamp(tokens, 0, table.window().size) * table.token_bytes();
   return bytes;
 }
 

@@ -68,8 +68,6 @@ bool Builder::slides(int period, int default_window) {
   file.skip_keys({pattern});
   if (!file.flag("attention.sliding_window", default_window > 0)) return false;
   spec.sliding_window = file.count("attention.sliding_window", INT_MAX, default_window);
-  // Phi-3's long models state a window that no text fills. Without it, a sequence can return to any length.
-  if (period == 0 && spec.sliding_window >= spec.context_length) return false;
   if (file.is_array(pattern)) return file.flag(pattern, false, layer);
   if (file.has_key(pattern)) period = file.count_or_none(pattern, INT_MAX);
   return period == 0 || (layer + 1) % period != 0;

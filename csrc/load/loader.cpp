@@ -12,65 +12,36 @@ namespace {
 
 constexpr size_t kMaxRows = 1 << 24;
 
-// Keys that converters write and that a builder need not read.
-struct HarmlessKey {
-  std::string_view name;
-  std::optional<double> value = std::nullopt;  // the only harmless one, unless all are
-};
-
-constexpr auto kHarmlessKeys = std::to_array<HarmlessKey>({
-    // The tensors' shapes say the same.
-    {"vocab_size"},
-    {"feed_forward_length"},
-    {"expert_feed_forward_length"},
-    {"expert_shared_feed_forward_length"},
-    {"expert_shared_count"},
-    {"embedding_length_out"},
-    // The package reads these.
-    {"pooling_type"},
-    {"classifier.output_labels"},
-    // Notes on the file's origin, and settings for images.
-    {"tensor_data_layout"},
-    {"rope.scaling.finetuned"},
-    {"rope.dimension_sections"},
-    // The family decides these. The first Qwen 1.5 files claim a parallel residual, which they do not have.
-    {"attention.layer_norm_epsilon"},
-    {"attention.layer_norm_rms_epsilon"},
-    {"use_parallel_residual"},
-    // Features that are switched off, or set to what the engine does anyway.
-    {"attention.clamp_kqv", 0},
-    {"attention.max_alibi_bias", 0},
-    {"attention.shared_kv_layers", 0},
-    {"attention.sliding_window", 0},
-    {"attention.temperature_scale", 0},
-    {"attn_logit_softcapping", 0},
-    {"final_logit_softcapping", 0},
-    {"embedding_scale", 1},
-    {"residual_scale", 1},
-    {"logit_scale", 1},
-    {"leading_dense_block_count", 0},
-    {"expert_count", 0},
-    {"expert_used_count", 0},
-    {"expert_group_count", 0},
-    {"expert_group_count", 1},
-    {"expert_group_used_count", 0},
-    {"expert_group_used_count", 1},
-    {"expert_gating_func", 1},  // softmax
-    {"expert_weights_norm", 1},
-    {"expert_weights_scale", 1},
-    {"rope.scaling.yarn_ext_factor", 1},
-    {"rope.scaling.yarn_log_multiplier", 0},
-});
+// Keys that converters write, and that cannot change a result if no builder reads them.
+constexpr auto kHarmlessKeys = std::to_array<std::string_view>(
+    {// The tensors' shapes say the same.
+     "vocab_size", "feed_forward_length", "expert_feed_forward_length", "expert_shared_feed_forward_length",
+     "expert_shared_count", "embedding_length_out",
+     // These are for the Python package or for images, or describe the file's origin.
+     "pooling_type", "classifier.output_labels", "rope.dimension_sections", "tensor_data_layout",
+     "rope.scaling.finetuned",
+     // The family decides these. The first Qwen 1.5 files claim a parallel residual, which they do not have.
+     "attention.layer_norm_epsilon", "attention.layer_norm_rms_epsilon", "use_parallel_residual"});
+// These are harmless only at the value that switches their feature off, or asks for what the engine does
+// anyway.
+constexpr auto kHarmlessAtZero = std::to_array<std::string_view>(
+    {"attention.clamp_kqv", "attention.max_alibi_bias", "attention.shared_kv_layers",
+     "attention.sliding_window", "attention.temperature_scale", "attn_logit_softcapping",
+     "final_logit_softcapping", "leading_dense_block_count", "expert_count", "expert_used_count",
+     "expert_group_count", "expert_group_used_count", "rope.scaling.yarn_log_multiplier"});
+constexpr auto kHarmlessAtOne = std::to_array<std::string_view>(
+    {"embedding_scale", "residual_scale", "logit_scale", "expert_group_count", "expert_group_used_count",
+     "expert_gating_func", "expert_weights_norm", "expert_weights_scale", "rope.scaling.yarn_ext_factor"});
 
 bool is_harmless(std::string_view name, const Entry& entry) {
-  return std::ranges::any_of(kHarmlessKeys, [&](const HarmlessKey& key) {
-    const auto equal = [&]<class T>(const T& item) {
-      if constexpr (std::is_arithmetic_v<T>) return static_cast<double>(item) == key.value;
-      return false;
-    };
-    const auto matches = [&](const Scalar& item) { return !key.value || std::visit(equal, item); };
-    return key.name == name && std::ranges::all_of(entry.items, matches);
-  });
+  const auto in = [&](const auto& keys) { return std::ranges::count(keys, name) != 0; };
+  const auto neutral = [&]<class T>(const T& value) {
+    if constexpr (std::is_arithmetic_v<T>)
+      return value == T{0} ? in(kHarmlessAtZero) : value == T{1} && in(kHarmlessAtOne);
+    return false;
+  };
+  return in(kHarmlessKeys) ||
+         std::ranges::all_of(entry.items, [&](const Scalar& item) { return std::visit(neutral, item); });
 }
 
 std::string shape_text(const std::vector<size_t>& shape) {
@@ -206,18 +177,10 @@ const Matrix* Loader::part(const std::string& tensor, int all_rows, int cols, in
   return slice(take(tensor, shape_of({all_rows, cols})), first_row, rows);
 }
 
-const Matrix* Loader::matrix(const std::string& tensor, int rows, int cols) {
-  return part(tensor, rows, cols, 0, rows);
-}
-
 const Matrix* Loader::table(const std::string& tensor, int cols, int rows) {
   matrix(tensor, rows != 0 ? rows : rows_of(tensor), cols);
   matrices_.back().is_table = true;
   return &matrices_.back();
-}
-
-Linear Loader::linear(const std::string& name, int rows, int cols) {
-  return std::move(linears(name, {rows}, cols).front());
 }
 
 std::vector<Linear> Loader::linears(const std::string& name, std::initializer_list<int> rows, int cols,

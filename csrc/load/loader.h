@@ -38,11 +38,13 @@ class Loader {
   int rows_of(const std::string& tensor) const;
   int cols_of(const std::string& tensor, int limit) const;
   std::vector<float> vector(const std::string& tensor, int size, int rows = 1);
-  const Matrix* matrix(const std::string& tensor, int rows, int cols);
+  const Matrix* matrix(const std::string& tensor, int rows, int cols) {
+    return part(tensor, rows, cols, 0, rows);
+  }
   // A table of embeddings, with any number of rows unless that is given.
   const Matrix* table(const std::string& tensor, int cols, int rows = 0);
   // NAME.weight, with NAME.bias if the file has it.
-  Linear linear(const std::string& name, int rows, int cols);
+  Linear linear(const std::string& name, int rows, int cols) { return linears(name, {rows}, cols)[0]; }
   // The same for a fused tensor, cut into consecutive runs of rows.
   // A stack of several, as experts have, gives all runs of the first, then of the second, and so on.
   std::vector<Linear> linears(const std::string& name, std::initializer_list<int> rows, int cols,

@@ -115,6 +115,19 @@ def test_spans_with_different_outputs_share_a_step(mixed):
     assert np.array_equal(together[1], all_logits(mixed, TOKENS[40:45])[-2:])
 
 
+def test_the_default_budget_follows_the_hosts_limit_and_a_given_one_stays(tiny_file):
+    following, fixed = (Model(tiny_file, cache_bytes=n)._runtime.engine for n in (None, 1 << 20))
+    sequence = following.core.new_sequence(512, 0, F16)
+    sequence.reserve(40)
+    used = 64 * sequence.page_tables[0][0]
+    assert following.core.host_cache_bytes_used == used
+    for engine in (following, fixed):
+        engine.core.limit_host_cache(used)
+    assert (following.core.cache_bytes, fixed.core.cache_bytes) == (used, 1 << 20)
+    with pytest.raises(llamacore.OutOfMemoryError):
+        sequence.reserve(65)
+
+
 def test_a_step_refuses_spans_that_cannot_run(tiny, tiny_file):
     engine = tiny._runtime.engine
     own, foreign = (model._runtime.engine.core.new_sequence(8, 0, F16) for model in (tiny, Model(tiny_file)))

@@ -35,7 +35,7 @@ def with_keys(source, out, keys, change=lambda tensors: None):
 
 
 def logits_of(path, tokens):
-    return Context(Model(path)).eval(tokens, all_logits=True)
+    return Context(Model(path, context_size=512)).eval(tokens, all_logits=True)
 
 
 def tiny_with(folder, keys):
@@ -52,6 +52,7 @@ def yarn(**settings):
     ("name", "config", "keys"),
     [
         ("phi3", {"sliding_window": 15}, {"attention.sliding_window": 15}),
+        ("phi3", {"sliding_window": 15}, {"attention.sliding_window": 15, "context_length": 15}),
         # With every expert in use, no rounding can change the choice.
         (
             "mixtral",
@@ -88,7 +89,7 @@ def test_keys_give_the_logits_of_transformers(family, tmp_path, name, config, ke
     path = with_keys(case.path, tmp_path / "m.gguf", keys)
     whole = logits_of(path, case.tokens)
     assert error(whole, expected) < BOUND
-    context = Context(Model(path))
+    context = Context(Model(path, context_size=512))
     assert np.array_equal([context.eval([token]) for token in case.tokens], whole)
 
 

@@ -158,7 +158,7 @@ def _version_1_holds(runtime: Runtime, state: SequenceState) -> bool:
     faults = (
         # It ignored these families' sliding windows. A window for only some layers also changes the layout.
         architecture in ("llama", "phi3", "qwen2", "qwen3", "qwen3moe")
-        and 0 < window < runtime.context_length
+        and window > 0
         and (window < min(size, len(state.tokens)) or "attention.sliding_window_pattern" in keys),
         # It gave YaRN the usual settings, whatever the file said.
         keys.get("rope.scaling.type") == "yarn"
