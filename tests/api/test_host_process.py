@@ -14,9 +14,10 @@ from scripts import script
 
 import llamacore
 from llamacore import Context, Model
+from llamacore.hardware import memory
 
 LONG = {"max_tokens": 200, "ignore_eos": True}
-ENDLESS = {"max_tokens": 10**9, "ignore_eos": True}
+ENDLESS = {"max_tokens": 10**9, "ignore_eos": True, "overflow": "shift"}
 SLOW_PROMPT = [100] * 8000  # many seconds of SmolLM2
 
 
@@ -185,7 +186,7 @@ def test_memory_that_the_system_refuses_is_an_error(smol):
 
 
 def test_weights_that_do_not_fit_are_mapped_or_refused(tiny_file, monkeypatch):
-    monkeypatch.setattr(llamacore.model, "available_memory", lambda: 200_000)
+    monkeypatch.setattr(memory, "available_memory", lambda: 200_000)
     assert "mapped" in repr(Model(tiny_file))
     with pytest.raises(llamacore.OutOfMemoryError, match="200000 are free"):
         Model(tiny_file, weights="packed")

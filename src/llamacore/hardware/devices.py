@@ -14,6 +14,7 @@ from typing import NamedTuple
 from llamacore import _core
 from llamacore.arguments import integer, one_of
 from llamacore.errors import DeviceError, DeviceWarning, OutOfMemoryError
+from llamacore.hardware import memory
 from llamacore.hardware.placement import Placement
 from llamacore.hardware.resources import available_memory, instruction_set, thread_count
 
@@ -170,7 +171,7 @@ class DeviceChoice:
             threads=self._threads,
             tuned=self._tuned,
             library=None if self._gemm == "auto" else self._gemm == "clblast",
-            host_spare=available_memory(),
+            host_spare=memory.HOST.free(),
         )
         if (
             self._name == "auto"

@@ -10,7 +10,6 @@ from llamacore.errors import UnsupportedModelError
 from llamacore.runtime.adapters import LoraCache
 from llamacore.runtime.async_driver import AsyncDriver
 from llamacore.runtime.engine import Engine
-from llamacore.runtime.idle import IdlePages
 from llamacore.runtime.scheduler import Scheduler
 from llamacore.runtime.sequence import CacheConfig, CacheTypes, SequenceState
 from llamacore.text.tokenizer import Tokenizer
@@ -34,7 +33,7 @@ class Runtime:
     def __post_init__(self) -> None:
         self.name = str(self.metadata.get("general.name", self.path.stem))
         self.vocab_size, self.context_length = self.engine.core.vocab_size, self.engine.core.context_length
-        self.scheduler = Scheduler(self.engine, IdlePages(self.engine, has_own_budget=self.has_own_budget))
+        self.scheduler = Scheduler(self.engine, has_own_budget=self.has_own_budget)
         self.async_driver = AsyncDriver(self.scheduler)
         self.loras = LoraCache(self.engine)
         self.disposable_state()  # checks the size

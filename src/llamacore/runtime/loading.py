@@ -4,12 +4,10 @@ from dataclasses import dataclass
 
 from llamacore import _core
 from llamacore.errors import OutOfMemoryError
+from llamacore.hardware import memory
 from llamacore.hardware.devices import DeviceChoice
-from llamacore.hardware.resources import available_memory
 from llamacore.progress import Progress, report
 from llamacore.runtime.sequence import CacheTypes
-
-_MEMORY_SHARE = 0.8  # of what is free, for the weights and then for the cache
 
 
 @dataclass
@@ -29,13 +27,19 @@ class Loading:
 
     def run(self, file: _core.Gguf) -> _core.Engine:
         size = sum(tensor.nbytes for tensor in file.tensors)
-        with report(self.progress, size, "loading", "B") as advance:
-            shown = 0
+        with report(self.progress, size, "loading", "B") as advance, memory.HOST.reservation() as reserve:
+            shown = resident = 0
+
+            def packs(on_host: int) -> bool:
+                nonlocal resident
+                reserve(resident := self._plan(on_host))
+                return self.packed
 
             def show(done: int) -> None:
                 nonlocal shown
                 done = min(done, size)  # a tied embedding may be loaded for two back ends
                 advance(done - shown)
+                reserve(min(resident, size - done))
                 shown = done
 
             core = _core.Engine(
@@ -44,7 +48,7 @@ class Loading:
                 threads=self.threads,
                 lock=self.mlock,
                 cache_bytes=self.cache_bytes or 0,
-                packs=self._packs,
+                packs=packs,
                 progress=show,
                 gpu=self.choice.gpu,
                 gpu_layers=self.choice.layers,
@@ -52,18 +56,16 @@ class Loading:
                 context_size=min(self.context_size or 1 << 30, 1 << 30),
             )
             show(size)
-        core.limit_host_cache(self._host_cache)
         return core
 
-    def _packs(self, size: int) -> bool:
-        """For the weights that stay on the host: whether to pack them, and what the cache may take."""
-        free = available_memory()
-        self.packed = self.weights == "packed" or (self.weights == "auto" and size <= _MEMORY_SHARE * free)
+    def _plan(self, size: int) -> int:
+        """Decides whether to pack the host's weights, and returns the memory that they will take."""
+        free = memory.HOST.free()
+        self.packed = self.weights == "packed" or (self.weights == "auto" and size <= memory.SHARE * free)
         resident = size if self.packed or self.mlock else 0
         if resident > free:
             raise OutOfMemoryError(
                 f"the weights take {size} bytes, and {free} are free. "
                 "Use weights='mapped' without mlock, or a smaller quantization"
             )
-        self._host_cache = int(_MEMORY_SHARE * (free - resident))
-        return self.packed
+        return resident

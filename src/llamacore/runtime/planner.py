@@ -41,6 +41,7 @@ class Planner:
 
     def plan(self, jobs: list[Job]) -> list[Chunk]:
         """The chunks have their pages. A job that can never get any has failed instead."""
+        self._idle.update_budget()
         running = self._admit(jobs)
         if not self._engine.traits.causal:
             counts = self._whole_texts(running)
@@ -85,7 +86,7 @@ class Planner:
         tokens, core = min(len(job.tokens), job.state.config.size), self._engine.core
         needed = job.state.sequence.bytes_for(tokens)
         while needed > core.cache_bytes:
-            if not self._idle.evict_elsewhere():
+            if not self._idle.raise_budget():
                 return OutOfMemoryError(
                     f"the KV cache of {tokens} tokens needs {needed} bytes, and its budget is "
                     f"{core.cache_bytes}. Raise cache_bytes, or use a shorter text or a quantized cache_type"
@@ -124,9 +125,7 @@ class Planner:
 
     def _reserve(self, job: Job, count: int, jobs: list[Job]) -> bool:
         """Take the job's pages. Idle pages give way first, then jobs that wait, and then younger ones."""
-        while job.admitted and (
-            error := self._idle.make_room(lambda: job.state.sequence.reserve(count), jobs)
-        ):
+        while job.admitted and (error := self._idle.make_room(lambda: job.state.sequence.reserve(count))):
             holders = [other for other in jobs if other.admitted or len(other.state.sequence)]
             if with_checkpoints := [other for other in holders if other.state.checkpoints]:
                 with_checkpoints[-1].state.checkpoints = []
@@ -144,7 +143,9 @@ class Planner:
             return
         for chunk in chunks:
             draft = chunk.job.draft(room, least_chance)
-            if draft and not self._idle.make_room(partial(chunk.job.state.sequence.reserve, 1 + len(draft))):
+            if draft and not self._idle.make_room(
+                partial(chunk.job.state.sequence.reserve, 1 + len(draft)), urgent=False
+            ):
                 chunk.draft = draft
                 room -= len(draft)
 

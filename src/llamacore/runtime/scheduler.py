@@ -30,16 +30,17 @@ def _any_ready(jobs: Collection[Job]) -> bool:
 
 
 class Scheduler:
-    def __init__(self, engine: Engine, idle: IdlePages) -> None:
-        self.engine, self.idle = engine, idle
-        self._planner = Planner(engine, idle)
+    def __init__(self, engine: Engine, *, has_own_budget: bool) -> None:
         self._jobs: dict[Job, None] = {}  # in order of arrival
+        self.engine, self.idle = engine, IdlePages(engine, self._jobs, has_own_budget=has_own_budget)
+        self._planner = Planner(engine, self.idle)
         self._process = os.getpid()
 
     def submit(self, jobs: Collection[Job]) -> None:
         """Let the jobs share any caller's steps. Submitting one again changes nothing."""
         if self._process != os.getpid():  # the owners of the parent's jobs may be threads that are gone
-            self._jobs, self._process = {}, os.getpid()
+            self._jobs.clear()
+            self._process = os.getpid()
         for job in jobs:
             if not job.over:
                 self._jobs[job] = None
@@ -94,7 +95,8 @@ class Scheduler:
 
     def allocate(self, take_pages: Callable[[], object]) -> None:
         """Take pages outside any job, at the cost of idle ones."""
-        if error := self.engine.lock.hold(lambda: self.idle.make_room(take_pages, self._jobs.copy())):
+        self.idle.update_budget()
+        if error := self.engine.lock.hold(lambda: self.idle.make_room(take_pages)):
             raise copy(error)
 
     def close(self) -> None:
