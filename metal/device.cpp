@@ -24,11 +24,11 @@ struct MetalDevice::Buffer final : DeviceMemory {
   mutable uint64_t last_use = 0;
 };
 
-MetalDevice::MetalDevice(const Found& found, const std::filesystem::path& cache_folder)
-    : Device(found.info, cache_folder),
-      device_(found.device),
-      placeholder_(storage(kMostBuffers * kUnusedBytes, kPrivateStorage)),
-      queue_(device_) {}
+MetalDevice::MetalDevice(const DeviceInfo& info, const std::filesystem::path& cache_folder)
+    : Device(info, cache_folder), device_(static_cast<Id>(info.handle)), queue_(device_) {
+  const AutoreleasePool pool;
+  placeholder_ = storage(kMostBuffers * kUnusedBytes, kPrivateStorage);
+}
 
 Owned MetalDevice::storage(size_t bytes, Uint mode) const {
   Owned buffer(bytes <= info().largest_buffer ? new_buffer(device_, bytes, mode) : nullptr);

@@ -1,15 +1,19 @@
 #pragma once
 
 #include <mutex>
+#include <vector>
 
-#include "metal/discovery.h"
+#include "gpu/device.h"
 #include "metal/queue.h"
 
 namespace llamacore::mtl {
 
+// discovery.cpp. Throws DeviceError if there is none.
+const std::vector<DeviceInfo>& find_devices();
+
 class MetalDevice final : public Device {
  public:
-  MetalDevice(const Found& found, const std::filesystem::path& cache_folder);
+  MetalDevice(const DeviceInfo& info, const std::filesystem::path& cache_folder);
 
   // device.cpp
   std::shared_ptr<DeviceMemory> allocate(size_t bytes) override;

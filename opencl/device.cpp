@@ -26,12 +26,12 @@ Handle OpenClDevice::handle_of(const DeviceMemory& memory) {
   return static_cast<const Buffer&>(memory).handle;
 }
 
-OpenClDevice::OpenClDevice(const Found& found, const std::filesystem::path& cache_folder)
-    : Device(found.info, cache_folder), found_(found) {
+OpenClDevice::OpenClDevice(const DeviceInfo& info, const std::filesystem::path& cache_folder)
+    : Device(info, cache_folder), device_(static_cast<Handle>(info.handle)) {
   Int status = 0;
-  context_ = api().CreateContext(nullptr, 1, &found.device, nullptr, nullptr, &status);
+  context_ = api().CreateContext(nullptr, 1, &device_, nullptr, nullptr, &status);
   check(status, "CreateContext");
-  queue_ = api().CreateCommandQueue(context_, found.device, 0, &status);
+  queue_ = api().CreateCommandQueue(context_, device_, 0, &status);
   check(status, "CreateCommandQueue");
 }
 

@@ -4,13 +4,17 @@
 #include <mutex>
 #include <vector>
 
-#include "opencl/discovery.h"
+#include "gpu/device.h"
+#include "opencl/api.h"
 
 namespace llamacore::cl {
 
+// discovery.cpp. Throws DeviceError if there is no driver.
+const std::vector<DeviceInfo>& find_devices();
+
 class OpenClDevice final : public Device {
  public:
-  OpenClDevice(const Found& found, const std::filesystem::path& cache_folder);
+  OpenClDevice(const DeviceInfo& info, const std::filesystem::path& cache_folder);
 
   // device.cpp
   std::shared_ptr<DeviceMemory> allocate(size_t bytes) override;
@@ -25,7 +29,7 @@ class OpenClDevice final : public Device {
 
   // clblast.cpp
   std::string sgemm_obstacle() override;
-  void sgemm(const Sgemm& product) override;
+  void sgemm(const Sgemm& gemm) override;
 
  private:
   class Buffer;
@@ -36,8 +40,7 @@ class OpenClDevice final : public Device {
   void* compile(const Program& wanted) override;
   Handle built(Handle program, std::string* log) const;
 
-  const Found& found_;
-  Handle context_, queue_;
+  Handle device_, context_, queue_;
 
   std::mutex queue_mutex_;
   std::deque<std::vector<std::byte>> unsent_;  // what queued writes will read

@@ -1,8 +1,6 @@
-#include "opencl/discovery.h"
-
+// The OpenCL devices of this machine.
 #include <algorithm>
 #include <array>
-#include <tuple>
 
 #include "base/error.h"
 #include "opencl/device.h"
@@ -40,9 +38,9 @@ std::vector<Handle> unlisted_platforms() {
   return list != nullptr ? listed(list) : std::vector<Handle>();
 }
 
-Found describe(Handle platform, Handle device) {
-  Found out{device, {}};
-  DeviceInfo& info = out.info;
+DeviceInfo describe(Handle platform, Handle device) {
+  DeviceInfo info;
+  info.handle = device;
   const std::string family = string_info(api().GetPlatformInfo, platform, kPlatformName);
   info.name = string_info(api().GetDeviceInfo, device, kDeviceName);
   info.driver = family + " " + string_info(api().GetDeviceInfo, device, kDriverVersion);
@@ -55,43 +53,32 @@ Found describe(Handle platform, Handle device) {
                                                        number_info<Int>(device, kNvidiaMinor)
                                                  : 0;
   info.byte_dots = capability >= 61, info.tensor_cores = capability >= 80;
-  out.ptx = info.byte_dots ? capability : 0;
-  return out;
+  info.compute_capability = capability;
+  return info;
 }
 
-std::vector<Found> search() {
+std::vector<DeviceInfo> search() {
   std::vector<Handle> platforms = listed(api().GetPlatformIDs);
   for (const Handle platform : unlisted_platforms()) {
     if (std::ranges::count(platforms, platform) == 0) platforms.push_back(platform);
   }
-  std::vector<Found> all;
+  std::vector<DeviceInfo> all;
   for (const Handle platform : platforms) {
     const auto query = [&](Uint capacity, Handle* list, Uint* count) {
       return api().GetDeviceIDs(platform, kTypeAll, capacity, list, count);
     };
-    for (const Handle device : listed(query)) {
-      all.push_back(describe(platform, device));
-      all.back().place = static_cast<int>(all.size());
-    }
+    for (const Handle device : listed(query)) all.push_back(describe(platform, device));
   }
-  std::ranges::sort(all, std::greater(), [](const Found& found) {
-    return std::tuple(found.info.gpu, !found.info.shares_memory, found.info.memory, -found.place);
-  });
   return all;
 }
 
 }  // namespace
 
-const std::vector<Found>& find_devices() {
+const std::vector<DeviceInfo>& find_devices() {
   api();
-  static const std::vector<Found>& all = *new std::vector(search());
+  static const std::vector<DeviceInfo>& all = *new std::vector(search());
   if (all.empty()) fail<DeviceError>("no OpenCL driver is installed");
   return all;
-}
-
-Device& open_device(size_t index, const std::filesystem::path& cache_folder) {
-  const Found& found = find_devices().at(index);
-  return open_once(found.device, [&] { return std::make_unique<OpenClDevice>(found, cache_folder); });
 }
 
 }  // namespace llamacore::cl

@@ -12,12 +12,12 @@ constexpr const char* kOptions = "-cl-std=CL1.2 -w";
 // Null if it does not build.
 Handle OpenClDevice::built(Handle program, std::string* log) const {
   if (program == nullptr) return nullptr;
-  const Int status = api().BuildProgram(program, 1, &found_.device, kOptions, nullptr, nullptr);
+  const Int status = api().BuildProgram(program, 1, &device_, kOptions, nullptr, nullptr);
   if (status == 0) return program;
   size_t size = 0;
-  api().GetProgramBuildInfo(program, found_.device, kBuildLog, 0, nullptr, &size);
+  api().GetProgramBuildInfo(program, device_, kBuildLog, 0, nullptr, &size);
   log->assign(size, '\0');
-  api().GetProgramBuildInfo(program, found_.device, kBuildLog, size, log->data(), nullptr);
+  api().GetProgramBuildInfo(program, device_, kBuildLog, size, log->data(), nullptr);
   *log = text("the compiler rejected it (OpenCL error ", status, "): ", first_error(*log));
   api().ReleaseProgram(program);
   return nullptr;
@@ -26,7 +26,8 @@ Handle OpenClDevice::built(Handle program, std::string* log) const {
 void* OpenClDevice::compile(const Program& wanted) {
   const Api& cl = api();
   const std::string source =
-      text("#define PTX ", wanted.tuned ? found_.ptx : 0, "\n", source_of(wanted, "opencl_macros.cl"));
+      text("#define PTX ", wanted.tuned && info().byte_dots ? info().compute_capability : 0, "\n",
+           source_of(wanted, "opencl_macros.cl"));
   std::string error = "the driver did not take its source";
   Handle program = nullptr;
   Int status = 0;
@@ -35,8 +36,8 @@ void* OpenClDevice::compile(const Program& wanted) {
   const char* start = binary.data();
   size_t size = binary.size();
   if (size != 0)
-    program = built(cl.CreateProgramWithBinary(context_, 1, &found_.device, &size, &start, nullptr, &status),
-                    &error);
+    program =
+        built(cl.CreateProgramWithBinary(context_, 1, &device_, &size, &start, nullptr, &status), &error);
   if (program == nullptr) {
     start = source.c_str();
     program = built(cl.CreateProgramWithSource(context_, 1, &start, nullptr, &status), &error);

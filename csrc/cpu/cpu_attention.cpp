@@ -52,8 +52,8 @@ void hadamard(float* x, int size) {
 // Keys have a few large dimensions, which would take all of a quantized block's range. An orthogonal
 // transform spreads them out, and changes no score if the queries get it too.
 void prepare_key(float* __restrict out, const PageBlocks& keys, const Attention& a, const float* in,
-                 const RopeTables& turns, float scale) {
-  const std::span<const float> table = turns[a.rope];
+                 const RopeTables& tables, float scale) {
+  const std::span<const float> table = tables[a.rope];
   const size_t size = a.key_size, half = table.size() / 2;
   const bool is_quantized = keys.type != CacheType::kF16;
   if (is_quantized) scale *= 0.17677669F;  // 1 / sqrt(kCacheBlock)

@@ -40,7 +40,7 @@ class CpuBackend final : public Host {
   void norm(Rows out, const Norm& norm, Rows in) override;
 
   // cpu_linear.cpp
-  void linear(std::initializer_list<Matmul> products, Input in) override;
+  void linear(std::initializer_list<Matmul> matmuls, Input in) override;
   void glu(Rows out, const FeedForward& ffn, Activation activation, Input in) override;
 
   // cpu_experts.cpp

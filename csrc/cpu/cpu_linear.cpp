@@ -125,11 +125,11 @@ void CpuBackend::run_tasks(std::span<const Task> tasks, const Activation* activa
     tuner.record(bytes, std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count());
 }
 
-void CpuBackend::linear(std::initializer_list<Matmul> products, Input in) {
+void CpuBackend::linear(std::initializer_list<Matmul> matmuls, Input in) {
   std::vector<Task> tasks;
-  tasks.reserve(products.size());
-  for (const Matmul& product : products) {
-    if (product.linear) tasks.push_back({product.out, {&product.linear}, {}, product.add});
+  tasks.reserve(matmuls.size());
+  for (const Matmul& matmul : matmuls) {
+    if (matmul.linear) tasks.push_back({matmul.out, {&matmul.linear}, {}, matmul.add});
   }
   prepare(tasks, normed(in));
   run_tasks(tasks, nullptr);

@@ -1,5 +1,6 @@
 #include "engine/drivers.h"
 
+#include <algorithm>
 #include <cmath>
 #include <cstdlib>
 
@@ -7,33 +8,41 @@
 #include "cpu/cpu_backend.h"
 #include "cpu/dispatch.h"
 #include "gpu/probes.h"
-#include "metal/discovery.h"
-#include "opencl/discovery.h"
+#include "metal/device.h"
+#include "opencl/device.h"
 
 namespace llamacore {
 namespace {
 
-template <auto kFind>
-std::vector<DeviceInfo> infos() {
-  std::vector<DeviceInfo> all;
-  for (const auto& found : kFind()) all.push_back(found.info);
-  return all;
-}
-
-bool metal_may_exist() {
-#ifdef __APPLE__
-  return true;
-#else
-  return std::getenv("LLAMACORE_METAL_LIBRARY") != nullptr;
-#endif
+template <class Kind>
+std::unique_ptr<Device> create_device(const DeviceInfo& info, const std::filesystem::path& cache_folder) {
+  return std::make_unique<Kind>(info, cache_folder);
 }
 
 constexpr auto kDrivers = std::to_array<Driver>({
-    {"metal", metal_may_exist, infos<mtl::find_devices>, mtl::open_device},
-    {"opencl", [] { return true; }, infos<cl::find_devices>, cl::open_device},
+    {"metal", [] { return kOnMacOs || std::getenv("LLAMACORE_METAL_LIBRARY") != nullptr; }, mtl::find_devices,
+     create_device<mtl::MetalDevice>},
+    {"opencl", [] { return true; }, cl::find_devices, create_device<cl::OpenClDevice>},
 });
 
 }  // namespace
+
+std::vector<DeviceInfo> Driver::devices() const {
+  std::vector<DeviceInfo> ranked;
+  const auto rank = [](const DeviceInfo& d) { return std::tuple(d.gpu, !d.shares_memory, d.memory); };
+  for (const DeviceInfo& info : find())
+    ranked.insert(std::ranges::upper_bound(ranked, rank(info), std::greater(), rank), info);
+  return ranked;
+}
+
+Device& Driver::open(size_t index, const std::filesystem::path& cache_folder) const {
+  static std::mutex mutex;
+  static auto& opened = *new std::map<const void*, std::unique_ptr<Device>>();
+  const DeviceInfo info = devices().at(index);
+  const std::scoped_lock lock(mutex);
+  if (!opened[info.handle]) opened[info.handle] = create(info, cache_folder);
+  return *opened[info.handle];
+}
 
 std::span<const Driver> drivers() { return kDrivers; }
 

@@ -8,10 +8,15 @@
 namespace llamacore {
 
 struct Driver {
+  // GPUs with memory of their own come first, then other GPUs. Throws DeviceError if there is none.
+  std::vector<DeviceInfo> devices() const;
+  // A device is opened once, and lasts as long as the process: at exit, its driver may be gone before we are.
+  Device& open(size_t index, const std::filesystem::path& cache_folder) const;
+
   std::string_view name;
-  bool (*may_exist)();                   // on this system, so that "auto" should try it
-  std::vector<DeviceInfo> (*devices)();  // best first. Throws DeviceError if there is none.
-  Device& (*open)(size_t index, const std::filesystem::path& cache_folder);
+  bool (*may_exist)();  // on this system, so that "auto" should try it
+  const std::vector<DeviceInfo>& (*find)();
+  std::unique_ptr<Device> (*create)(const DeviceInfo& info, const std::filesystem::path& cache_folder);
 };
 
 // In the order in which "auto" tries them.

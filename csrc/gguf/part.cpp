@@ -23,9 +23,9 @@ constexpr size_t kChunkBytes = 1 << 18;
 // Names what the file is, when it does not start as GGUF does.
 [[noreturn]] void reject(const File& file, std::string_view head) {
   const size_t visible = head.find_first_not_of(" \t\r\n\xEF\xBB\xBF");
-  const std::string_view words = head.substr(std::min(visible, head.size()));
+  const std::string_view trimmed = head.substr(std::min(visible, head.size()));
   const char* what = "is not a GGUF file: it does not start with the bytes 'GGUF'";
-  if (words.starts_with("version https://git-lfs")) {
+  if (trimmed.starts_with("version https://git-lfs")) {
     what = "is a Git LFS pointer, not the model. Run `git lfs pull`, or download the file itself";
   } else if (head.starts_with("lmgg") || head.starts_with("fmgg") || head.starts_with("tjgg") ||
              head.starts_with("algg")) {
@@ -34,7 +34,7 @@ constexpr size_t kChunkBytes = 1 << 18;
     what = "is a safetensors file. Give the folder that holds it and its config.json";
   } else if (head.starts_with("PK\x03\x04")) {
     what = "is a zip archive or a PyTorch checkpoint. Give a GGUF file or a safetensors checkpoint";
-  } else if (words.starts_with('<')) {
+  } else if (trimmed.starts_with('<')) {
     what = "is an HTML page, not the model. Download the file itself, from the page's download link";
   }
   fail<ModelFileError>(file.path(), " ", what);

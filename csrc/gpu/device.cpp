@@ -63,14 +63,6 @@ void Device::remember(const std::string& key, const std::string& bytes) const {
   if (error) std::filesystem::remove(partial, error);
 }
 
-Device& open_once(const void* handle, const std::function<std::unique_ptr<Device>()>& open) {
-  static std::mutex mutex;
-  static auto& opened = *new std::map<const void*, std::unique_ptr<Device>>();
-  const std::scoped_lock lock(mutex);
-  if (!opened[handle]) opened[handle] = open();
-  return *opened[handle];
-}
-
 bool drivers_inherited() { return driver_process != 0 && driver_process != process_id(); }
 
 void enter_driver() {

@@ -7,7 +7,6 @@
 #include <atomic>
 #include <cstddef>
 #include <filesystem>
-#include <functional>
 #include <initializer_list>
 #include <map>
 #include <memory>
@@ -20,6 +19,7 @@
 namespace llamacore {
 
 struct DeviceInfo {
+  void* handle = nullptr;  // the driver's
   std::string name, driver;
   bool gpu = false;
   bool shares_memory = false;  // with the host
@@ -27,6 +27,7 @@ struct DeviceInfo {
   int units = 1;  // compute units, such as NVIDIA's SMs
   // What tuned kernels may use: NVIDIA's instructions, and Metal's operations across a SIMD group.
   bool byte_dots = false, tensor_cores = false;
+  int compute_capability = 0;  // NVIDIA's, times ten
   bool simd_sums = false, simd_matrices = false;
 };
 
@@ -128,9 +129,6 @@ class Device {
   std::mutex kernel_mutex_, compiler_mutex_;  // two, so that one model runs while another compiles
   std::map<std::string, Compiled> kernels_;
 };
-
-// A device is opened once, and lasts as long as the process: at exit, its driver may be gone before we are.
-Device& open_once(const void* handle, const std::function<std::unique_ptr<Device>()>& open);
 
 // A driver's threads and handles do not survive a fork. `enter_driver` comes before any use of one, and
 // throws DeviceError if they are inherited.

@@ -47,9 +47,9 @@ class MetadataWriter {
     return start;
   }
 
-  int add_rope_table(const RopeTables& turns) {
+  int add_rope_table(const RopeTables& tables) {
     const int start = size();
-    for (const float number : turns[a_.rope]) ints_.push_back(std::bit_cast<int32_t>(number));
+    for (const float number : tables[a_.rope]) ints_.push_back(std::bit_cast<int32_t>(number));
     return start;
   }
 

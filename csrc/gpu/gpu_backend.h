@@ -74,7 +74,7 @@ class GpuBackend final : public Accelerator {
                   Rows alpha) override;
 
   // gpu_linear.cpp
-  void linear(std::initializer_list<Matmul> products, Input in) override;
+  void linear(std::initializer_list<Matmul> matmuls, Input in) override;
   void glu(Rows out, const FeedForward& ffn, Activation activation, Input in) override;
 
   // gpu_experts.cpp
@@ -191,6 +191,9 @@ class GpuBackend final : public Accelerator {
 
   template <class Test>
   std::string self_test(const std::string& what, const Test& test);
+  template <class Variant, class Test>
+  Selected<Variant> first_passing(const std::string& what, const std::vector<Variant>& variants,
+                                  std::map<std::string, Kernel*>& verdicts, const Test& test);
   FormatKernels test_format(const Format& format);
   HeadKernels test_heads(const Attention& attention, CacheTypes types);
   void choose_sgemm();

@@ -132,11 +132,11 @@ void GpuBackend::multiply(std::span<const Operand> operands, Prepared& prepared,
          args);
 }
 
-void GpuBackend::linear(std::initializer_list<Matmul> products, Input in) {
+void GpuBackend::linear(std::initializer_list<Matmul> matmuls, Input in) {
   std::vector<Operand> operands;
-  for (const Matmul& product : products) {
-    if (product.linear)
-      operands.push_back({product.out, product.linear.weight, vector(product.linear.bias), product.add});
+  for (const Matmul& matmul : matmuls) {
+    if (matmul.linear)
+      operands.push_back({matmul.out, matmul.linear.weight, vector(matmul.linear.bias), matmul.add});
   }
   Prepared prepared{in};
   for (std::span rest = operands; !rest.empty();) {

@@ -32,18 +32,28 @@ std::optional<Obstacle> as_obstacle(const std::string& fault) {
   return fault.empty() ? std::nullopt : std::optional(Obstacle{Obstacle::kFaultyKernel, fault});
 }
 
-// The first variant that passes `test`. Each is tested once, and `verdicts` keeps the result.
-template <class Selected, class Variant, class Test>
-Selected first_passing(const std::vector<Variant>& variants, std::map<std::string, Kernel*>& verdicts,
-                       const Test& test) {
+}  // namespace
+
+// The first variant for which test(tester, variant, kernel) passes. `verdicts` keeps each from a second test.
+template <class Variant, class Test>
+GpuBackend::Selected<Variant> GpuBackend::first_passing(const std::string& what,
+                                                        const std::vector<Variant>& variants,
+                                                        std::map<std::string, Kernel*>& verdicts,
+                                                        const Test& test) {
   for (const Variant& variant : variants) {
-    if (!verdicts.contains(variant.name)) verdicts[variant.name] = test(variant);
-    if (verdicts[variant.name] != nullptr) return {variant, verdicts[variant.name]};
+    const auto [verdict, untested] = verdicts.try_emplace(variant.name);
+    Kernel*& passed = verdict->second;
+    if (untested) {
+      self_test(text(what, " (", variant.name, ")"), [&](GpuBackend& tester) {
+        Kernel& kernel = device_.kernel(variant.program);
+        test(tester, variant, kernel);
+        passed = &kernel;
+      });
+    }
+    if (passed != nullptr) return {variant, passed};
   }
   return {};
 }
-
-}  // namespace
 
 std::string GpuBackend::row_fault() {
   if (!row_fault_) {
@@ -60,20 +70,15 @@ GpuBackend::FormatKernels GpuBackend::test_format(const Format& format) {
   out.fault = self_test(text("rows of ", format.name),
                         [&](GpuBackend& tester) { check_gather(tester, *reference_, format); });
   std::map<std::string, Kernel*> verdicts;
+  const auto test = [&](GpuBackend& tester, const MatmulVariant& variant, Kernel& kernel) {
+    tester.formats_[format.type()].matmuls.fill({variant, &kernel});
+    if (!kernel.tested) check_matmuls(tester, *reference_, format, variant.tokens + 1);
+    kernel.tested = true;
+  };
   for (size_t i = 0; i < kTokenBuckets && out.fault.empty(); ++i) {
-    out.matmuls[i] = first_passing<MatmulChoice>(
-        matmul_variants(i, tiles, info_), verdicts, [&](const MatmulVariant& variant) {
-          Kernel* passed = nullptr;
-          self_test(text(format.name, " matmuls (", variant.name, ")"), [&](GpuBackend& tester) {
-            Program program = variant.program;
-            program.defines += tiles.defines();
-            Kernel& kernel = device_.kernel(program);
-            tester.formats_[format.type()].matmuls.fill({variant, &kernel});
-            if (!kernel.tested) check_matmuls(tester, *reference_, format, variant.tokens + 1);
-            kernel.tested = true, passed = &kernel;
-          });
-          return passed;
-        });
+    std::vector<MatmulVariant> variants = matmul_variants(i, tiles, info_);
+    for (MatmulVariant& variant : variants) variant.program.defines += tiles.defines();
+    out.matmuls[i] = first_passing(text(format.name, " matmuls"), variants, verdicts, test);
     if (out.matmuls[i].kernel == nullptr) out.fault = faults().back();
   }
   return out;
@@ -83,25 +88,17 @@ GpuBackend::HeadKernels GpuBackend::test_heads(const Attention& attention, Cache
   HeadKernels out;
   const HeadShape shape(attention, types);
   std::map<std::string, Kernel*> verdicts;
+  const auto test = [&](GpuBackend& tester, const AttentionVariant& variant, Kernel& kernel) {
+    out.store = &device_.kernel({"store", 128, shape.defines(info_)});
+    out.merge = &device_.kernel({"merge", 128});
+    if (variant.reads_f16) out.queries = &device_.kernel({"mma_queries", 64, shape.defines(info_), true});
+    (tester.heads_[shape] = out).attention.fill({variant, &kernel});
+    check_attention(tester, *reference_, attention, types, variant.queries / shape.group + 1);
+  };
+  const std::string what =
+      text("attention with heads of ", attention.key_size, " and keys of ", shape.key_bits, " bits");
   for (const int many : {0, 1}) {
-    out.attention[many] = first_passing<AttentionChoice>(
-        attention_variants(many != 0, shape, info_), verdicts, [&](const AttentionVariant& variant) {
-          Kernel* passed = nullptr;
-          self_test(text("attention with heads of ", attention.key_size, " and keys of ", shape.key_bits,
-                         " bits (", variant.name, ")"),
-                    [&](GpuBackend& tester) {
-                      out.store = &device_.kernel({"store", 128, shape.defines(info_)});
-                      out.merge = &device_.kernel({"merge", 128});
-                      if (variant.reads_f16)
-                        out.queries = &device_.kernel({"mma_queries", 64, shape.defines(info_), true});
-                      Kernel& kernel = device_.kernel(variant.program);
-                      (tester.heads_[shape] = out).attention.fill({variant, &kernel});
-                      check_attention(tester, *reference_, attention, types,
-                                      variant.queries / shape.group + 1);
-                      passed = &kernel;
-                    });
-          return passed;
-        });
+    out.attention[many] = first_passing(what, attention_variants(many != 0, shape, info_), verdicts, test);
     if (out.attention[many].kernel == nullptr) out.fault = faults().back();
   }
   return out;
@@ -160,7 +157,7 @@ std::optional<Obstacle> GpuBackend::obstacle(const Experts& /*experts*/) {
   const std::scoped_lock lock(mutex_);
   if (std::optional<Obstacle> found = obstacle(format_named("F32"))) return found;
   if (!expert_fault_)
-    expert_fault_ = self_test("experts", [&](GpuBackend& trial) { check_experts(trial, *reference_); });
+    expert_fault_ = self_test("experts", [&](GpuBackend& tester) { check_experts(tester, *reference_); });
   return as_obstacle(expert_fault_.value_or(""));
 }
 
