@@ -3,6 +3,7 @@
 import json
 import random
 import sys
+import threading
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
@@ -189,3 +190,26 @@ def test_a_soak_ends_with_flat_memory_and_no_fault(tiny_file):
         assert last - warm < 8e6  # both are 0 where the system has no /proc
         process.terminate()
         assert (process.wait(20), process.stderr.read()) == (0, "")
+
+
+def test_a_long_text_being_tokenized_does_not_hold_up_embeddings(tiny, monkeypatch):
+    started, embedded = threading.Event(), threading.Event()
+
+    def encode(*_, **__):
+        started.set()
+        return [int(embedded.wait(20))]
+
+    with serving(tiny) as peer:
+        monkeypatch.setattr(tiny.tokenizer, "encode", encode)
+        with closing(peer.start("/tokenize", {"content": "a" * 100_000})) as long:
+            assert started.wait(20)
+            assert peer.ask("/v1/embeddings", {"input": "a", "pooling": "last"}).status == 200
+            embedded.set()
+            assert finish(long).json == {"tokens": [1]}
+
+
+def test_a_body_of_countless_arrays_is_refused_unparsed_and_brackets_in_text_do_not_count(tiny):
+    with serving(tiny) as peer:
+        error = peer.ask(TEXT, b'{"prompt": "\\\\", "metadata": [' + b"[]," * 1_300_000).error(400)
+        assert "more objects and arrays than the limit of 65536" in error["message"]
+        assert len(peer.ask("/tokenize", {"content": '\\"[{' * 40_000}).json["tokens"]) == 160_000

@@ -8,10 +8,13 @@ import numpy as np
 import openai
 import pydantic
 import pytest
+from gguf import GGUFValue, GGUFValueType
 from loopback import CHAT, HELLO, SHIFTS, TEXT, forced, serving
 from openai.pagination import SyncPage
 
 from llamacore import Model
+from llamacore.formats.reader import read_model
+from llamacore.formats.writer import write_gguf
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")  # the client's completions
 
@@ -365,3 +368,18 @@ def test_reasoning_comes_apart_and_variables_reach_the_template(tiny_file):
         assert length(reasoning_effort="high", chat_template_kwargs={"mood": "ok"}) == length() + 6
         assert length(chat_template_kwargs={"enable_thinking": False}) == length() + 15
         assert length(reasoning_effort="none") == length() + 15
+
+
+def test_the_stored_prompt_counts_in_usage_and_in_the_length(tiny_file, tmp_path):
+    keys, tensors = read_model(tiny_file)
+    stored = {"prompt_names": ["query", "text"], "prompts": ["ask: ", "t:"], "default_prompt_name": "text"}
+    keys |= {f"llamacore.embedding.{k}": GGUFValue(v, GGUFValueType.get_type(v)) for k, v in stored.items()}
+    write_gguf(tmp_path / "m.gguf", keys, tensors)
+    with Model(tmp_path / "m.gguf", context_size=16) as model, serving(model) as peer:
+        body = {"input": ["abc", "d"], "pooling": "last"}
+        for name, tokens in ((None, 8), ("query", 14), ("", 4)):
+            usage = peer.ask("/v1/embeddings", body | {"prompt_name": name}).json["usage"]
+            assert usage == {"prompt_tokens": tokens, "total_tokens": tokens}
+        assert (
+            "input[1]" in peer.ask("/v1/embeddings", body | {"input": ["a", "a" * 15]}).error(400)["message"]
+        )

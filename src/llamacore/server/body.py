@@ -4,6 +4,7 @@ import math
 from typing import Any, TypeVar
 
 import anyio
+import numpy as np
 from fastapi import Request
 from pydantic import BaseModel, ValidationError
 from pydantic_core import from_json
@@ -40,6 +41,8 @@ async def read(request: Request, limits: Limits) -> bytes:
 
 
 def parse(data: bytes, kind: type[_Fields], limits: Limits) -> _Fields:
+    if _count_containers(data) > limits.json_containers:  # the parser would hold the GIL for all of them
+        raise ApiError(f"the body has more objects and arrays than the limit of {limits.json_containers}")
     try:  # unlike the json module, this refuses lone surrogates, and deep nesting without recursing
         body = from_json(data, allow_inf_nan=False, cache_strings=False)
     except ValueError as error:
@@ -58,6 +61,12 @@ def parse(data: bytes, kind: type[_Fields], limits: Limits) -> _Fields:
         fault = error.errors(include_url=False, include_input=False)[0]
         path = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in fault["loc"])[1:]
         raise ApiError(f"{path}: {fault['msg'].removeprefix('Value error, ')}", path) from None
+
+
+def _count_containers(data: bytes) -> int:
+    codes = np.frombuffer(data.replace(rb"\\", b"").replace(rb"\"", b""), np.uint8)
+    outside_strings = codes[~np.logical_xor.accumulate(codes == ord('"'))].tobytes()
+    return outside_strings.count(b"[") + outside_strings.count(b"{")
 
 
 def _check_values(name: str, value: Any, most_levels: int) -> None:

@@ -1,8 +1,8 @@
 """What the requests to one app share."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from typing import Any
 
 import anyio
 
@@ -11,22 +11,14 @@ from llamacore.server.errors import ApiError
 from llamacore.server.limits import Limits
 from llamacore.server.metrics import Metrics
 
-_T = TypeVar("_T")
-
 
 class Service:
     def __init__(self, model: Model, name: str, limits: Limits, defaults: Mapping[str, Any]) -> None:
         self.model, self.name, self.limits, self.defaults = model, name, limits, dict(defaults)
         self.metrics = Metrics()
-        self._long_work = anyio.CapacityLimiter(1)
         self._queued = 0
-
-    async def in_thread(self, work: Callable[[], _T], *, is_long: bool) -> _T:
-        """Long work takes turns at one thread, so that it neither multiplies memory nor holds up short work.
-
-        The threads end with the event loop.
-        """
-        return await anyio.to_thread.run_sync(work, limiter=self._long_work if is_long else None)
+        # Each kind of long work takes turns at one thread, so that it does not multiply memory.
+        self.tokenizing, self.embedding = anyio.CapacityLimiter(1), anyio.CapacityLimiter(1)
 
     @contextmanager
     def places(self, count: int) -> Iterator[None]:

@@ -3,6 +3,7 @@
 from functools import cache, partial
 from typing import Any
 
+from anyio import to_thread
 from pydantic import field_validator
 
 from llamacore.server.exchange import Emit
@@ -47,9 +48,11 @@ async def tokenize(service: Service, body: TokenizeBody, emit: Emit) -> Json:
         ids = tokenizer.encode(body.content, add_special=body.add_special, parse_special=body.parse_special)
         return [with_piece(token) for token in ids] if body.with_pieces else ids
 
-    return {"tokens": await service.in_thread(work, is_long=len(body.content) > _LONG)}
+    limiter = service.tokenizing if len(body.content) > _LONG else None
+    return {"tokens": await to_thread.run_sync(work, limiter=limiter)}
 
 
 async def detokenize(service: Service, body: DetokenizeBody, emit: Emit) -> Json:
     work = partial(service.model.tokenizer.decode, body.tokens, special=body.special)
-    return {"content": await service.in_thread(work, is_long=len(body.tokens) > _LONG)}
+    limiter = service.tokenizing if len(body.tokens) > _LONG else None
+    return {"content": await to_thread.run_sync(work, limiter=limiter)}

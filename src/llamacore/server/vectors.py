@@ -7,10 +7,11 @@ from functools import partial
 from typing import Annotated, Any, Literal
 
 import numpy as np
+from anyio import to_thread
 from numpy.typing import NDArray
 from pydantic import Field, field_validator
 
-from llamacore import ContextOverflowError
+from llamacore import Model
 from llamacore.server.errors import ApiError
 from llamacore.server.exchange import Emit
 from llamacore.server.fields import Fields, Json, Strings
@@ -48,13 +49,13 @@ class RerankBody(Fields):
 
 
 async def embed(service: Service, body: EmbeddingBody, emit: Emit) -> Json:
-    model = service.model
+    model, prompt = service.model, _stored_prompt(service.model, body.prompt_name)
     if body.dimensions is not None and body.dimensions != (width := model.embed([], pooling="mean").shape[1]):
         message = f"dimensions is not supported except as the model's own, {width}"
         raise ApiError(message, "dimensions", code="unsupported_parameter")
 
     def encode(text: str, limit: int) -> list[int]:
-        return model.tokenizer.encode_documents([text], limit=limit)[0]
+        return model.tokenizer.encode_documents([prompt + text], limit=limit)[0]
 
     options = body.model_dump(include={"pooling", "prompt_name", "normalize", "truncate"})
     work = partial(model.embed, **options, progress=False)
@@ -72,9 +73,10 @@ async def embed(service: Service, body: EmbeddingBody, emit: Emit) -> Json:
 
 async def rerank(service: Service, body: RerankBody, emit: Emit) -> Json:
     model, template = service.model, service.model.metadata.get("tokenizer.chat_template.rerank")
+    query = _stored_prompt(model, None) + body.query
 
     def encode(text: str, limit: int) -> list[int]:
-        return model.tokenizer.encode_pair(body.query, text, limit=limit, template=template)[0]
+        return model.tokenizer.encode_pair(query, text, limit=limit, template=template)[0]
 
     work = partial(model.rerank, body.query, truncate=body.truncate, progress=False)
     scores, usage = await _compute(service, "documents", body.documents, body.truncate, encode, work)
@@ -86,6 +88,13 @@ async def rerank(service: Service, body: RerankBody, emit: Emit) -> Json:
     return {"object": "list", "model": service.name, "results": results, "usage": usage}
 
 
+def _stored_prompt(model: Model, name: str | None) -> str:
+    """What the model puts before each text, whose tokens count too. It refuses an unknown name itself."""
+    keys, prefix = model.metadata, "llamacore.embedding."
+    prompts = dict(zip(keys.get(f"{prefix}prompt_names", ()), keys.get(f"{prefix}prompts", ()), strict=False))
+    return str(prompts.get(keys.get(f"{prefix}default_prompt_name") if name is None else name, ""))
+
+
 async def _compute(
     service: Service,
     name: str,
@@ -95,22 +104,14 @@ async def _compute(
     work: Callable[[list[str]], NDArray[np.float32]],
 ) -> tuple[NDArray[np.float32], Json]:
     """The results of `work` and their `usage`. `encode(text, limit)` first counts each text's tokens."""
-    size = service.model.context_size
-
-    def too_long(index: int) -> ApiError:
-        message = f"{name}[{index}] has more than the model's {size} tokens. Split it, or set truncate"
-        return ApiError(message, name, code="context_length_exceeded")
-
-    lengths, results = [], []
+    size, lengths, results = service.model.context_size, [], []
     for index, text in enumerate(texts):
         lengths.append(len(await asyncio.to_thread(encode, text, size if truncate else size + 1)))
         if lengths[-1] > size:
-            raise too_long(index)
+            message = f"{name}[{index}] has more than the model's {size} tokens. Split it, or set truncate"
+            raise ApiError(message, name, code="context_length_exceeded")
     for part in _slices(lengths):
-        try:
-            results.append(await service.in_thread(partial(work, texts[part]), is_long=True))
-        except ContextOverflowError:  # with the checkpoint's prompt in front
-            raise too_long(lengths.index(max(lengths[part]), part.start)) from None
+        results.append(await to_thread.run_sync(work, texts[part], limiter=service.embedding))
         service.metrics.prompt_tokens.inc(sum(lengths[part]))
     return np.concatenate(results), {"prompt_tokens": sum(lengths), "total_tokens": sum(lengths)}
 
