@@ -152,8 +152,20 @@ def test_piped_text_follows_the_prompt(command, tiny, tiny_file, pipe, name, mor
     assert f"prompt: {expected.usage.prompt_tokens} tokens" in err
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux shows which pipes the parent holds")
+def test_a_slow_pipeline_is_waited_for_and_an_inherited_idle_pipe_is_not(tiny_file, tmp_path, pipe):
+    program = "from llamacore import cli; cli.texts._PIPE_SECONDS = 0; raise SystemExit(cli.main())"
+    line = [sys.executable, "-c", program, "run", "-m", str(tiny_file), "-p", "abc", "-n", "1"]
+    slow = "until grep -qs standard.input log; do sleep 0.05; done; echo late"
+    subprocess.run(["sh", "-c", f'({slow}) | "$@" 2>log', "sh", *line], cwd=tmp_path, check=True, timeout=60)
+    assert "prompt: 9 tokens" in (tmp_path / "log").read_text()
+    idle = subprocess.run(line, stdin=sys.stdin, capture_output=True, text=True, check=True, timeout=60)
+    assert "prompt: 3 tokens" in idle.stderr
+
+
 def test_a_silent_pipe_is_not_waited_for_and_late_text_is_an_error(command, tiny_file, pipe, monkeypatch):
     monkeypatch.setattr("llamacore.cli.texts._PIPE_SECONDS", 0)
+    monkeypatch.setattr("llamacore.cli.texts._is_pipeline", lambda: False)
     line = ("run", "-m", tiny_file, "-p", "abc", "-n", 1)
     assert "prompt: 3 tokens" in command(*line)[1]
     monkeypatch.setattr("llamacore.cli.generate._answer", lambda *_, **__: pipe.write(b"late"))

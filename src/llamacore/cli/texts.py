@@ -38,12 +38,15 @@ def read_prompt(args: Namespace) -> str:
 def with_piped_text(prompt: str) -> Iterator[str]:
     """The prompt, followed by any text that is piped in.
 
-    A parent process may hand down a pipe that it never writes to or closes, so the wait for the first byte
-    is limited. Text that comes later fails the command.
+    A shell's pipeline is waited for. Any other pipe may be one that nobody ever writes to or closes, so the
+    wait for its first byte is limited, and text that comes later fails the command.
     """
     if not _is_piped():
         yield prompt
     elif _is_readable(_PIPE_SECONDS):
+        yield _joined(prompt, read_text("-"))
+    elif _is_pipeline():
+        print("llamacore: waiting for standard input. To leave it out, add </dev/null", file=sys.stderr)
         yield _joined(prompt, read_text("-"))
     else:
         warnings.warn("standard input is silent, and is left out. To wait for it, add -f -", stacklevel=1)
@@ -97,6 +100,19 @@ def _is_piped() -> bool:
         return False
     mode = os.fstat(descriptor).st_mode
     return os.lseek(descriptor, 0, os.SEEK_CUR) == 0 if stat.S_ISREG(mode) else not stat.S_ISCHR(mode)
+
+
+def _is_pipeline() -> bool:
+    """A shell keeps neither end of a pipeline's pipe, unlike a program that hands down its own input.
+
+    Only Linux shows another process's files. Elsewhere, a person at a terminal is taken to have typed one.
+    """
+    own = os.fstat(sys.stdin.fileno())
+    try:
+        held = {file.readlink().name for file in Path(f"/proc/{os.getppid()}/fd").iterdir()}
+    except OSError:
+        return sys.stderr is not None and sys.stderr.isatty()
+    return stat.S_ISFIFO(own.st_mode) and f"pipe:[{own.st_ino}]" not in held
 
 
 def _is_readable(seconds: float) -> bool:
