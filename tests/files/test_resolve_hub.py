@@ -13,7 +13,7 @@ import huggingface_hub
 import pytest
 from families import add_sentence_files
 from huggingface_hub import constants
-from tiny_checkpoint import age, edit, make_checkpoint, read_keys
+from tiny_checkpoint import BYTE_LEVEL, age, edit, make_checkpoint, read_keys
 
 from llamacore.errors import LlamacoreError, UnsupportedModelError
 from llamacore.prepare import convert
@@ -377,3 +377,18 @@ def test_progress_governs_downloads(hub, capfd):
     resolve("org/repo:Q4_K_M", progress=True)
     assert "Downloading m-Q4_K_M.gguf: 100%" in capfd.readouterr().err
     assert huggingface_hub.utils.are_progress_bars_disabled() == disabled
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("sign", ["vocabulary", "long context"])
+def test_an_old_conversion_that_can_lack_nothing_needs_no_hub(hub, folder, tmp_path, sign):
+    if sign == "vocabulary":
+        steps = [{"type": "Digits", "individual_digits": True}, BYTE_LEVEL]
+        edit(folder / "tokenizer.json", pre_tokenizer={"type": "Sequence", "pretokenizers": steps})
+    else:
+        edit(folder / "config.json", max_position_embeddings=32768)
+    hub.publish(folder=folder)
+    entry = age(resolve("org/repo"))
+    shutil.rmtree(tmp_path / "hub")
+    hub.requests = 0
+    assert (resolve("org/repo"), hub.requests) == (entry, 0)

@@ -68,8 +68,13 @@ def may_be_outdated(entry: Path) -> bool:
     except ModelFileError:
         return True
     architecture = keys.get("general.architecture")
+    # A sliding window used to end the context, which was short but right. No published model of these
+    # architectures has a window with SmolLM's or Llama 3's vocabulary, or one that cuts off above 32K.
+    may_slide = keys.get("tokenizer.ggml.pre") not in ("smollm", "llama-bpe")
+    is_short = keys.get(f"{architecture}.context_length", 0) < 32768
     return (
-        architecture in ("llama", "qwen2", "qwen3", "qwen3moe", "gpt-oss")  # sliding windows and YaRN
+        (architecture in ("llama", "qwen2", "qwen3", "qwen3moe") and may_slide and is_short)
+        or architecture == "gpt-oss"  # how YaRN's ramp is rounded
         or (keys.get("tokenizer.ggml.pre") == "qwen35" and "tokenizer.ggml.normalizer.nfc" not in keys)
         or f"{architecture}.pooling_type" in keys  # the length and the prompts
         or (keys.get("tokenizer.ggml.model"), keys.get("tokenizer.ggml.add_space_prefix")) == ("llama", True)

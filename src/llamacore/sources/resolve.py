@@ -7,7 +7,7 @@ imported only when it is needed.
 import os
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -106,7 +106,7 @@ class _Conversion:
 
     def update(self, entry: Path, repo: str, commit: str) -> None:
         """Check an earlier converter's entry. The Hub is asked only if the files at hand leave a doubt."""
-        if cache.may_be_outdated(entry) and not _agrees_with_download(entry, repo, commit):
+        if not _is_up_to_date(entry, repo, commit):
             from llamacore.sources.hub import Repository
 
             with _falling_back_on(entry):
@@ -151,15 +151,15 @@ def _from_hub(source: HubSource, quantize: str | None, conversion: _Conversion) 
     return [folder / part for part in parts]
 
 
-def _agrees_with_download(entry: Path, repo: str, commit: str) -> bool:
+def _is_up_to_date(entry: Path, repo: str, commit: str) -> bool:
+    """By the checkpoint's small files if they are at hand, and otherwise by the entry's own keys."""
     from llamacore.conversion.checkpoint import is_converted
     from llamacore.sources.hub import downloaded_folder
 
-    folder = downloaded_folder(repo, commit)
-    try:
-        return folder is not None and not _may_lack_prompts(folder) and is_converted(folder, entry)
-    except LlamacoreError:  # some of its files have been deleted
-        return False
+    if (folder := downloaded_folder(repo, commit)) and not _may_lack_prompts(folder):
+        with suppress(LlamacoreError):  # some of its files have been deleted
+            return is_converted(folder, entry)
+    return not cache.may_be_outdated(entry)
 
 
 def _may_lack_prompts(folder: Path) -> bool:
