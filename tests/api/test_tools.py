@@ -577,6 +577,8 @@ def test_the_definitions_of_other_clients_are_used(load):
     parameters = {"type": "object", "properties": {"a": INTEGER}}
     for key in ("input_schema", "inputSchema"):
         assert description(load, {"name": "f", key: parameters})["parameters"] == parameters
+    mcp = {"title": "F", "annotations": {"readOnlyHint": True}, "outputSchema": INTEGER, "_meta": {"a": 1}}
+    assert description(load, {"name": "f", "inputSchema": parameters, **mcp})["parameters"] == parameters
     flat = {"type": "function", "name": "f", "parameters": parameters, "strict": None}
     assert description(load, flat)["parameters"] == parameters
     assert list(description(load, openai.pydantic_function_tool(Place))["parameters"]["properties"]) == [

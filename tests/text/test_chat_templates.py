@@ -210,3 +210,16 @@ def test_markers_in_tools_arguments_and_variables_stay_text(marker, filter_):
 def test_a_quoted_marker_does_not_restart_sentencepiece():
     tokenizer = Tokenizer(spm(), chat_template="{{ messages[0].content }}")
     assert tokenizer.encode_chat(user("<s>a</s>b")) == tokenizer.encode("<s>a</s>b", parse_special=False)
+
+
+def test_what_other_clients_add_to_a_reply_is_no_error():
+    reply = {"role": "assistant", "content": "Yes"}
+    added = {
+        "prefix": False,
+        "thinking": "",
+        "provider_specific_fields": {"refusal": None},
+        "metadata": {"a": 1},
+    }
+    assert render("chatml", [reply | added]) == render("chatml", [reply])
+    with pytest.raises(ValueError, match="the key 'prefix'"):
+        render("chatml", [reply | {"prefix": True}])

@@ -12,6 +12,8 @@ Tools: TypeAlias = "Sequence[Mapping[str, Any] | Callable[..., Any]]"
 # Those of OpenAI's forms, and the two that describe a result, which some templates show.
 _KEYS = ("name", "description", "parameters", "strict", "type", "return", "response")
 _SCHEMA_KEYS = ("input_schema", "inputSchema")  # what Anthropic and MCP call the parameters
+# Anthropic's and MCP's notes for the host, which no model sees.
+_HINTS = ("cache_control", "title", "annotations", "outputSchema", "icons", "execution", "meta", "_meta")
 _KEYWORDS_WITH_A_SCHEMA = (
     "additionalProperties",
     "unevaluatedProperties",
@@ -59,7 +61,7 @@ def _function_of(tool: Any, where: str) -> dict[str, Any]:
     outer = {} if given is tool else {key: tool[key] for key in tool if key not in ("type", "function")}
     for key, value in (*given.items(), *outer.items()):
         known = "parameters" if key in _SCHEMA_KEYS else key
-        if value is None or key == "cache_control":  # a hint to hosted models
+        if value is None or key in _HINTS:
             continue
         if known not in _KEYS:
             raise ValueError(

@@ -10,7 +10,7 @@ Message = Mapping[str, Any]
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 # The second row tells a model nothing that it needs, but clients send it back with a reply.
 _KEYS = {"role", "content", "name", "tool_calls", "tool_call_id", "reasoning", "reasoning_content"}
-_KEYS |= {"id", "annotations", "parsed", "cache_control"}
+_KEYS |= {"id", "annotations", "parsed", "cache_control", "provider_specific_fields", "metadata"}
 _MEDIA_KEYS = ("images", "audio")  # a template that reads these writes only a placeholder
 
 
@@ -50,7 +50,7 @@ def check_known(messages: Sequence[Message], source: str) -> None:
             raise ValueError(
                 f"the chat template does not know the role {role!r}; use one of {', '.join(_ROLES)}"
             )
-    for key in {key for message in messages for key in message} - _KEYS:
+    for key in {key for message in messages for key in message if message[key] not in ("", False)} - _KEYS:
         if key in _MEDIA_KEYS or not re.search(rf"""[.'"]{re.escape(str(key))}\b""", source):
             raise ValueError(f"a message has the key {key!r}, which the model would not see; remove it")
 
