@@ -219,9 +219,10 @@ void Engine::run(Results out, std::span<Span> spans, const std::function<void()>
   for (const auto& file : mapped_) file->check_unchanged();
   for (const Span& span : spans) span.sequence->commit(static_cast<int>(span.tokens.size()));
 
-  for (int row = 0; Span& span : spans) {
-    if (span.samples != nullptr) sample(span, batch.results[kLogits].part(row, row + span.outputs));
-    if (span.output == kLogits) row += span.outputs;
+  for (float* logits = out[kLogits]; Span& span : spans) {
+    const Rows rows{logits, span.outputs, spec_->output_widths[kLogits]};
+    if (span.samples != nullptr) sample(span, rows);
+    if (span.output == kLogits) logits += rows.size();
   }
 }
 
