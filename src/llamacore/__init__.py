@@ -4,41 +4,46 @@
 >>> print(model.chat().send("Why is the sky blue?"))
 """
 
+# ruff: noqa: I001 - sorting would give each name an import of its own
+
 import importlib
 import logging
 from typing import TYPE_CHECKING
 
-from llamacore._version import __version__
-from llamacore.errors import (
-    ContextOverflowError,
-    DeviceError,
-    DeviceWarning,
-    LlamacoreError,
-    ModelFileError,
-    OutOfMemoryError,
-    UnsupportedModelError,
-)
+from llamacore import errors
+from llamacore._version import __version__ as __version__
+from llamacore.errors import *  # noqa: F403 - all of them are public
 
-if TYPE_CHECKING:
-    from llamacore import kernels
-    from llamacore.chat import Chat
-    from llamacore.completion import Completion, Timings, Token, Usage
-    from llamacore.context import Context
-    from llamacore.hardware.devices import Device, devices, self_test
-    from llamacore.hardware.placement import Placement
-    from llamacore.header import ModelInfo, TensorInfo, model_info
-    from llamacore.lora import Lora
-    from llamacore.measure.bench import bench
-    from llamacore.measure.importance import imatrix
-    from llamacore.measure.quality import Perplexity, perplexity
-    from llamacore.model import Model
-    from llamacore.prepare import convert, quantize
-    from llamacore.runtime.batches import Request
-    from llamacore.sampler import Sampler, SamplerState
-    from llamacore.stream import AsyncStream, Stream
-    from llamacore.system import system_info
-    from llamacore.text.replies.events import Reasoning, Text, ToolCall, ToolCallDelta
-    from llamacore.text.tokenizer import Tokenizer
+if TYPE_CHECKING:  # `as` marks a name as public. Bundlers such as PyInstaller also find the modules here.
+    from llamacore import kernels as kernels
+    from llamacore.chat import Chat as Chat
+    from llamacore.completion import (
+        Completion as Completion,
+        Timings as Timings,
+        Token as Token,
+        Usage as Usage,
+    )
+    from llamacore.context import Context as Context
+    from llamacore.hardware.devices import Device as Device, devices as devices, self_test as self_test
+    from llamacore.hardware.placement import Placement as Placement
+    from llamacore.header import ModelInfo as ModelInfo, TensorInfo as TensorInfo, model_info as model_info
+    from llamacore.lora import Lora as Lora
+    from llamacore.measure.bench import bench as bench
+    from llamacore.measure.importance import imatrix as imatrix
+    from llamacore.measure.quality import Perplexity as Perplexity, perplexity as perplexity
+    from llamacore.model import Model as Model
+    from llamacore.prepare import convert as convert, quantize as quantize
+    from llamacore.runtime.batches import Request as Request
+    from llamacore.sampler import Sampler as Sampler, SamplerState as SamplerState
+    from llamacore.stream import AsyncStream as AsyncStream, Stream as Stream
+    from llamacore.system import system_info as system_info
+    from llamacore.text.replies.events import (
+        Reasoning as Reasoning,
+        Text as Text,
+        ToolCall as ToolCall,
+        ToolCallDelta as ToolCallDelta,
+    )
+    from llamacore.text.tokenizer import Tokenizer as Tokenizer
 else:
     # A module loads when one of its names is first used, so a program pays only for what it uses.
     _NAMES = {
@@ -61,6 +66,8 @@ else:
         "text.replies.events": ["Reasoning", "Text", "ToolCall", "ToolCallDelta"],
         "text.tokenizer": ["Tokenizer"],
     }
+    _ERRORS = [name for name in dir(errors) if not name.startswith("_")]
+    __all__ = sorted({"__version__", "kernels", *_ERRORS}.union(*_NAMES.values()))
 
     def __getattr__(name: str) -> object:
         if name == "kernels":
@@ -74,49 +81,5 @@ else:
     def __dir__() -> list[str]:
         return sorted({*globals(), *__all__})
 
-
-__all__ = [
-    "AsyncStream",
-    "Chat",
-    "Completion",
-    "Context",
-    "ContextOverflowError",
-    "Device",
-    "DeviceError",
-    "DeviceWarning",
-    "LlamacoreError",
-    "Lora",
-    "Model",
-    "ModelFileError",
-    "ModelInfo",
-    "OutOfMemoryError",
-    "Perplexity",
-    "Placement",
-    "Reasoning",
-    "Request",
-    "Sampler",
-    "SamplerState",
-    "Stream",
-    "TensorInfo",
-    "Text",
-    "Timings",
-    "Token",
-    "Tokenizer",
-    "ToolCall",
-    "ToolCallDelta",
-    "UnsupportedModelError",
-    "Usage",
-    "__version__",
-    "bench",
-    "convert",
-    "devices",
-    "imatrix",
-    "kernels",
-    "model_info",
-    "perplexity",
-    "quantize",
-    "self_test",
-    "system_info",
-]
 
 logging.getLogger(__name__).addHandler(logging.NullHandler())

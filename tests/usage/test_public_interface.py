@@ -4,6 +4,7 @@ import argparse
 import dataclasses
 import importlib
 import inspect
+import re
 import sys
 import tempfile
 from operator import attrgetter
@@ -152,6 +153,11 @@ def interface(model):
 
 def test_the_interface_is_the_pinned_one(tiny):
     assert list(interface(tiny)) == PINNED.read_text().splitlines(), __doc__
+
+
+def test_type_checkers_see_every_public_name():
+    marked = re.findall(r"\b(\w+) as \1\b", Path(llamacore.__file__).read_text())
+    assert sorted([*marked, *(name for name in dir(llamacore.errors) if name[0] != "_")]) == llamacore.__all__
 
 
 @pytest.mark.parametrize("name", CALLS)
