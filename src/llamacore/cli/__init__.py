@@ -11,21 +11,14 @@ from llamacore import LlamacoreError, __version__
 from llamacore.cli import bench, describe, generate, prepare, quality, serve
 from llamacore.cli.parser import Parser, UsageError
 
-_COMMANDS = (
-    *generate.COMMANDS,
-    *serve.COMMANDS,
-    *prepare.COMMANDS,
-    *quality.COMMANDS,
-    *bench.COMMANDS,
-    *describe.COMMANDS,
-)
+_MODULES = (generate, serve, prepare, quality, bench, describe)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = Parser(prog="llamacore", description="Run GGUF language models.", is_command=False)
     parser.add_argument("--version", action="version", version=f"llamacore {__version__}")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
-    for function, add_flags in _COMMANDS:
+    for function, add_flags in (command for module in _MODULES for command in module.COMMANDS):
         command = commands.add_parser(function.__name__, help=function.__doc__, description=function.__doc__)
         add_flags(command)
         command.add_argument("-v", "--verbose", action="store_true", help="log what is happening")

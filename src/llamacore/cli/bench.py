@@ -113,7 +113,7 @@ def _flags(parser: ArgumentParser) -> None:
         (("-b", "--batch-size"), "the most tokens in one step"),
     ):
         parser.add_argument(*names, action="extend", type=counts, metavar="N", help=note)
-    parser.add_argument("-r", "--repetitions", type=int, default=5, metavar="N", help="timed runs (5)")
+    parser.add_argument("-r", "--repetitions", type=int, default=5, help="timed runs (5)")
     parser.add_argument("-o", "--output", choices=list(_WRITERS), default="md")
     parser.add_argument("--profile", action="store_true", help="show the time by operation")
     flags.add_loading(parser)

@@ -31,35 +31,28 @@ def add_loading(parser: ArgumentParser) -> None:
     group.add_argument(
         "--no-mmap", dest="weights", nargs=0, const="packed", help="the same as --weights packed"
     )
-    group.add_argument(
-        "-ctk", "--cache-type-k", default="f16", metavar="TYPE", help="the type of cached keys (f16)"
-    )
-    group.add_argument(
-        "-ctv", "--cache-type-v", default="f16", metavar="TYPE", help="the type of cached values (f16)"
-    )
+    for letter, what in (("k", "keys"), ("v", "values")):
+        names = f"-ct{letter}", f"--cache-type-{letter}"
+        group.add_argument(*names, default="f16", metavar="TYPE", help=f"the type of cached {what} (f16)")
     group.add_argument(
         "-fa", "--flash-attn", nargs="?", choices=["on", "off", "auto", "0", "1"], help="it is always on"
     )
 
 
 def add_threads(parser: ArgumentParser) -> None:
-    parser.add_argument(
-        "-t", "--threads", type=int, default=-1, metavar="N", help="default: the physical cores"
-    )
+    parser.add_argument("-t", "--threads", type=int, default=-1, help="default: the physical cores")
 
 
 def add_model(parser: ArgumentParser) -> None:
     parser.add_argument("-m", "--model", required=True, help=SOURCE_HELP)
     add_threads(parser)
-    parser.add_argument("-b", "--batch-size", type=int, metavar="N", help="the most tokens in one step")
+    parser.add_argument("-b", "--batch-size", type=int, help="the most tokens in one step")
     add_loading(parser)
 
 
 def add_generating_model(parser: ArgumentParser) -> None:
     add_model(parser)
-    parser.add_argument(
-        "-c", "--ctx-size", dest="context_size", type=int, metavar="N", help="default: the trained length"
-    )
+    parser.add_argument("-c", "--ctx-size", dest="context_size", type=int, help="default: the trained length")
 
 
 def add_chat_template(parser: ArgumentParser) -> None:

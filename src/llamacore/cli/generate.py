@@ -1,10 +1,9 @@
 """`run` and `chat`."""
 
-import argparse
 import json
 import re
 import sys
-from argparse import ArgumentParser, Namespace
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from contextlib import suppress
 from typing import Any
 
@@ -103,16 +102,11 @@ def _answer(source: Context | Chat, prompt: str, options: dict[str, Any], *, tim
                 print(event.text, end="", flush=True)
         print(flush=True)
         result = stream.result
-    usage, timings = result.usage, result.timings
-    notes = (
-        [
-            f"prompt: {usage.prompt_tokens} tokens at {timings.prompt_tokens_per_second:.1f}/s",
-            f"generated: {usage.completion_tokens} at {timings.generation_tokens_per_second:.1f}/s",
-            f"seed: {result.seed}",
-        ]
-        if timed
-        else []
-    )
+    usage, timings, notes = result.usage, result.timings, []
+    if timed:
+        notes.append(f"prompt: {usage.prompt_tokens} tokens at {timings.prompt_tokens_per_second:.1f}/s")
+        notes.append(f"generated: {usage.completion_tokens} at {timings.generation_tokens_per_second:.1f}/s")
+        notes.append(f"seed: {result.seed}")
     if usage.dropped_tokens:
         notes.append(f"the context is full, and {usage.dropped_tokens} old tokens are forgotten")
     if result.finish_reason == "length" and usage.completion_tokens != options["max_tokens"]:
@@ -173,9 +167,7 @@ def _schema(args: Namespace) -> Any:
 def _bias(text: str) -> tuple[int, float]:
     match = re.fullmatch(r"(\d+)([+-](?:inf|\d+\.?\d*))", text)
     if not match:
-        raise argparse.ArgumentTypeError(
-            f"expected a token id and a signed bias, such as 15043-inf, not {text!r}"
-        )
+        raise ArgumentTypeError(f"expected a token id and a signed bias, such as 15043-inf, not {text!r}")
     return int(match[1]), float(match[2])
 
 
@@ -186,7 +178,6 @@ def _add_generation(parser: ArgumentParser) -> None:
         "--n-predict",
         "--predict",
         type=int,
-        metavar="N",
         help="the most tokens; -1 is no limit, -2 fills the context",
     )
     parser.add_argument(
@@ -209,9 +200,7 @@ def _add_generation(parser: ArgumentParser) -> None:
     adapter.add_argument("--lora-scaled", metavar="FILE:SCALE", help="the same, with a scale")
     group = parser.add_argument_group("sampling", "The defaults are the model's recommendations, else these.")
     for name, (names, kind, note) in _SAMPLER_FLAGS.items():
-        group.add_argument(
-            *names, dest=name, type=kind, metavar="N", help=f"{getattr(Sampler, name):g}; {note}"
-        )
+        group.add_argument(*names, dest=name, type=kind, help=f"{getattr(Sampler, name):g}; {note}")
     group.add_argument(
         "--dry-sequence-breaker",
         action="append",
@@ -227,15 +216,13 @@ def _add_generation(parser: ArgumentParser) -> None:
         metavar="ID+BIAS",
         help="as in 198+1.5 or 198-inf",
     )
-    group.add_argument("-s", "--seed", type=int, default=-1, metavar="N", help="-1 is random")
+    group.add_argument("-s", "--seed", type=int, default=-1, help="-1 is random")
 
 
 def _run_flags(parser: ArgumentParser) -> None:
     _add_generation(parser)
     texts.add_prompt(parser)
-    parser.add_argument(
-        "--keep", type=int, metavar="N", help="the prompt's tokens that a full context keeps; -1 is all"
-    )
+    parser.add_argument("--keep", type=int, help="the prompt's tokens that a full context keeps; -1 is all")
 
 
 def _chat_flags(parser: ArgumentParser) -> None:

@@ -36,6 +36,11 @@ class Parser(ArgumentParser):
 class _StoreOnce(Action):
     """The default action. It refuses a second value for a setting, where argparse would drop the first."""
 
+    def __init__(self, **settings: Any) -> None:
+        if settings.get("type") in (int, float):
+            settings.setdefault("metavar", "N")
+        super().__init__(**settings)
+
     def __call__(
         self, parser: ArgumentParser, namespace: Namespace, values: Any, option_string: str | None = None
     ) -> None:

@@ -11,26 +11,19 @@ _MIX_HELP = "Q4_K_M, Q8_0, F16 and so on"
 
 def convert(args: Namespace) -> None:
     """Convert a safetensors checkpoint to a GGUF file."""
-    print(
-        llamacore.convert(
-            args.source, args.out, quantize=args.quantize, revision=args.revision, **_recipe(args)
-        )
-    )
+    recipe = _recipe(args)
+    print(llamacore.convert(args.source, args.out, quantize=args.quantize, revision=args.revision, **recipe))
 
 
 def quantize(args: Namespace) -> None:
     """Write a GGUF model in a smaller mix."""
-    print(
-        llamacore.quantize(args.source, args.out, args.mix, requantize=args.allow_requantize, **_recipe(args))
-    )
+    recipe = _recipe(args)
+    print(llamacore.quantize(args.source, args.out, args.mix, requantize=args.allow_requantize, **recipe))
 
 
 def _recipe(args: Namespace) -> dict[str, Any]:
-    tables = (
-        (r"^token_embd\.weight$", args.token_embedding_type),
-        (r"^output\.weight$", args.output_tensor_type),
-    )
-    overrides = {pattern: format for pattern, format in tables if format is not None}
+    named = {r"^token_embd\.weight$": args.token_embedding_type, r"^output\.weight$": args.output_tensor_type}
+    overrides = {pattern: format for pattern, format in named.items() if format is not None}
     for pattern, format in args.tensor_type:
         if pattern in overrides:
             raise ValueError(f"the pattern '{pattern}' is given a type twice")

@@ -41,10 +41,8 @@ def _chunking(args: Namespace) -> dict[str, Any]:
 def _add_text(parser: ArgumentParser) -> None:
     flags.add_model(parser)
     parser.add_argument("-f", "--file", required=True, help=texts.FILE_HELP)
-    parser.add_argument(
-        "-c", "--ctx-size", type=int, default=512, metavar="N", help="tokens in a chunk (512)"
-    )
-    parser.add_argument("--chunks", type=int, default=-1, metavar="N", help="the most chunks; -1 is all")
+    parser.add_argument("-c", "--ctx-size", type=int, default=512, help="tokens in a chunk (512)")
+    parser.add_argument("--chunks", type=int, default=-1, help="the most chunks; -1 is all")
 
 
 def _imatrix_flags(parser: ArgumentParser) -> None:

@@ -56,7 +56,7 @@ def _flags(parser: ArgumentParser) -> None:
 
     group = parser.add_argument_group("serving")
     group.add_argument("--host", default="127.0.0.1", help="the address to listen on (127.0.0.1)")
-    group.add_argument("--port", type=int, default=8080, metavar="N", help="0 takes a free one (8080)")
+    group.add_argument("--port", type=int, default=8080, help="0 takes a free one (8080)")
     group.add_argument("--api-key", metavar="KEY", help="default: LLAMACORE_API_KEY, else none")
     group.add_argument("-a", "--alias", metavar="NAME", help="the model's name in responses")
     for flag, metavar, note in (
@@ -67,11 +67,7 @@ def _flags(parser: ArgumentParser) -> None:
             flag, action="append", default=[], metavar=metavar, help=f"{note}; may be repeated"
         )
     group.add_argument(
-        "--shutdown-seconds",
-        type=int,
-        default=600,
-        metavar="N",
-        help="for running replies after SIGTERM (600)",
+        "--shutdown-seconds", type=int, default=600, help="for running replies after SIGTERM (600)"
     )
 
     group = parser.add_argument_group("limits")
@@ -80,7 +76,6 @@ def _flags(parser: ArgumentParser) -> None:
             f"--max-{limit.name.replace('_', '-')}",
             type=int,
             default=limit.default,
-            metavar="N",
             help=f"{limit.metadata['help']} ({limit.default})",
         )
 
