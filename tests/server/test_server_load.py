@@ -211,5 +211,5 @@ def test_a_long_text_being_tokenized_does_not_hold_up_embeddings(tiny, monkeypat
 def test_a_body_of_countless_arrays_is_refused_unparsed_and_brackets_in_text_do_not_count(tiny):
     with serving(tiny) as peer:
         error = peer.ask(TEXT, b'{"prompt": "\\\\", "metadata": [' + b"[]," * 1_300_000).error(400)
-        assert "more objects and arrays than the limit of 65536" in error["message"]
-        assert len(peer.ask("/tokenize", {"content": '\\"[{' * 40_000}).json["tokens"]) == 160_000
+        assert "more objects and arrays than the limit of 100000" in error["message"]
+        assert len(peer.ask("/tokenize", {"content": '\\"[{' * 60_000}).json["tokens"]) == 240_000

@@ -10,7 +10,7 @@ class Limits:
     body_bytes: int = field(default=4 << 20, metadata={"help": "bytes in a request's body"})
     json_depth: int = field(default=64, metadata={"help": "levels of objects and arrays in a body"})
     schema_depth: int = field(default=48, metadata={"help": "the same, in a schema or a tool"})
-    json_containers: int = field(default=1 << 16, metadata={"help": "objects and arrays in a body"})
+    json_containers: int = field(default=100_000, metadata={"help": "objects and arrays in a body"})
     n: int = field(default=16, metadata={"help": "choices for one prompt"})
     items: int = field(default=2048, metadata={"help": "messages, tools, biases, inputs or documents"})
     queue: int = field(default=256, metadata={"help": "replies that run or wait, over all requests"})
