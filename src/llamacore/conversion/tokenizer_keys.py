@@ -156,12 +156,8 @@ def _add_tokens(
     if vocabulary.model in ("gpt2", "gemma4"):
         header.add_token_merges([merge.encode() for merge in vocabulary.merges])
     if vocabulary.charsmap:
-        header.add_key_value(
-            "tokenizer.ggml.precompiled_charsmap",
-            vocabulary.charsmap,
-            GGUFValueType.ARRAY,
-            GGUFValueType.UINT8,
-        )
+        kinds = GGUFValueType.ARRAY, GGUFValueType.UINT8
+        header.add_key_value("tokenizer.ggml.precompiled_charsmap", vocabulary.charsmap, *kinds)
     flags = dict(vocabulary.flags)
     if vocabulary.model in ("llama", "t5"):
         header.add_token_scores([token.score for token in tokens])

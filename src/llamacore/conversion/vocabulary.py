@@ -22,7 +22,7 @@ from llamacore.errors import ModelFileError, UnsupportedModelError
 from llamacore.formats.text_file import read_text
 from llamacore.text.tokenizers.pretokenizers import PRE_TOKENIZERS
 from llamacore.text.tokenizers.scheme import SPACE
-from llamacore.text.tokenizers.unigram import is_sound_charsmap
+from llamacore.text.tokenizers.spm import is_sound_charsmap
 from llamacore.text.tokenizers.wordpiece import LONGEST_WORD
 
 _BYTE = re.compile(r"<0x[0-9A-F]{2}>")

@@ -1,7 +1,8 @@
-"""The safetensors weights of a checkpoint, read a few rows at a time."""
+"""The safetensors weights of a checkpoint, read a few rows at a time, and their places in the GGUF file."""
 
 import json
 import math
+import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from itertools import pairwise
@@ -123,11 +124,7 @@ def _read_header(shard: Path) -> tuple[int, dict[str, Json]]:
                 raise ValueError("its header does not fit")
             stored = json.loads(file.read(length))
         entries = {
-            name: {
-                "dtype": str(entry["dtype"]),
-                "shape": tuple(entry["shape"]),
-                "data_offsets": entry["data_offsets"],
-            }
+            name: entry | {"dtype": str(entry["dtype"]), "shape": tuple(entry["shape"])}
             for name, entry in stored.items()
             if name != "__metadata__"
         }
@@ -144,3 +141,41 @@ def _read_header(shard: Path) -> tuple[int, dict[str, Json]]:
             "download it again (in a Git clone, with `git lfs pull`)"
         ) from error
     return 8 + length, entries
+
+
+@dataclass(frozen=True)
+class Scope:
+    """Names are read below the prefix `old`, and written to `tensors` below `new`."""
+
+    weights: Weights
+    tensors: list[Tensor]
+    old: str = ""
+    new: str = ""
+
+    def __contains__(self, old: str) -> bool:
+        return self.old + old in self.weights
+
+    def within(self, old: str, new: str = "") -> "Scope":
+        return replace(self, old=self.old + old, new=self.new + new)
+
+    def ignore(self, pattern: str) -> None:
+        """Leave out the tensors whose names start with a match of the regular expression."""
+        match = re.compile(f"{re.escape(self.old)}(?:{pattern})").match
+        self.weights.unused -= {name for name in self.weights.unused if match(name)}
+
+    def take(self, old: str, *shape: int, packed: bool = False, reshape: tuple[int, ...] = ()) -> Weight:
+        return self.weights.take(self.old + old, shape, packed=packed, reshape=reshape)
+
+    def rows(self, old: str, height: int, width: int) -> Rows:
+        """The row numbers of a matrix, to make an order from. Its shape is checked before they are made."""
+        self.take(f"{old}.weight", height, width)
+        return np.arange(height)
+
+    def put(self, new: str, weight: Weight) -> None:
+        self.tensors.append(weight.named(self.new + new))
+
+    def copy(self, old: str, new: str, *shape: int, bias: bool = False, order: Rows | None = None) -> None:
+        """The weight of a linear layer, a table or a norm, and maybe its bias, with their rows in `order`."""
+        for part, dims in [("weight", shape), ("bias", shape[:1])][: 1 + bias]:
+            weight = self.take(f"{old}.{part}", *dims)
+            self.put(f"{new}.{part}", weight if order is None else weight.select(order))

@@ -1,13 +1,11 @@
 """Running a model over a text in separate chunks, cut as llama.cpp cuts them."""
 
-from __future__ import annotations
-
 import logging
 import os
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 import numpy as np
+from numpy.typing import NDArray
 
 from llamacore import _core
 from llamacore.arguments import integer, user_path
@@ -15,9 +13,6 @@ from llamacore.formats.text_file import read_text
 from llamacore.model import Model
 from llamacore.runtime.loaded import generator_of
 from llamacore.runtime.sequence import CacheConfig, SequenceState
-
-if TYPE_CHECKING:
-    from numpy.typing import NDArray
 
 _SHORTEST_CONTEXT = 8
 _LOGITS_AT_ONCE = 1 << 24

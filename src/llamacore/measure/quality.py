@@ -1,23 +1,18 @@
 """Perplexity, and the distance from a reference model, by llama.cpp's method."""
 
-from __future__ import annotations
-
 import math
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING
 
 import numpy as np
+from numpy.typing import NDArray
 
 from llamacore.errors import ModelFileError
 from llamacore.measure.chunks import cut, logits_from
 from llamacore.model import Model
 from llamacore.progress import Progress, report_chunks
 from llamacore.runtime.loaded import generator_of
-
-if TYPE_CHECKING:
-    from numpy.typing import NDArray
 
 _LOGITS_IN_CACHE = 1 << 16  # the passes of a softmax over this many stay in the second-level cache
 _NEGLIGIBLE = -16  # llama.cpp leaves tokens below this log-probability out of the divergence

@@ -1,6 +1,6 @@
 """Writing a model in the formats that a recipe asks for, a few rows at a time."""
 
-from collections.abc import Container, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -12,9 +12,12 @@ from llamacore import _core
 from llamacore.errors import ModelFileError, UnsupportedModelError
 from llamacore.formats.writer import Rows, Tensor, write_gguf
 from llamacore.progress import Progress
-from llamacore.quantizing.estimate import estimate_importance
 from llamacore.quantizing.mixes import EMBEDDINGS, FLOATS, FORMATS, file_type, head_of
 from llamacore.quantizing.recipe import Recipe
+
+# For estimated importance. Chosen on SmolLM2-1.7B against its real imatrix; powers of 2 to 4 do as well.
+_POWER = 3
+_FARTHEST = 10
 
 
 def write_model(
@@ -66,7 +69,7 @@ def _encode(
         return rows if tensor.format == "F32" else cpu.dequantize(rows, tensor.format)
 
     if not inputs and estimate and format != tensor.format and tensor.nbytes:
-        inputs = [estimate_importance(map(decode, tensor.chunks()), tensor.shape[-2])]
+        inputs = [_estimate_importance(map(decode, tensor.chunks()), tensor.shape[-2])]
     done = 0
     for rows in tensor.chunks():
         values = decode(rows)
@@ -90,3 +93,22 @@ def _encode(
 def _require_finite(values: Rows, tensor: Tensor) -> None:
     if not np.isfinite(values).all():
         raise ModelFileError(f"{tensor.origin} holds NaN or infinite weights; get a sound copy of the model")
+
+
+def _estimate_importance(chunks: Iterable[Rows], height: int) -> Rows:
+    """Importance without an imatrix, as `float32[matrices, columns]`, for matrices of `height` rows.
+
+    Training treats a column with unusual inputs unusually: its weights end up much larger or smaller than
+    the others. So a column counts for more the further its mean square is from the median, either way.
+    """
+    sums: list[Rows] = []
+    done = 0
+    with np.errstate(all="ignore"):  # weights that are not finite get their error from the quantizer
+        for rows in chunks:
+            if done % height == 0:
+                sums.append(np.zeros(rows.shape[1]))
+            sums[-1] += np.square(rows).sum(0, np.float64)
+            done += len(rows)
+        ratio = np.array(sums) / np.median(sums, axis=1, keepdims=True)
+        distance = np.nan_to_num(np.maximum(ratio, 1 / ratio), nan=1).clip(1, _FARTHEST)
+    return np.asarray(distance**_POWER, np.float32)

@@ -9,17 +9,8 @@ from llamacore import _core
 from llamacore.arguments import user_path
 from llamacore.formats.writer import Tensor
 from llamacore.hardware.resources import instruction_set, thread_count
+from llamacore.quantizing import mixes
 from llamacore.quantizing.imatrix import ImportanceFile
-from llamacore.quantizing.mixes import (
-    FLOATS,
-    FORMATS,
-    HEAD,
-    choose_formats,
-    find_mix,
-    fits,
-    head_of,
-    is_matrix,
-)
 
 
 class Recipe:
@@ -32,7 +23,7 @@ class Recipe:
         overrides: Mapping[str, str] | None = None,
         threads: int | None = None,
     ) -> None:
-        self.mix = find_mix(mix)
+        self.mix = mixes.find_mix(mix)
         if overrides is not None and not isinstance(overrides, Mapping):
             raise TypeError(f"overrides must be a mapping such as {{'attn_v': 'Q8_0'}}, not {overrides!r}")
         self._overrides = [_override(*item) for item in (overrides or {}).items()]
@@ -45,21 +36,23 @@ class Recipe:
 
     def formats(self, keys: Mapping[str, Any], tensors: Sequence[Tensor]) -> dict[str, str]:
         """The format of each matrix, by name."""
-        matrices = list(filter(is_matrix, tensors))
-        formats = choose_formats(self.mix, keys, matrices, calibrated=self.imatrix is not None)
+        matrices = list(filter(mixes.is_matrix, tensors))
+        formats = mixes.choose_formats(self.mix, keys, matrices, calibrated=self.imatrix is not None)
         formats |= self._overridden(matrices)
-        if self.imatrix and set(formats.values()) <= set(FLOATS):
+        if self.imatrix and set(formats.values()) <= set(mixes.FLOATS):
             raise ValueError(
                 f"An imatrix has no effect here, since {self.mix} quantizes no tensor; leave it out"
             )
         return formats
 
     def _overridden(self, matrices: Sequence[Tensor]) -> dict[str, str]:
-        head = head_of(matrices)
+        head = mixes.head_of(matrices)
         formats: dict[str, str] = {}
         for pattern, format in self._overrides:
             matched = [
-                t for t in matrices if pattern.search(t.name) or (t.name == head and pattern.search(HEAD))
+                t
+                for t in matrices
+                if pattern.search(t.name) or (t.name == head and pattern.search(mixes.HEAD))
             ]
             free = [tensor for tensor in matched if tensor.name not in formats]
             if not free:
@@ -69,7 +62,7 @@ class Recipe:
                     "`llamacore inspect --tensors` lists a file's names"
                 )
             for tensor in free:
-                if not fits(tensor, format):
+                if not mixes.fits(tensor, format):
                     raise ValueError(
                         f"The override '{pattern.pattern}' asks for {format}, but the rows of {tensor.name}, "
                         f"of {tensor.shape[-1]} values, are not whole blocks of it; choose another type"
@@ -81,9 +74,9 @@ class Recipe:
 def _override(pattern: str, format: str) -> tuple[re.Pattern[str], str]:
     if not isinstance(pattern, str) or not isinstance(format, str):
         raise TypeError(f"An override is a pattern and a type, both strings, not {pattern!r}: {format!r}")
-    if format.upper() not in FORMATS:
+    if format.upper() not in mixes.FORMATS:
         raise ValueError(
-            f"The override '{pattern}' has the type {format!r}; choose one of {', '.join(FORMATS)}"
+            f"The override '{pattern}' has the type {format!r}; choose one of {', '.join(mixes.FORMATS)}"
         )
     try:
         return re.compile(pattern), format.upper()

@@ -139,10 +139,10 @@ def _restore_cache(
     runtime.scheduler.allocate(lambda: state.sequence.restore(cached, gap_ends))
     if _cache_bytes(state) != size or state.position > len(state.tokens):
         raise ValueError("its size does not agree with its header")
-    for track, first, positions, length in _runs(state):
+    for table, first, positions, length in _runs(state):
         yield (data := file.read(length))
         state.engine.core.write_positions(
-            state.sequence, track, first, positions, np.frombuffer(data, np.uint8)
+            state.sequence, table, first, positions, np.frombuffer(data, np.uint8)
         )
     yield (data := file.read(state.sequence.state.size))
     state.sequence.state[:] = np.frombuffer(data, np.uint8)
@@ -176,12 +176,12 @@ def _version_1_holds(runtime: Runtime, state: SequenceState) -> bool:
 
 
 def _runs(state: SequenceState) -> Iterator[tuple[int, int, int, int]]:
-    """The positions that the file holds: each run's track, first, count and bytes."""
+    """The positions that the file holds: each run's page table, first, count and bytes."""
     length = len(state.sequence)
-    for track, (token_bytes, _, gap_first, gap_end) in enumerate(state.sequence.page_tables):
+    for table, (token_bytes, _, gap_first, gap_end) in enumerate(state.sequence.page_tables):
         for first in (*range(0, gap_first, PAGE_TOKENS), *range(gap_end, length, PAGE_TOKENS)):
             count = min(PAGE_TOKENS, length - first)
-            yield track, first, count, count * token_bytes
+            yield table, first, count, count * token_bytes
 
 
 def _cache_bytes(state: SequenceState) -> int:

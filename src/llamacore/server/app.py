@@ -1,23 +1,27 @@
-"""Puts the routes and the guards together."""
+"""Puts the routes, the chat page and the guards together."""
 
 import asyncio
+import base64
+import hashlib
 import time
 from collections.abc import Awaitable, Callable, Collection, Mapping
+from functools import cache
+from importlib.resources import files
 from typing import Any, TypeAlias
 
 from fastapi import Depends, FastAPI, Request, Response
+from fastapi.responses import HTMLResponse
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 
 from llamacore import Model, __version__
 from llamacore.server import body, chat, completions, tokens, vectors
+from llamacore.server.body import Fields, Json
 from llamacore.server.errors import ApiError, for_client, refusals
 from llamacore.server.exchange import Emit, Exchange
-from llamacore.server.fields import Fields, Json
 from llamacore.server.guards import Cors, KeyGuard, SiteGuard, check_settings
 from llamacore.server.limits import Limits
 from llamacore.server.metrics import CountRequests
-from llamacore.server.page import page
 from llamacore.server.service import Service
 
 _Answer: TypeAlias = Callable[[Service, Any, Emit], Awaitable[Json | None]]
@@ -59,7 +63,7 @@ def create_app(
         model.stream([{"role": "user", "content": "a"}], **defaults).close()
 
     app = FastAPI(title="llamacore", version=__version__, openapi_url=None, redirect_slashes=False)
-    app.add_api_route("/", page, methods=["GET", "HEAD"])
+    app.add_api_route("/", _page, methods=["GET", "HEAD"])
     app.add_api_route("/health", _health, methods=["GET", "HEAD"])
     for path, endpoint in _gets(service).items():
         app.add_api_route(path, endpoint, dependencies=keyed, response_model=None)
@@ -124,3 +128,29 @@ async def _on_error(request: Request, error: Exception) -> Response:
         message = f"{error.detail}: {request.method} {request.scope['path']}"
         error = ApiError(message, status=error.status_code, headers=error.headers)
     return for_client(error).response()
+
+
+async def _page() -> HTMLResponse:
+    html, policy = _load_page()
+    headers = {
+        "Content-Security-Policy": policy,
+        "X-Content-Type-Options": "nosniff",
+        "Referrer-Policy": "same-origin",
+    }
+    return HTMLResponse(html, headers=headers)
+
+
+@cache
+def _load_page() -> tuple[str, str]:
+    """The chat page, and a policy that allows its own script and style and nothing else."""
+    html = files("llamacore.server").joinpath("page.html").read_text(encoding="utf-8")
+
+    def digest(tag: str) -> str:
+        inside = html.partition(f"<{tag}>")[2].partition(f"</{tag}>")[0]
+        return f"'sha256-{base64.b64encode(hashlib.sha256(inside.encode()).digest()).decode()}'"
+
+    return html, (
+        f"default-src 'none'; script-src {digest('script')}; style-src {digest('style')}; "
+        "connect-src 'self'; img-src data:; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "
+        "require-trusted-types-for 'script'"
+    )

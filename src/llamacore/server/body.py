@@ -1,23 +1,69 @@
-"""A request's body, from bytes to checked fields."""
+"""A request's body, from bytes to checked fields. None is ever dropped if it could change the result."""
 
+import json
 import math
-from typing import Any, TypeVar
+from typing import Annotated, Any, ClassVar, TypeAlias, TypeVar
 
 import anyio
 import numpy as np
 from fastapi import Request
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, model_validator
 from pydantic_core import from_json
 from starlette.requests import ClientDisconnect
 
 from llamacore.server.errors import ApiError
 from llamacore.server.limits import Limits
 
-_Fields = TypeVar("_Fields", bound=BaseModel)
+Json: TypeAlias = dict[str, Any]
+
+# Labels and hints, whose values change no result.
+_IGNORED = {
+    "model",
+    "user",
+    "metadata",
+    "safety_identifier",
+    "service_tier",
+    "prediction",
+    "prompt_cache_key",
+    "prompt_cache_options",
+    "prompt_cache_retention",
+}
+_Fields = TypeVar("_Fields", bound="Fields")
 
 _LISTS = ("messages", "tools", "logit_bias", "input", "documents")
 _SCHEMAS = ("response_format", "json_schema", "tools")
 CLIENT_LEFT = 499  # nginx's status for it. No client sees it, but the metrics do.
+
+
+class Fields(BaseModel):
+    """A null is the same as no value."""
+
+    model_config = ConfigDict(strict=True, allow_inf_nan=False)
+
+    neutral: ClassVar[Json] = {}
+    """Unsupported fields, each with the value at which it does nothing."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_unsupported(cls, body: Any) -> Any:
+        if not isinstance(body, dict):
+            return body
+        given = {name: value for name, value in body.items() if value is not None and name not in _IGNORED}
+        for name, value in given.items():
+            if name not in cls.model_fields and value != cls.neutral.get(name):
+                but = f" except as {json.dumps(cls.neutral[name])}" if name in cls.neutral else ""
+                raise ApiError(f"{name} is not supported{but}", name[:100], code="unsupported_parameter")
+        return given
+
+
+def _strings(value: Any) -> Any:
+    items = [value] if isinstance(value, str) else value
+    if not isinstance(items, list) or not all(isinstance(item, str) for item in items):
+        raise ValueError("must be a string or a list of strings")
+    return items
+
+
+Strings: TypeAlias = Annotated[list[str], BeforeValidator(_strings)]
 
 
 async def read(request: Request, limits: Limits) -> bytes:

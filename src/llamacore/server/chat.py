@@ -5,9 +5,9 @@ from typing import Annotated, Any, ClassVar
 from pydantic import Field
 
 from llamacore import Completion, Reasoning, Text, Token, ToolCallDelta
+from llamacore.server.body import Json
 from llamacore.server.errors import ApiError
 from llamacore.server.exchange import Emit
-from llamacore.server.fields import Json
 from llamacore.server.generation import Choice, Piece, check_count, generate
 from llamacore.server.logprobs import ChatLogprobs
 from llamacore.server.options import MOST_ALTERNATIVES, Options
@@ -55,12 +55,11 @@ class ChatBody(Options):
         if variables:
             variables = dict(service.defaults.get("template_variables") or {}) | variables
         has_tools = self.tools or service.defaults.get("tools")
+        is_moot = not has_tools and self.tool_choice in ("auto", "none")
         own = {
             "logprobs": self.top_logprobs if self.logprobs else None,
             "tools": self.tools or None,
-            "tool_choice": self.tool_choice
-            if has_tools or self.tool_choice not in ("auto", "none")
-            else None,
+            "tool_choice": None if is_moot else self.tool_choice,
             "parallel_tool_calls": self.parallel_tool_calls if has_tools else None,
             "thinking": thinking,
             "template_variables": variables or None,
@@ -98,11 +97,8 @@ class ChatChoice(Choice):
 
 async def answer(service: Service, body: ChatBody, emit: Emit) -> Json | None:
     check_count(service, body, 1)
-    model = service.model
-    choices = [
-        ChatChoice(body.messages, ChatLogprobs(model.tokenizer) if body.logprobs else None)
-        for _ in range(body.n)
-    ]
+    logprobs = (ChatLogprobs(service.model.tokenizer) if body.logprobs else None for _ in range(body.n))
+    choices = [ChatChoice(body.messages, each) for each in logprobs]
     return await generate(service, body, body.options(service), choices, emit)
 
 

@@ -6,9 +6,9 @@ from typing import Annotated, Any, ClassVar
 from pydantic import Field, field_validator
 
 from llamacore import Completion, Text, Token
+from llamacore.server.body import Json
 from llamacore.server.errors import ApiError
 from llamacore.server.exchange import Emit
-from llamacore.server.fields import Json
 from llamacore.server.generation import Choice, Piece, check_count, generate
 from llamacore.server.logprobs import TextLogprobs
 from llamacore.server.options import MOST_ALTERNATIVES, Options

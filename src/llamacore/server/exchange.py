@@ -11,9 +11,8 @@ import anyio
 from fastapi import Response
 from starlette.types import Receive, Scope, Send
 
-from llamacore.server.body import CLIENT_LEFT
+from llamacore.server.body import CLIENT_LEFT, Json
 from llamacore.server.errors import for_client
-from llamacore.server.fields import Json
 
 Emit: TypeAlias = Callable[[Json], Awaitable[None]]
 

@@ -9,9 +9,9 @@ from contextlib import ExitStack
 from typing import Any, ClassVar, TypeAlias
 
 from llamacore import AsyncStream, Completion, Reasoning, Text, Token, ToolCallDelta
+from llamacore.server.body import Json
 from llamacore.server.errors import ApiError
 from llamacore.server.exchange import Emit, running
-from llamacore.server.fields import Json
 from llamacore.server.metrics import Metrics
 from llamacore.server.options import Options
 from llamacore.server.service import Service
@@ -96,9 +96,8 @@ async def generate(
 
     results = [stream.result for stream in streams]
     if not body.stream:
-        return (
-            head | {"choices": await asyncio.to_thread(_wholes, choices, results)} | _totals(results, body.n)
-        )
+        wholes = await asyncio.to_thread(_wholes, choices, results)
+        return head | {"choices": wholes} | _totals(results, body.n)
     if body.stream_options.include_usage:
         await emit(head | {"choices": []} | _totals(results, body.n))
     return None

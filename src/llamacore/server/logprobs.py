@@ -3,7 +3,7 @@
 import codecs
 
 from llamacore import Token, Tokenizer
-from llamacore.server.fields import Json
+from llamacore.server.body import Json
 
 _LEAST = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
 

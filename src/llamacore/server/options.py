@@ -8,8 +8,8 @@ from typing import Annotated, Any, ClassVar
 from pydantic import Field, field_validator
 
 from llamacore import Sampler
+from llamacore.server.body import Fields, Json, Strings
 from llamacore.server.errors import ApiError
-from llamacore.server.fields import Fields, Json, Strings
 from llamacore.server.service import Service
 
 MOST_ALTERNATIVES = 20
@@ -115,10 +115,8 @@ class Options(Fields):
             is_on = getattr(options.get("sampler"), switch, 0) or switch in options
             if not (is_on or service.model.metadata.get(f"general.sampling.{switch}")):
                 for name, value in given.items():
-                    is_default = getattr(Sampler, name, None) == (
-                        tuple(value) if isinstance(value, list) else value
-                    )
-                    if name.startswith(prefix) and is_default:
+                    value = tuple(value) if isinstance(value, list) else value
+                    if name.startswith(prefix) and value == getattr(Sampler, name):
                         del options[name]
         return options | self._length() | self._constraint()
 

@@ -6,8 +6,8 @@ from typing import Any
 from anyio import to_thread
 from pydantic import field_validator
 
+from llamacore.server.body import Fields, Json
 from llamacore.server.exchange import Emit
-from llamacore.server.fields import Fields, Json
 from llamacore.server.service import Service
 
 _LONG = 1 << 16  # characters or tokens

@@ -12,9 +12,9 @@ from numpy.typing import NDArray
 from pydantic import Field, field_validator
 
 from llamacore import Model
+from llamacore.server.body import Fields, Json, Strings
 from llamacore.server.errors import ApiError
 from llamacore.server.exchange import Emit
-from llamacore.server.fields import Fields, Json, Strings
 from llamacore.server.service import Service
 
 # A call to the model cannot be cancelled. So it gets about this many tokens, and the next one can be.

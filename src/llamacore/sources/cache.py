@@ -14,8 +14,7 @@ from llamacore.cache_root import cache_root
 from llamacore.conversion.folder import PROMPTS, Snapshot
 from llamacore.errors import ModelFileError
 from llamacore.formats.atomic import replacing
-from llamacore.sources.location import HubSource
-from llamacore.sources.selection import is_model
+from llamacore.sources.location import HubSource, is_model
 
 # Raise this when the converter writes other keys for the same checkpoint, and extend `may_be_outdated`.
 _CONVERTER_VERSION = 2

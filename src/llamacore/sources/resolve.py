@@ -16,8 +16,7 @@ from llamacore.conversion.folder import MODULES, PROMPTS, Snapshot, is_checkpoin
 from llamacore.errors import LlamacoreError
 from llamacore.progress import Progress
 from llamacore.sources import cache
-from llamacore.sources.location import HubSource, locate
-from llamacore.sources.selection import choose, models
+from llamacore.sources.location import HubSource, choose, locate, models
 
 if TYPE_CHECKING:
     from llamacore.sources.hub import Repository

@@ -15,13 +15,11 @@ from llamacore.arguments import integer, listed, user_path
 from llamacore.errors import ContextOverflowError, UnsupportedModelError
 from llamacore.text.templates.chat_template import ChatTemplate
 from llamacore.text.templates.messages import Message, normalize_messages, normalize_tools
-from llamacore.text.tokenizers.bpe import ByteLevelBpe
+from llamacore.text.tokenizers.bpe import ByteLevelBpe, CharacterBpe
 from llamacore.text.tokenizers.encoder import Encoder
-from llamacore.text.tokenizers.gemma import CharacterBpe
 from llamacore.text.tokenizers.scheme import Scheme
 from llamacore.text.tokenizers.specials import Specials
-from llamacore.text.tokenizers.spm import SentencePiece
-from llamacore.text.tokenizers.unigram import Unigram
+from llamacore.text.tokenizers.spm import SentencePiece, Unigram
 from llamacore.text.tokenizers.vocabulary import BYTE, NORMAL, UNUSED, USER_DEFINED, Keys
 from llamacore.text.tokenizers.wordpiece import WordPiece
 

@@ -5,8 +5,8 @@ from typing import ClassVar
 from gguf import PoolingType
 
 from llamacore.conversion.families.family import Family
-from llamacore.conversion.families.scope import Scope
 from llamacore.conversion.folder import count, number
+from llamacore.conversion.weights import Scope
 
 
 class Bert(Family):

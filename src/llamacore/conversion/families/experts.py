@@ -4,9 +4,8 @@ from collections.abc import Sequence
 from itertools import chain
 
 from llamacore.conversion.families.family import Family
-from llamacore.conversion.families.scope import Scope
 from llamacore.conversion.folder import count
-from llamacore.conversion.weights import Weight
+from llamacore.conversion.weights import Scope, Weight
 from llamacore.formats.writer import Tensor
 
 # transformers writes the number of experts under either name.

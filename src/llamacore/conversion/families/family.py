@@ -7,9 +7,8 @@ from typing import Any, ClassVar
 import gguf
 import numpy as np
 
-from llamacore.conversion.families.scope import Scope
 from llamacore.conversion.folder import CONFIG, Json, count
-from llamacore.conversion.weights import Weights
+from llamacore.conversion.weights import Scope, Weights
 from llamacore.errors import UnsupportedModelError
 from llamacore.formats.writer import Tensor
 

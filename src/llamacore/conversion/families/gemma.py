@@ -5,8 +5,8 @@ from typing import ClassVar
 
 from llamacore.conversion.families.decoder import Decoder
 from llamacore.conversion.families.rope import add_rope, base_of, kind_of
-from llamacore.conversion.families.scope import Scope
 from llamacore.conversion.folder import Json, count, number
+from llamacore.conversion.weights import Scope
 
 
 class Gemma(Decoder):

@@ -3,8 +3,8 @@
 from llamacore.conversion.families.experts import Experts
 from llamacore.conversion.families.gemma import Gemma
 from llamacore.conversion.families.rope import add_rope, kind_of
-from llamacore.conversion.families.scope import Scope
 from llamacore.conversion.folder import Json, count, number
+from llamacore.conversion.weights import Scope
 
 _ROPE: Json = {
     "sliding_attention": {"rope_theta": 1e4},

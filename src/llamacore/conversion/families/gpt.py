@@ -4,8 +4,8 @@ import numpy as np
 
 from llamacore.conversion.families.family import Family
 from llamacore.conversion.families.rope import add_rope, rope_of
-from llamacore.conversion.families.scope import Scope
 from llamacore.conversion.folder import count, number
+from llamacore.conversion.weights import Scope
 
 
 class _Gpt(Family):

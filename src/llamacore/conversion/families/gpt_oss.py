@@ -6,7 +6,7 @@ import numpy as np
 
 from llamacore.conversion.families.decoder import Decoder
 from llamacore.conversion.families.experts import EXPERT_ALIASES, Experts
-from llamacore.conversion.families.scope import Scope
+from llamacore.conversion.weights import Scope
 from llamacore.formats.writer import Rows, Tensor
 
 _BLOCK = 32
@@ -63,9 +63,8 @@ class GptOss(Decoder):
         if width % _BLOCK:
             raise self.unsupported(f"has experts of {width} columns", f"packs them in blocks of {_BLOCK}")
         grid = (experts, height, width // _BLOCK)
-        codes = at.take(
-            f"{old}_blocks", *grid, _BLOCK // 2, packed=True, reshape=(experts, height, width // 2)
-        )
+        flat = (experts, height, width // 2)
+        codes = at.take(f"{old}_blocks", *grid, _BLOCK // 2, packed=True, reshape=flat)
         scales = at.take(f"{old}_scales", *grid, packed=True)
         chosen = np.arange(height)[rows]
 

@@ -2,8 +2,8 @@
 
 from llamacore.conversion.families.decoder import Decoder
 from llamacore.conversion.families.rope import add_rope, kind_of, rope_of
-from llamacore.conversion.families.scope import Scope
 from llamacore.conversion.folder import count
+from llamacore.conversion.weights import Scope
 
 
 class Phi3(Decoder):

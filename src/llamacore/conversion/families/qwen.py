@@ -2,7 +2,7 @@
 
 from llamacore.conversion.families.decoder import SILU, Decoder
 from llamacore.conversion.families.experts import EXPERT_ALIASES, Experts
-from llamacore.conversion.families.scope import Scope
+from llamacore.conversion.weights import Scope
 
 
 class _Qwen(Decoder):

@@ -5,8 +5,8 @@ import numpy as np
 from llamacore.conversion.families.decoder import Decoder
 from llamacore.conversion.families.experts import EXPERT_ALIASES, Experts
 from llamacore.conversion.families.rope import add_rope, rope_of
-from llamacore.conversion.families.scope import Scope
 from llamacore.conversion.folder import count
+from llamacore.conversion.weights import Scope
 from llamacore.formats.writer import Rows
 
 

@@ -29,7 +29,8 @@ class Repeat(NamedTuple):
 
 Node: TypeAlias = "Characters | Series | Alternatives | Repeat | str"  # a str names a rule
 
-_HEAD = re.compile(r"^[ \t]*([\w-]+)[ \t]*::=", re.MULTILINE)
+_RULE = re.compile(r"([\w-]+)[ \t]*::=")
+_HEAD = re.compile(rf"^[ \t]*{_RULE.pattern}", re.MULTILINE)
 _SPACE = re.compile(r"(?:\s|#.*)*")
 _NAME = re.compile(r"[\w-]+(?![\w-]|[ \t]*::=)")
 _COUNT = re.compile(r"[*+?]|\{\s*(\d+)\s*(?:(,)\s*(\d*)\s*)?\}")
@@ -42,11 +43,7 @@ def is_gbnf(text: str) -> bool:
     return _HEAD.search(text) is not None
 
 
-def parse(text: str) -> dict[str, Node]:
-    return _Parser(text).rules()
-
-
-class _Parser:
+class Parser:
     def __init__(self, text: str) -> None:
         self._text, self._at = text, 0
         self._uses = {"root": 0}
@@ -54,9 +51,7 @@ class _Parser:
     def rules(self) -> dict[str, Node]:
         rules = {}
         while self._skip() < len(self._text):
-            name = self._match(re.compile(r"([\w-]+)[ \t]*::=")) or self._fail(
-                "expected a rule, `name ::= ...`"
-            )
+            name = self._match(_RULE) or self._fail("expected a rule, `name ::= ...`")
             rules[name[1]] = self._alternatives()
         for missing in self._uses.keys() - rules.keys():
             self._at = self._uses[missing]

@@ -9,8 +9,7 @@ from collections.abc import Callable
 from functools import cache, reduce
 from operator import or_
 
-from llamacore.text.constraints import gbnf
-from llamacore.text.constraints.gbnf import Alternatives, Characters, Node, Repeat, Series
+from llamacore.text.constraints.gbnf import Alternatives, Characters, Node, Parser, Repeat, Series
 from llamacore.text.constraints.lark import either, literal
 
 # A set of characters has a bit for each of ASCII, one for all the others, and one for the empty text.
@@ -21,7 +20,7 @@ _CONTESTED = 1 << 130
 
 def lark_from_gbnf(text: str) -> str:
     try:
-        return _Writer(gbnf.parse(text)).text()
+        return _Writer(Parser(text).rules()).text()
     except RecursionError:
         raise ValueError("the grammar's brackets or rules are nested too deeply") from None
 
@@ -144,11 +143,9 @@ def _settle(sets: dict[str, int], update: Callable[[], object]) -> None:
 
 
 def _letter(node: Node) -> str:
-    codes = (
-        {code for ends in node.ranges for code in ends}
-        if isinstance(node, Characters) and not node.negated
-        else ()
-    )
+    if not isinstance(node, Characters) or node.negated:
+        return ""
+    codes = {code for ends in node.ranges for code in ends}
     return chr(*codes) if len(codes) == 1 else ""
 
 

@@ -5,8 +5,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from llamacore.text.constraints.lark import ANY, Lark, either, literal
-from llamacore.text.replies.reader import Reading
-from llamacore.text.replies.reply import Reply
+from llamacore.text.replies.reply import Reading, Reply
 
 
 class Thinking(NamedTuple):

@@ -9,8 +9,7 @@ from llamacore.text.constraints.lark import ANY, Lark, either, literal
 from llamacore.text.constraints.schema import rooted
 from llamacore.text.replies import shapes
 from llamacore.text.replies.format import Format, ReplySpec, run_of
-from llamacore.text.replies.reader import Reading
-from llamacore.text.replies.reply import Reply
+from llamacore.text.replies.reply import Reading, Reply
 
 _QUOTE = '<|"|>'
 _MOST_DEPTH = 4  # below this, and wherever a schema asks for more than this form can promise, values are JSON

@@ -5,8 +5,7 @@ import re
 from llamacore.text.constraints.lark import ANY, Lark, either, literal
 from llamacore.text.replies.format import Format, ReplySpec
 from llamacore.text.replies.json_formats import read_arguments
-from llamacore.text.replies.reader import Emit, Reading
-from llamacore.text.replies.reply import Reply
+from llamacore.text.replies.reply import Emit, Reading, Reply
 
 _BODY, _NEXT = "<|message|>", "<|start|>assistant"
 _ENDS = ("<|end|>", "<|call|>", "<|return|>")

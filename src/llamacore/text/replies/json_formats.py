@@ -6,8 +6,7 @@ from typing import Any
 from llamacore.text.constraints.lark import ANY, Lark, either, literal
 from llamacore.text.constraints.schema import SPACE
 from llamacore.text.replies.format import Format, ReplySpec, run_of
-from llamacore.text.replies.reader import Reading
-from llamacore.text.replies.reply import Reply, loads
+from llamacore.text.replies.reply import Reading, Reply, loads
 
 _SPACE = f"/{SPACE}/?"
 _ANY_SPACE = r"/[\s\x1c-\x1f]*/"  # all that a reader skips

@@ -57,17 +57,15 @@ class ReplyPlan:
 
     def _variables(self, options: Mapping[str, Any], source: str) -> dict[str, Any]:
         variables = options.get("template_variables")
-        if not isinstance(variables, Mapping | None) or not all(
-            isinstance(name, str) for name in variables or ()
-        ):
+        if not isinstance(variables, Mapping | None) or not all(isinstance(k, str) for k in variables or ()):
             raise TypeError(f"template_variables must be a dict with names as its keys, not {variables!r}")
         variables = dict(variables or {})
         for name in variables.keys() & _OWN_VARIABLES:
             raise ValueError(f"template_variables cannot set {name!r}")
         thinking = _switch({"thinking": variables.pop("enable_thinking", None)}, "thinking")
-        thinking = self._reasons = (
-            thinking if options.get("thinking") is None else _switch(options, "thinking")
-        )
+        if options.get("thinking") is not None:
+            thinking = _switch(options, "thinking")
+        self._reasons = thinking
         for name in (name for name in variables if name not in source):
             raise ValueError(f"{name} cannot take effect: the chat template has no such variable")
         if self._reasons is None and (self.answer or self._must_call) and not self._own_reasoning:
@@ -118,10 +116,8 @@ class ReplyPlan:
         )
 
     def _is_opened(self, prompt: list[int]) -> bool:
-        marks = self._format.thinking
-        return marks is not None and self._tokenizer.decode(prompt[-24:], special=True).rstrip().endswith(
-            marks.opener
-        )
+        marks, end = self._format.thinking, prompt[-24:]
+        return marks is not None and self._tokenizer.decode(end, special=True).rstrip().endswith(marks.opener)
 
 
 def _switch(options: Mapping[str, Any], name: str) -> bool | None:

@@ -1,11 +1,14 @@
-"""Tools as users give them, and which of them a reply may call."""
+"""Tools as users give them, as definitions or Python callables, and which of them a reply may call."""
 
+import inspect
 import re
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any, TypeAlias
 
 from llamacore.arguments import listed
-from llamacore.text.replies.functions import described, name_of
+from llamacore.text.constraints.answer import typed_schema
+from llamacore.text.constraints.schema import subschemas
 
 Tools: TypeAlias = "Sequence[Mapping[str, Any] | Callable[..., Any]]"
 
@@ -29,7 +32,7 @@ def definitions(tools: Any) -> list[dict[str, Any]]:
     """In OpenAI's form, with a description and parameters, on which templates rely."""
     found: dict[str, dict[str, Any]] = {}
     for index, tool in enumerate([] if tools is None else listed("tools", tools)):
-        function = described(tool) if callable(tool) else _function_of(tool, f"tools[{index}]")
+        function = _described(tool) if callable(tool) else _function_of(tool, f"tools[{index}]")
         name, parameters = function.get("name"), function.get("parameters")
         if not isinstance(name, str) or not re.fullmatch(r"[\w.:/-]{1,128}", name):
             raise ValueError(f"tools[{index}] needs a name of letters, digits and any of _-.:/, not {name!r}")
@@ -39,11 +42,8 @@ def definitions(tools: Any) -> list[dict[str, Any]]:
         if not isinstance(parameters, Mapping) or parameters.get("type", "object") != "object":
             raise ValueError(f"the parameters of the tool {name!r} must be the JSON Schema of an object")
         for key, value in () if "properties" in parameters else parameters.items():
-            if (
-                isinstance(value, Mapping)
-                and isinstance(value.get("type"), str)
-                and key not in _KEYWORDS_WITH_A_SCHEMA
-            ):
+            is_schema = isinstance(value, Mapping) and isinstance(value.get("type"), str)
+            if is_schema and key not in _KEYWORDS_WITH_A_SCHEMA:
                 raise ValueError(f"the tool {name!r} has its argument {key!r} outside of 'properties'")
         complete = {**function, "description": function.get("description") or "", "parameters": parameters}
         found[name] = {"type": "function", "function": complete}
@@ -79,7 +79,7 @@ def choose(tools: list[dict[str, Any]], choice: Any) -> tuple[list[dict[str, Any
         return [] if choice == "none" else functions, False
     if isinstance(choice, Mapping) and isinstance(choice.get("function"), Mapping):
         choice = choice["function"].get("name")
-    name = name_of(choice) if callable(choice) else choice
+    name = _name_of(choice) if callable(choice) else choice
     if chosen := [function for function in functions if name in ("required", function["name"])]:
         return chosen, True
     names = ", ".join(function["name"] for function in functions) or "there are none"
@@ -100,3 +100,52 @@ def schema_of(function: Mapping[str, Any]) -> dict[str, Any]:
     if plain and properties is not None and all(str(key) in properties for key in required):
         schema.setdefault("additionalProperties", False)
     return schema
+
+
+def _name_of(function: Callable[..., Any]) -> str:
+    layers = _layers(function)
+    return next((each.__name__ for each in layers if hasattr(each, "__name__")), type(layers[-1]).__name__)
+
+
+def _described(function: Callable[..., Any]) -> dict[str, Any]:
+    name = _name_of(function)
+    schema = typed_schema(function if inspect.isclass(function) else _plain(function), f"the tool {name}")
+    schema.pop("description", None)  # a class's docstring, a second time
+    for part in list(subschemas(schema)):
+        part.pop("title", None)
+    return {
+        "name": name,
+        "description": next(filter(None, map(_doc, _layers(function))), ""),
+        "parameters": schema,
+    }
+
+
+def _layers(function: Any) -> list[Any]:
+    """Itself, and then what each partial or decorator wraps."""
+    inner = function.func if isinstance(function, partial) else getattr(function, "__wrapped__", None)
+    return [function, *(_layers(inner) if inner else ())]
+
+
+def _doc(layer: Any) -> str | None:
+    """Its own: not that of `partial`, nor one that a class inherits from `BaseModel`."""
+    if layer.__doc__ == partial.__doc__ or (inspect.isclass(layer) and not layer.__doc__):
+        return None
+    return inspect.getdoc(layer)
+
+
+def _plain(function: Callable[..., Any]) -> Callable[..., Any]:
+    """A function with the arguments that are still to be given, since pydantic takes no other callable."""
+    layers = _layers(function)
+    bound = {name for each in layers if isinstance(each, partial) for name in each.keywords}
+    if isinstance(function, partial):  # `update_wrapper` would hide its arguments from `signature`
+        function = partial(function.func, *function.args)
+    parameters = [each for each in inspect.signature(function).parameters.values() if each.name not in bound]
+
+    def plain() -> None: ...
+
+    vars(plain)["__signature__"] = inspect.Signature(parameters)
+    plain.__annotations__ = {
+        each.name: each.annotation for each in parameters if each.annotation is not each.empty
+    }
+    plain.__module__ = layers[-1].__module__  # where annotations that are strings are looked up
+    return plain

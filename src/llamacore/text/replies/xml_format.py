@@ -10,8 +10,7 @@ from llamacore.text.constraints.schema import rooted
 from llamacore.text.replies import shapes
 from llamacore.text.replies.format import ReplySpec, run_of
 from llamacore.text.replies.json_formats import Hermes, object_rule
-from llamacore.text.replies.reader import Reading
-from llamacore.text.replies.reply import Reply, loads
+from llamacore.text.replies.reply import Reading, Reply, loads
 
 _END = "\n</parameter>"
 
