@@ -66,7 +66,7 @@ std::string GpuBackend::row_fault() {
 
 GpuBackend::FormatKernels GpuBackend::test_format(const Format& format) {
   FormatKernels out;
-  const TileFormat& tiles = *tile_format(format);
+  const TileFormat& tiles = tile_format(format);
   out.fault = self_test(text("rows of ", format.name),
                         [&](GpuBackend& tester) { check_gather(tester, *reference_, format); });
   std::map<std::string, Kernel*> verdicts;
@@ -130,16 +130,13 @@ void GpuBackend::choose_sgemm() {
 }
 
 std::optional<Obstacle> GpuBackend::obstacle(const Stack& stack) {
-  const Format& format = *stack[0]->format;
-  if (tile_format(format) != nullptr && bytes_for(stack) > info_.largest_buffer)
+  if (bytes_for(stack) > info_.largest_buffer)
     return Obstacle{Obstacle::kNoMemory, "a matrix is larger than the device's largest buffer"};
-  return obstacle(format);
+  return obstacle(*stack[0]->format);
 }
 
 std::optional<Obstacle> GpuBackend::obstacle(const Format& format) {
   const std::scoped_lock lock(mutex_);
-  if (tile_format(format) == nullptr)
-    return Obstacle{Obstacle::kNoKernel, text(format.name, " weights have no GPU kernel")};
   if (!row_fault().empty()) return as_obstacle(row_fault());
   if (!formats_.contains(format.type())) formats_[format.type()] = test_format(format);
   return as_obstacle(formats_[format.type()].fault);

@@ -18,7 +18,8 @@ int panels_of(const Matrix& matrix) { return ceil_div<int>(matrix.rows, PANEL_RO
 }  // namespace
 
 size_t GpuBackend::bytes_for(const Stack& stack) const {
-  return stack.size() * panels_of(*stack[0]) * tile_format(*stack[0]->format)->panel_bytes(stack[0]->cols);
+  const TileFormat& tiles = tile_format(*stack[0]->format);
+  return stack.size() * panels_of(*stack[0]) * tiles.panel_bytes(stack[0]->cols) + tiles.codebook().size();
 }
 
 size_t GpuBackend::free_bytes() const {
@@ -41,7 +42,7 @@ void GpuBackend::load(const std::vector<Stack>& stacks) {
 
 void GpuBackend::fill(const Stack& stack, std::shared_ptr<DeviceMemory> memory, size_t offset) {
   const Matrix& shape = *stack[0];
-  Resident out{std::move(memory), static_cast<unsigned>(offset / 16), tile_format(*shape.format), 1};
+  Resident out{std::move(memory), static_cast<unsigned>(offset / 16), &tile_format(*shape.format), 1};
   const size_t panel_bytes = out.tiles->panel_bytes(shape.cols);
   const size_t each = panels_of(shape), all = stack.size() * each,
                step = std::max<size_t>(kSlabBytes / panel_bytes, 1);
@@ -57,10 +58,13 @@ void GpuBackend::fill(const Stack& stack, std::shared_ptr<DeviceMemory> memory, 
       const int rows = std::min<int>(PANEL_ROWS, matrix.rows - panel * PANEL_ROWS);
       const uint8_t* source = matrix.read_rows(panel * PANEL_ROWS, rows, copies[thread]);
       largest[thread] = std::max(largest[thread], pack_tiles(slab.get() + index * panel_bytes, *matrix.format,
-                                                             source, rows, matrix.cols));
+                                                             source, rows, matrix.cols, all - first - index));
     });
     device_.write(*out.memory, offset + first * panel_bytes, slab.get(), count * panel_bytes);
   }
+  const std::vector<uint8_t> codebook = out.tiles->codebook();
+  if (!codebook.empty())
+    device_.write(*out.memory, offset + all * panel_bytes, codebook.data(), codebook.size());
   device_.wait();
   if (const float bound = std::ranges::max(largest); bound > 0)
     out.f16_scale = std::ldexp(1.0F, std::clamp(13 - std::ilogb(bound), -120, 120));

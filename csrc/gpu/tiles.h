@@ -6,13 +6,24 @@
 //   nibbles
 // - 8 bytes, for 2 more bits: word i has columns 16i + 4s to 16i + 4s + 3 at bit 2s of its bytes
 // - 4 bytes, for 1 more bit: columns 4s to 4s + 3 are at bit s of its bytes
-// - the chunk's scales
+// - the chunk's scales, in planes of 4, 2 or 1 bytes. Chunks of one block may share them.
 //
 // In a nested format, every two tiles follow a word for each row, with its block's two float16 scales.
+//
+// A codebook format keeps its indexes, since plain codes would take half as much memory again. In place of
+// codes, a chunk has the low byte of each index, and then, but for IQ1, a word of signs: columns 4j to 4j + 3
+// are at bit j / 2 + j % 2 * 4 of its bytes. In place of scales it has a string of bits, with the scales, the
+// indexes' high bits, and for IQ1 whether the weights move down. Where the eighth signs follow from the other
+// seven, their place in the word has the string's first four bits.
+//
+// The codebook follows the last panel of a stack, with a code of a byte for each column of an entry. Each
+// panel starts with the distance to it. It is not a constant of the program, because NVIDIA's constant memory
+// serves the threads of a warp one address at a time.
 #pragma once
 
 #include <span>
 #include <string>
+#include <vector>
 
 #include "quant/format.h"
 
@@ -20,21 +31,28 @@ namespace llamacore {
 
 struct TileFormat {
   Type type;
-  int bits, zero;
-  int sub_bytes;  // of a chunk's scales
-  int parts;      // of a chunk, each with its own scale
+  int bits, zero;  // `bits` is also the number of words in a chunk, without its scales
+  int sub_bytes;   // of a chunk's scales
+  int parts;       // of a chunk, each with its own scale
   bool nested, mins;
+  int sharing = 1;     // chunks that have their scales in common
+  int index_bits = 0;  // in a codebook format
+  int sign_bits = 0;   // that such a format stores for 8 columns
+  int divisor = 1;     // of its scales
 
   size_t panel_bytes(int cols) const;
   // The same as macros.
   std::string defines() const;
+  // Empty if the format has none.
+  std::vector<uint8_t> codebook() const;
 };
 
 std::span<const TileFormat> tile_formats();
-// Null if no GPU kernel reads it.
-const TileFormat* tile_format(const Format& format);
+const TileFormat& tile_format(const Format& format);
 
-// `source` has up to 8 rows as GGUF stores them. Returns a bound on the magnitude of the finite weights.
-float pack_tiles(uint8_t* panel, const Format& format, const uint8_t* source, int rows, int cols);
+// `source` has up to 8 rows as GGUF stores them. On the device, `panels_left` panels lie between this one's
+// start and the codebook. Returns a bound on the magnitude of the finite weights.
+float pack_tiles(uint8_t* panel, const Format& format, const uint8_t* source, int rows, int cols,
+                 size_t panels_left);
 
 }  // namespace llamacore

@@ -108,13 +108,6 @@ void decode_mxfp4(float* out, const uint8_t* block) {
   for (int i = 0; i < 32; ++i) out[i] = scale_fp4(kFp4Levels.of[field<4, 16>(block + 1, i)], block[0]);
 }
 
-// The rank that a codebook's entry gives to column i of a block.
-template <class Book>
-int rank_of(const Book& book, uint32_t entry, int i) {
-  const int digit = static_cast<int>(book.of[entry] >> i % 4 * 8 & 15);
-  return Book::kWidth == 4 ? digit / 2 : i % 8 < 4 ? digit / 4 : digit % 4;
-}
-
 // The sign bit of column i, where 8 columns have 7 bits and an even number of them is negative.
 int even_sign(uint32_t seven, int i) {
   seven &= 127;

@@ -36,6 +36,13 @@ inline std::pair<int, int> six_bit_scales(const uint8_t* six, int s) {
   return {(six[s + 4] & 15) | six[s - 4] >> 6 << 4, six[s + 4] >> 4 | six[s] >> 6 << 4};
 }
 
+// The rank that a codebook's entry gives to column i of a block.
+template <class Book>
+int rank_of(const Book& book, uint32_t entry, int i) {
+  const int digit = static_cast<int>(book.of[entry] >> i % 4 * 8 & 15);
+  return Book::kWidth == 4 ? digit / 2 : i % 8 < 4 ? digit / 4 : digit % 4;
+}
+
 // Decodes `values` weights, a whole number of blocks.
 void dequantize(const Format& format, float* out, const uint8_t* blocks, size_t values);
 

@@ -9,7 +9,7 @@ from blocks import FLOATS, FORMATS, QUANTIZED, SCALES, block_values, decode, kin
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from reference import doubles
-from units import GPU_FORMATS, GPUS, open_unit, units_of
+from units import GPUS, open_unit, units_of
 
 from llamacore import _core, kernels
 
@@ -18,6 +18,10 @@ TINY = np.finfo(np.float32).tiny
 rngs = st.integers(0, 2**32).map(np.random.default_rng)
 odd_rows = st.integers(1, 150)
 odd_tokens = st.integers(1, 15) | st.sampled_from([1, 33, 70])
+CODEBOOKS = [name for name in FORMATS if name.startswith(("IQ1", "IQ2", "IQ3"))]
+# On a GPU, each of these shares its layout with another format, and is left to the test of its decoding.
+ALIKE = ["IQ1_S", "IQ2_XXS", "IQ2_S", "IQ3_S", "TQ1_0", "TQ2_0", "Q2_0"]
+GPU_FORMATS = [name for name in FORMATS if name not in ALIKE]
 
 
 def on_each_backend(names):
@@ -80,7 +84,7 @@ def test_what_gguf_lacks_decodes_as_in_llama_cpp(name):
     np.testing.assert_array_equal(kernels.dequantize(raw, name), peer_decode(raw, name))
 
 
-@pytest.mark.parametrize("name", [name for name in FORMATS if name.startswith(("IQ1", "IQ2", "IQ3", "TQ"))])
+@pytest.mark.parametrize("name", [*CODEBOOKS, "TQ1_0", "TQ2_0"])
 def test_every_entry_of_a_codebook_is_read(name):
     """2,048 entries at most are drawn 65,536 times or more. One-hot inputs give the weights back."""
     raw = random_blocks(np.random.default_rng(0), name, 2048, 256)
@@ -88,6 +92,15 @@ def test_every_entry_of_a_codebook_is_read(name):
     np.testing.assert_array_equal(kernels.dequantize(raw, name), expected)
     for cpu in units_of("cpu").values():
         np.testing.assert_allclose(cpu.matmul(x, raw, name), 127 * expected.T, rtol=2 * EPS)
+
+
+@pytest.mark.parametrize("name", [*CODEBOOKS, "TQ1_0", "TQ2_0", "Q1_0", "Q2_0"])
+@pytest.mark.parametrize("gpu", ["opencl", "opencl-tuned", "metal-portable"])
+def test_a_gpu_decodes_the_smallest_formats_without_loss(gpu, name):
+    """As above, with 32,768 draws or more. Only the tensor cores may round."""
+    raw, x = random_blocks(np.random.default_rng(0), name, 1024, 256), np.eye(256, dtype=np.float32)
+    bound = device_bound(gpu, x, raw, name) if gpu == "opencl-tuned" else 0
+    assert np.all(abs(open_unit(gpu).matmul(x, raw, name) - decode(raw, name).T) <= bound)
 
 
 def test_every_mxfp4_scale_decodes_as_in_gguf():

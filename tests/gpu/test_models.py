@@ -5,12 +5,13 @@ from types import SimpleNamespace
 import gguf
 import numpy as np
 import pytest
+from blocks import FORMATS, decode, random_blocks
 from cache import busy_bytes, record_steps
 from families import DECODERS, ENCODERS, REPRESENTATIVES
 from reference import error
 from rewriting import adapter_for
 from tiny_model import VOCAB_SIZE, WIDE, TinyModel
-from units import GPU_FORMATS, GPUS, device_of, is_emulated, open_unit
+from units import GPUS, device_of, is_emulated, open_unit
 
 import llamacore
 from llamacore import Context, Model, _core, imatrix
@@ -66,7 +67,7 @@ def test_encoders(gpu, family, name, layers):
 
 
 @pytest.mark.parametrize("layers", [None, 1])
-@pytest.mark.parametrize("formats", [GPU_FORMATS, GPU_FORMATS[::-1]], ids=["mixed", "others mixed"])
+@pytest.mark.parametrize("formats", [FORMATS, FORMATS[::-1]], ids=["mixed", "others mixed"])
 def test_every_format(gpu, tmp_path, formats, layers):
     tiny = TinyModel(formats, **WIDE)
     model = Model(tiny.write(tmp_path / "m.gguf"), device=gpu.id, gpu_layers=layers)
@@ -76,16 +77,37 @@ def test_every_format(gpu, tmp_path, formats, layers):
     assert error(in_pieces(Context(model), TOKENS[:100]), tiny.logits(TOKENS[:100])) < bound
 
 
-def test_a_layer_without_kernels_stays_on_the_cpu(gpu, tmp_path):
-    formats = ["F32"] * 12 + ["IQ2_XS"] + ["F32"] * 10
-    path = TinyModel(formats, layers=3, **WIDE).write(tmp_path / "m.gguf")
-    model = Model(path, device=gpu.id)
-    assert model.device.on_cpu == {1: "IQ2_XS weights have no GPU kernel"}
-    assert (
-        model.device
-        == f"{device_of(gpu.name)}, 2 of 3 layers; layer 1 on the CPU: IQ2_XS weights have no GPU kernel"
-    )
-    assert error(Context(model).eval(TOKENS[:30]), on_cpu(path, TOKENS[:30])[-1]) < 0.009
+@pytest.mark.parametrize(
+    ("name", "growth", "codebook"), [("IQ1_M", 60 / 56, 16384), ("IQ3_XXS", 100 / 98, 1024), ("Q1_0", 1, 0)]
+)
+def test_the_smallest_formats_stay_small(gpu, tmp_path, name, growth, codebook):
+    tiny, device = TinyModel([name], layers=1, **WIDE | {"width": 2048}), open_unit(gpu.name)
+    path, before = tiny.write(tmp_path / "m.gguf"), device.used_bytes
+    matrices = [raw for raw, format in tiny.tensors.values() if format == name]
+    with Model(path, device=gpu.id) as model:
+        assert model.device.on_cpu == {}
+        # Rows are padded to a multiple of 8, and a matrix to one of 256 bytes.
+        most = sum((len(raw) + 7) * (growth * raw.shape[1] + 4) + codebook + 256 for raw in matrices)
+        assert sum(raw.nbytes for raw in matrices) <= device.used_bytes - before <= most
+
+
+def test_stacked_experts_share_a_codebook(gpu, tmp_path):
+    """Every expert is in use, so that no rounding can change the choice."""
+    tiny, rng = TinyModel(layers=1, **WIDE), np.random.default_rng(0)
+    tiny.keys |= {"llama.expert_count": 3, "llama.expert_used_count": 3}
+    tiny.tensors["blk.0.ffn_gate_inp.weight"] = (np.float32(rng.normal(0, 0.05, (3, 256))), "F32")
+    stacks = {}
+    for part, name in {"gate": "IQ2_XS", "up": "IQ2_XS", "down": "IQ3_XXS"}.items():
+        rows, cols = tiny.tensors.pop(f"blk.0.ffn_{part}.weight")[0].shape
+        raw = random_blocks(rng, name, 3 * rows, cols, cols**-0.5)
+        stacks[f"blk.0.ffn_{part}_exps.weight"] = (raw.reshape(3, rows, -1), name)
+    tiny.tensors |= stacks
+    model = Model(tiny.write(tmp_path / "m.gguf"), device=gpu.id)
+    tiny.tensors |= {key: (decode(*stack), "F32") for key, stack in stacks.items()}
+    expected = on_cpu(tiny.write(tmp_path / "floats.gguf"), TOKENS[:40])
+    assert model.device.on_cpu == {}
+    bound = 0.009 * 2**0.5 * 2 if gpu.name == "opencl-tuned" else gpu.bound  # two matmuls with 8-bit inputs
+    assert error(in_pieces(Context(model), TOKENS[:40]), expected) < bound
 
 
 @pytest.mark.parametrize(("size", "keep"), [(40, 4), (16, 0), (100, 37)])

@@ -7,6 +7,7 @@ import sys
 
 import metal_double
 import pytest
+from blocks import FORMATS
 from faults import reporter
 from scripts import script
 from tiny_model import TinyModel
@@ -252,5 +253,5 @@ def test_the_self_test_s_report():
     assert {"Q4_K matmuls (SIMD matrices)", "experts"} < set(checks)
     assert (bad.returncode, bad.stderr) == (1, "llamacore: error: the self-test of metal:0 found faults\n")
     assert f"metal:0 (Emulated {APPLE}), macOS (emulated)" in bad.stdout
-    assert bad.stdout.count("FAILED") == bad.stdout.count("undefined label") == 16
-    assert "passed: tiles: 16" in bad.stdout
+    assert bad.stdout.count("FAILED") == bad.stdout.count("undefined label") == len(FORMATS)
+    assert f"passed: tiles: {len(FORMATS)}" in bad.stdout

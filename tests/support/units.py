@@ -23,9 +23,6 @@ if sys.platform == "darwin":
 else:  # a card with SIMD groups of 64, and unified memory with groups of 32
     GPUS |= {"metal-64": ("metal:0", True), "metal-32": ("metal:1", True)}
 UNITS = [*_core.instruction_sets(), *GPUS, *PROCESSORS]
-# Those with GPU kernels.
-GPU_FORMATS = ["F32", "F16", "BF16", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0"]
-GPU_FORMATS += ["Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K", "IQ4_NL", "IQ4_XS", "MXFP4"]
 
 
 def is_emulated(gpu):

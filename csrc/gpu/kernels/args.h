@@ -7,6 +7,8 @@
 
 // A matrix is a run of panels, and a panel a run of tiles (gpu/tiles.h).
 enum { PANEL_ROWS = 8, TILE_COLS = 128, LANES = 32, PAGE_TOKENS = 32, CACHE_BLOCK = 32 };
+// The bytes before a panel's tiles in a codebook format, and the unit of the distance that they hold.
+enum { PANEL_HEADER = 32 };
 
 // One of the up to three weight matrices of a matmul launch.
 typedef struct {

@@ -5,6 +5,10 @@
 typedef struct {
   uint words[BITS];
   uint sub, super;
+#if INDEX_BITS
+  GLOBAL const uchar* panel;
+  uint to_codebook;
+#endif
 } Chunk;
 
 typedef struct {
@@ -12,8 +16,12 @@ typedef struct {
 } Scales;
 
 INLINE Chunk load_chunk(GLOBAL const uchar* panel, int tile, int lane) {
-  GLOBAL const uchar* at = panel + (uint)(tile * TILE_BYTES + (NESTED ? (tile / 2 + 1) * 32 : 0));
   Chunk c;
+#if INDEX_BITS
+  c.panel = panel, c.to_codebook = *(GLOBAL const uint*)panel;
+  panel += PANEL_HEADER;
+#endif
+  GLOBAL const uchar* at = panel + (uint)(tile * TILE_BYTES + (NESTED ? (tile / 2 + 1) * 32 : 0));
   UNROLL
   for (int i = 0; i < BITS / 4; ++i) {
     const uint4 four = load_once((GLOBAL const uint4*)at + i * LANES + lane);
@@ -28,13 +36,16 @@ INLINE Chunk load_chunk(GLOBAL const uchar* panel, int tile, int lane) {
   c.words[BITS - 1] = ((GLOBAL const uint*)at)[(BITS - 1) * LANES + lane];
 #endif
   at += BITS * 4 * LANES;
-  c.sub = SUB_BYTES == 4   ? ((GLOBAL const uint*)at)[lane]
-          : SUB_BYTES == 2 ? ((GLOBAL const ushort*)at)[lane]
-          : SUB_BYTES == 1 ? at[lane]
-                           : 0;
+  c.sub = SUB_BYTES == 4 ? ((GLOBAL const uint*)at)[lane] : 0;
+  if (SUB_BYTES & 2) c.sub = ((GLOBAL const ushort*)at)[(uint)lane / SHARING];
+  if (SUB_BYTES & 1) c.sub |= (uint)at[(SUB_BYTES & 2) * LANES + lane] << (SUB_BYTES & 2) * 8;
   c.super = NESTED ? ((GLOBAL const uint*)(panel + (uint)(tile / 2 * (2 * TILE_BYTES + 32))))[lane / 4] : 0;
   return c;
 }
+
+// A codebook format's string of bits.
+#define SCALE_BITS (SIGN_BITS ? 4 : 3)
+INLINE uint bit_string(Chunk c) { return SIGN_BITS == 7 ? c.words[BITS - 1] >> 28 | c.sub << 4 : c.sub; }
 
 INLINE Scales scales_of(Chunk c) {
   Scales s;
@@ -43,6 +54,9 @@ INLINE Scales scales_of(Chunk c) {
     const uint own = c.sub >> 8 * part;
     if (BITS > 8) {
       s.scale[part] = 1, s.min[part] = 0;
+    } else if (INDEX_BITS) {
+      const uint step = bit_string(c) >> SCALE_BITS * part & ((1U << SCALE_BITS) - 1);
+      s.scale[part] = from_half(c.super) * MAD((float)step, 2.0F / DIVISOR, 1.0F / DIVISOR), s.min[part] = 0;
     } else if (!NESTED && SUB_BYTES == 1) {  // 2^(own - 128)
       s.scale[part] = AS_FLOAT(own < 2 ? 0x200000U << own : (own - 1) << 23), s.min[part] = 0;
     } else if (!NESTED) {
@@ -58,10 +72,58 @@ INLINE Scales scales_of(Chunk c) {
   return s;
 }
 
+#if INDEX_BITS
+#define ENTRY_WORDS (BITS == 3 ? 1 : 2)
+#define HIGH_BITS (INDEX_BITS - 8)
+
+// `negated` takes four codes, and negates those whose byte of `signs` has that bit. ZERO is 64, so a positive
+// code's low 6 bits are its magnitude. Left to itself, NVIDIA's compiler takes half as many instructions
+// again.
+#if PTX
+INLINE uint byte_of(uint word, int i) { return permute(word, 0, 0x4440 + i); }
+INLINE uint negated(uint q, uint signs, int bit) {
+  const uint magnitudes = q & permute(signs << (7 - bit), 0, 0xBA98) & 0x3F3F3F3FU;
+  __asm__("mad.lo.s32 %0,%1,-2,%0;" : "+r"(q) : "r"(magnitudes));
+  return q;
+}
+#else
+INLINE uint byte_of(uint word, int i) { return word >> 8 * i & 255; }
+INLINE uint negated(uint q, uint signs, int bit) { return q - 2 * (q & (signs >> bit & 0x01010101U) * 0x3F); }
+#endif
+
+INLINE uint signs_of(Chunk c) {
+  const uint stored = c.words[BITS - 1];
+  if (SIGN_BITS == 8) return stored;
+  uint parity = stored ^ stored << 16;  // of 8 columns, an even number is negative
+  parity ^= parity << 8;
+  return stored ^ ((parity ^ parity << 4) & 0xF0000000U);
+}
+
+INLINE uint codebook_codes(Chunk c, int j) {
+  const int e = j / ENTRY_WORDS;
+  const uint above_scales = bit_string(c) >> PARTS * SCALE_BITS;
+  const uint index =
+      byte_of(c.words[e / 4], e % 4) | (above_scales >> e * HIGH_BITS & ((1U << HIGH_BITS) - 1)) << 8;
+  GLOBAL const uchar* codebook = c.panel + (size_t)c.to_codebook * PANEL_HEADER;
+#if ENTRY_WORDS == 1
+  const uint q = ((GLOBAL const uint*)codebook)[index];
+#else
+  const uint2 entry = ((GLOBAL const uint2*)codebook)[index];
+  const uint q = j % 2 ? entry.y : entry.x;
+#endif
+  if (SIGN_BITS) return negated(q, signs_of(c), j / 2 + j % 2 * 4);
+  return q - (above_scales >> (4 * HIGH_BITS + (PARTS == 1 ? 0 : e)) & 1) * 0x02020202U;
+}
+#endif
+
 #if BITS <= 8
 // The codes of columns 4j to 4j + 3, a byte each.
 INLINE uint four_codes(Chunk c, int j) {
-#if BITS == 8
+#if INDEX_BITS
+  return codebook_codes(c, j);
+#elif BITS == 1
+  return (c.words[0] >> j & 0x01010101U) * 2;
+#elif BITS == 8
   return c.words[j];
 #else
   uint q = 0;
