@@ -18,7 +18,7 @@ FOLDER = Path(os.environ.get("LLAMACORE_BENCH_MODELS") or platformdirs.user_cach
 def model_file(name: str) -> Path:
     """`135M-Q8_0`, `1.7B-Q4_K_M` and so on are SmolLM2, quantized by llama.cpp.
 
-    One of `SHAPES` with a mix, such as `7B-Q4_0` or `qwen3-1.7B-Q4_K_M`, is random.
+    One of `SHAPES` with a mix or a format, such as `qwen3-1.7B-Q4_K_M` or `qwen3-8B-IQ3_XXS`, is random.
     """
     path = FOLDER / f"{name}.gguf"
     if path.exists():

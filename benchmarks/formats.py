@@ -14,59 +14,23 @@ import time
 from contextlib import closing
 from pathlib import Path
 
-import gguf
 import numpy as np
 from compare import add_race_flags, race, workload
 from files import FOLDER, model_file
 from limits import Limits
 from peer import PeerModel
-from shapes import SHAPES
+from shapes import write_random
 
 import llamacore
 from llamacore import _core, kernels
 
 sys.path.append(str(Path(__file__).parents[1] / "tests" / "support"))
-from blocks import decode, kind, peer_encode, random_blocks
+from blocks import decode, peer_encode
 
 FORMATS = [
     *("IQ4_XS", "IQ4_NL", "MXFP4", "IQ3_S", "IQ3_XXS", "IQ2_S", "IQ2_XS", "IQ2_XXS", "IQ1_M", "IQ1_S"),
     *("TQ2_0", "TQ1_0", "Q2_0", "Q1_0"),
 ]
-
-
-def write_random(path: Path, format: str) -> Path:
-    """The tied embeddings are Q6_K, and every other matrix is in `format`. There is no vocabulary."""
-    config = SHAPES["smol-1.7B"]
-    width, hidden = config["hidden_size"], config["intermediate_size"]
-    vocab, layers = config["vocab_size"], config["num_hidden_layers"]
-    writer = gguf.GGUFWriter(path, "llama")
-    writer.add_context_length(config["max_position_embeddings"])
-    writer.add_embedding_length(width)
-    writer.add_feed_forward_length(hidden)
-    writer.add_block_count(layers)
-    writer.add_head_count(config["num_attention_heads"])
-    writer.add_vocab_size(vocab)
-    writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
-    writer.add_tokenizer_model("none")
-
-    rng, ones = np.random.default_rng(0), np.ones(width, np.float32)
-    writer.add_tensor(
-        "token_embd.weight", random_blocks(rng, "Q6_K", vocab, width, 0.02), raw_dtype=kind("Q6_K")
-    )
-    writer.add_tensor("output_norm.weight", ones)
-    shapes = {f"attn_{name}": (width, width) for name in ("q", "k", "v", "output")}
-    shapes |= {"ffn_gate": (hidden, width), "ffn_up": (hidden, width), "ffn_down": (width, hidden)}
-    matrices = {name: random_blocks(rng, format, *shape, 0.02) for name, shape in shapes.items()}
-    for layer in range(layers):
-        for name in ("attn_norm", "ffn_norm"):
-            writer.add_tensor(f"blk.{layer}.{name}.weight", ones)
-        for name, raw in matrices.items():
-            writer.add_tensor(f"blk.{layer}.{name}.weight", raw, raw_dtype=kind(format))
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
-    return path
 
 
 def speed(args: argparse.Namespace) -> None:
@@ -76,7 +40,8 @@ def speed(args: argparse.Namespace) -> None:
     FOLDER.mkdir(parents=True, exist_ok=True)
     for format in args.formats or FORMATS:
         with tempfile.TemporaryDirectory(dir=FOLDER) as folder:
-            path = write_random(Path(folder) / f"random-{format}.gguf", format)
+            path = Path(folder) / f"random-{format}.gguf"
+            write_random(path, "smol-1.7B", format, pure=True)
             with llamacore.Model(path, threads=args.threads) as model, closing(PeerModel(path)) as peer:
                 results = [race(model, peer, work, limits, args) for work in works]
             cells = " | ".join(f"{r.ours:.1f} | {r.peer:.1f} | {r.ratio:.2f}" for r in results)

@@ -1,17 +1,32 @@
 """GGUF files with the shapes of published models, random weights and no vocabulary, written at disk speed."""
 
+import sys
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
+from gguf import GGMLQuantizationType
 
 from llamacore import kernels
 from llamacore.conversion.families import FAMILIES
 from llamacore.conversion.weights import Weight
 from llamacore.formats.writer import Tensor, write_gguf
-from llamacore.quantizing.mixes import EMBEDDINGS, choose_formats, file_type, head_of, is_matrix
+from llamacore.quantizing.mixes import (
+    EMBEDDINGS,
+    FORMATS,
+    MIXES,
+    choose_formats,
+    file_type,
+    head_of,
+    is_matrix,
+)
+
+sys.path.append(str(Path(__file__).parents[1] / "tests" / "support"))
+from blocks import block_values, kind, random_blocks
+
+GGMLQuantizationType._member_map_.setdefault("Q2_0", kind("Q2_0"))  # gguf lacks it, and the writer asks there
 
 
 def _config(kind: str, vocab: int, layers: int, width: int, inner: int, heads: int, **more: object) -> dict:
@@ -60,15 +75,23 @@ class _AnyWeights:
         )
 
 
-def write_random(path: Path, shape: str, mix: str = "Q4_K_M") -> None:
-    """One of `SHAPES`, with each matrix in the format that `mix` gives it."""
+def write_random(path: Path, shape: str, mix: str = "Q4_K_M", *, pure: bool = False) -> None:
+    """One of `SHAPES`, with each matrix in the format that `mix` gives it.
+
+    With `pure`, or if it is no mix that llamacore writes, `mix` is the format of every matrix but the head.
+    """
     family = FAMILIES[SHAPES[shape]["model_type"]](SHAPES[shape])
     family.header.add_name(shape)
-    family.header.add_file_type(file_type(mix))
     family.header.add_tokenizer_model("none")
     keys, tensors = family.header.kv_data[0], family.tensors(_AnyWeights())
-    plain = {key: value.value for key, value in keys.items()}
-    formats = choose_formats(mix, plain, list(filter(is_matrix, tensors)), calibrated=False)
+    matrices = list(filter(is_matrix, tensors))
+    if pure or mix not in MIXES:
+        formats = {t.name: "IQ4_NL" if t.shape[-1] % block_values(mix) else mix for t in matrices}
+        formats[head_of(matrices)] = "Q8_0" if SHAPES[shape]["hidden_size"] % 256 else "Q6_K"
+    else:
+        family.header.add_file_type(file_type(mix))
+        plain = {key: value.value for key, value in keys.items()}
+        formats = choose_formats(mix, plain, matrices, calibrated=False)
     rng, filled = np.random.default_rng(0), []
     for tensor in tensors:
         tensor = replace(tensor, format=formats.get(tensor.name, "F32"))
@@ -91,5 +114,8 @@ def _chunks(tensor: Tensor, spread: float, first_block: int) -> Iterator[np.ndar
 
 @cache
 def _pool(format: str, spread: float) -> np.ndarray:
-    weights = np.random.default_rng(0).standard_normal((_POOL_BLOCKS, 256), np.float32) * spread
+    rng = np.random.default_rng(0)
+    if format not in FORMATS:  # which llamacore cannot quantize to
+        return random_blocks(rng, format, _POOL_BLOCKS, 256, spread)
+    weights = rng.standard_normal((_POOL_BLOCKS, 256), np.float32) * spread
     return kernels.quantize(weights, format).view(np.uint8)
