@@ -84,11 +84,15 @@ void write_positions(const Engine& engine, const Sequence& sequence, size_t tabl
   engine.copy_positions(sequence, table, {first, count, const_cast<uint8_t*>(data.data()), 0}, true);
 }
 
-// A view, which is empty if there is no state. It is good until the sequence changes.
-Bytes state_of(const py::object& owner) {
-  const Snapshots& states = owner.cast<const Sequence&>().states();
-  return Bytes(states.current() != nullptr ? static_cast<py::ssize_t>(states.bytes()) : 0, states.current(),
-               owner);
+Bytes read_state(const Engine& engine, const Sequence& sequence) {
+  Bytes out(static_cast<py::ssize_t>(sequence.state_bytes()));
+  engine.copy_state(sequence, {out.mutable_data(), sequence.state_bytes()}, /*to_cache=*/false);
+  return out;
+}
+
+void write_state(const Engine& engine, const Sequence& sequence, const Bytes& data) {
+  engine.copy_state(sequence, {const_cast<uint8_t*>(data.data()), static_cast<size_t>(data.size())},
+                    /*to_cache=*/true);
 }
 
 // For each page table: a position's bytes, the size of the window, and the two ends of the gap.
@@ -108,7 +112,7 @@ void bind_sequence(py::module_& module) {
   py::class_<Sequence>(module, "Sequence")
       .def("__len__", &Sequence::length)
       .def_property_readonly("page_tables", &page_tables_of)
-      .def_property_readonly("state", &state_of)
+      .def_property_readonly("state_bytes", &Sequence::state_bytes)
       .def("bytes_for", &Sequence::bytes_for, py::arg("tokens"))
       .def("fork", &Sequence::fork)
       .def("reserve", &Sequence::reserve, py::arg("count"))
@@ -237,6 +241,8 @@ void bind_engine(py::module_& module) {
            py::arg("count"))
       .def("write_positions", &write_positions, py::arg("sequence"), py::arg("table"), py::arg("first"),
            py::arg("count"), py::arg("data"))
+      .def("read_state", &read_state, py::arg("sequence"))
+      .def("write_state", &write_state, py::arg("sequence"), py::arg("data"))
       .def("step", &step, py::arg("spans"), py::arg("seconds"), py::arg("poll"), py::arg("seen"));
 }
 

@@ -1,4 +1,6 @@
 // Single operations on numpy arrays: llamacore.kernels, and what the property tests hold against numpy.
+#include <numeric>
+
 #include "base/error.h"
 #include "base/float_mode.h"
 #include "bindings.h"
@@ -77,23 +79,23 @@ Bytes encode_rows(CpuBackend& cpu, const Floats& x, const std::string& name,
   return out;
 }
 
-// Runs body(ops, out) once the back end is ready for the matrices and the attention, if there is any.
-template <class Body>
-Floats on(CpuBackend& cpu, int count, int width, const Stack& /*matrices*/, const Attention* /*attention*/,
-          CacheTypes /*types*/, const Body& body) {
+// Runs body(ops, out) once the back end is ready for the matrices, and for `more`, which `obstacle` takes.
+template <class Body, class... More>
+Floats on(CpuBackend& cpu, int count, int width, const Stack& /*matrices*/, const Body& body,
+          const More&... /*more*/) {
   return compute(count, width, [&](Rows out) { body(SingleOps(cpu), out); });
 }
 
-template <class Body>
-Floats on(const Gpu& gpu, int count, int width, const Stack& matrices, const Attention* attention,
-          CacheTypes types, const Body& body) {
+template <class Body, class... More>
+Floats on(const Gpu& gpu, int count, int width, const Stack& matrices, const Body& body,
+          const More&... more) {
   return compute(count, width, [&](Rows out) {
     const std::unique_ptr<GpuBackend> backend = gpu.backend();
     const auto demand = [&](const std::optional<Obstacle>& obstacle) {
       if (obstacle) throw DeviceError(obstacle->reason);
       if (!backend->faults().empty()) throw DeviceError(backend->faults()[0]);
     };
-    if (attention != nullptr) demand(backend->obstacle(*attention, types));
+    if constexpr (sizeof...(more) != 0) demand(backend->obstacle(more...));
     for (const Matrix* matrix : matrices) {
       if (matrix->bytes() == 0) return static_cast<void>(std::fill_n(out.data, out.size(), 0.0F));
       demand(backend->obstacle(Stack{matrix}));
@@ -103,15 +105,13 @@ Floats on(const Gpu& gpu, int count, int width, const Stack& matrices, const Att
   });
 }
 
-constexpr CacheTypes kHalves{CacheType::kF16, CacheType::kF16};
-
 template <class Unit>
 Floats matmul(Unit& unit, const Floats& x, const Bytes& raw, const std::string& format) {
   const Matrix matrix = matrix_of(raw, format);
   const Rows in = rows_of(x);
   if (in.width != matrix.cols)
     fail<std::invalid_argument>("x has ", in.width, " columns, and the weights have ", matrix.cols);
-  return on(unit, in.count, matrix.rows, {&matrix}, nullptr, kHalves,
+  return on(unit, in.count, matrix.rows, {&matrix},
             [&](const SingleOps& t, Rows out) { t.linear(out, {&matrix, {}}, in, false); });
 }
 
@@ -120,7 +120,7 @@ Floats glu(Unit& unit, const Floats& x, const Bytes& gate, const Bytes& up, cons
   const Matrix g = matrix_of(gate, format), u = matrix_of(up, format);
   const Rows in = rows_of(x);
   require(g.rows == u.rows && g.cols == in.width && u.cols == in.width, "the shapes do not agree");
-  return on(unit, in.count, u.rows, {&g, &u}, nullptr, kHalves, [&](const SingleOps& t, Rows out) {
+  return on(unit, in.count, u.rows, {&g, &u}, [&](const SingleOps& t, Rows out) {
     t.glu(out, {{&g, {}}, {&u, {}}, {}}, {Activation::kSilu, 0}, in);
   });
 }
@@ -130,8 +130,7 @@ Floats rms_norm(Unit& unit, const Floats& x, std::vector<float> weight, float ep
   const Rows in = rows_of(x);
   require(std::ssize(weight) == in.width, "the shapes do not agree");
   const Norm norm{std::move(weight), epsilon, false, {}};
-  return on(unit, in.count, in.width, {}, nullptr, kHalves,
-            [&](const SingleOps& t, Rows out) { t.norm(out, norm, in); });
+  return on(unit, in.count, in.width, {}, [&](const SingleOps& t, Rows out) { t.norm(out, norm, in); });
 }
 
 template <class Unit>
@@ -148,9 +147,47 @@ Floats attention(Unit& unit, const Floats& q, const Floats& k, const Floats& v, 
   require(std::max(a.key_size, a.value_size) <= kMaxHeadSize, "a head is too large");
   const Rope rope{std::move(frequencies), 1, {}};
   const CacheTypes types = cache_types(names);
-  return on(unit, queries.count, heads * a.value_size, {}, &a, types, [&](const SingleOps& t, Rows out) {
-    t.attention(out, a, rope, {size, keep}, types, queries, keys, values);
-  });
+  return on(
+      unit, queries.count, heads * a.value_size, {},
+      [&](const SingleOps& t, Rows out) {
+        t.attention(out, a, rope, {size, keep}, types, queries, keys, values);
+      },
+      a, types);
+}
+
+// `inputs` has qkv, the gate, beta and alpha. `steps` is as in SingleOps.
+template <class Unit>
+Floats delta_rule(Unit& unit, const std::array<Floats, 4>& inputs, const Floats& filter,
+                  std::vector<float> decay, std::vector<float> alpha_bias, std::vector<float> norm,
+                  float epsilon, const std::vector<std::vector<int>>& steps) {
+  const DeltaInputs in{rows_of(inputs[0]), rows_of(inputs[1]), rows_of(inputs[2]), rows_of(inputs[3])};
+  const int size = static_cast<int>(norm.size()), heads = in.beta.width;
+  require(size > 0 && size % 2 == 0 && size <= kMaxHeadSize, "a head's size must be even, and not too large");
+  const DeltaRule net{(in.qkv.width / size - heads) / 2,
+                      heads,
+                      size,
+                      extent(filter, 0),
+                      0,
+                      epsilon,
+                      {filter.data(), filter.data() + filter.size()},
+                      std::move(decay),
+                      std::move(alpha_bias),
+                      {std::move(norm), epsilon, false, {}}};
+  int64_t tokens = 0;
+  for (const std::vector<int>& counts : steps) {
+    require(counts.size() == steps[0].size(), "each step must have a count for each sequence");
+    tokens = std::reduce(counts.begin(), counts.end(), tokens);
+  }
+  require(tokens > 0 &&
+              std::ranges::all_of(inputs, [&](const Floats& x) { return extent(x, 0) == tokens; }) &&
+              net.key_heads > 0 && heads > 0 && heads % net.key_heads == 0 && net.taps > 0 &&
+              in.qkv.width == net.channels() && extent(filter, 1) == net.channels() &&
+              in.gate.width == heads * size && in.alpha.width == heads && std::ssize(net.decay) == heads &&
+              std::ssize(net.alpha_bias) == heads,
+          "the shapes do not agree");
+  return on(
+      unit, in.gate.count, in.gate.width, {},
+      [&](const SingleOps& t, Rows out) { t.delta_rule(out, net, steps, in); }, net);
 }
 
 template <class Unit>
@@ -158,6 +195,8 @@ void bind_operations(py::class_<Unit>& unit) {
   unit.def("matmul", &matmul<Unit>, py::arg("x"), py::arg("raw"), py::arg("format"))
       .def("glu", &glu<Unit>, py::arg("x"), py::arg("gate"), py::arg("up"), py::arg("format"))
       .def("rms_norm", &rms_norm<Unit>, py::arg("x"), py::arg("weight"), py::arg("epsilon"))
+      .def("delta_rule", &delta_rule<Unit>, py::arg("inputs"), py::kw_only(), py::arg("filter"),
+           py::arg("decay"), py::arg("alpha_bias"), py::arg("norm"), py::arg("epsilon"), py::arg("steps"))
       .def("attention", &attention<Unit>, py::arg("q"), py::arg("k"), py::arg("v"), py::kw_only(),
            py::arg("heads"), py::arg("kv_heads"), py::arg("scale"), py::arg("frequencies"), py::arg("size"),
            py::arg("keep"), py::arg("types"));

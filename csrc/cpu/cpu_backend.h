@@ -50,9 +50,7 @@ class CpuBackend final : public Host {
   void expert_sum(Rows out, const Experts& experts, Rows in) override;
 
   // cpu_recurrence.cpp
-  size_t state_bytes(const DeltaRule& net) const override;
-  void delta_rule(Rows out, const DeltaRule& net, std::span<const Slot> slots, Rows qkv, Rows beta,
-                  Rows alpha) override;
+  void delta_rule(Rows out, const DeltaRule& net, std::span<const Slot> slots, DeltaInputs in) override;
 
   // cpu_attention.cpp
   void read_positions(Positions out, const Attention& attention, const Sequence& sequence) const override;

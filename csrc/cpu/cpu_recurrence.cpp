@@ -1,24 +1,17 @@
 // The CPU back end's gated delta nets.
-//
-// A layer's state is float32: the last taps - 1 inputs of the convolution, and then for each value head its
-// matrix, as strips of [key dimension][kStrip].
 #include <algorithm>
 #include <cmath>
 
-#include "base/bits.h"
 #include "cpu/cpu_backend.h"
 
 namespace llamacore {
 namespace {
 
-size_t tail_floats(const DeltaRule& net) {
-  return round_up<size_t>(size_t{1} * (net.taps - 1) * net.channels(), kStrip);
-}
-int strips_of(const DeltaRule& net) { return ceil_div(net.head_size, kStrip); }
-size_t strip_floats(const DeltaRule& net) { return static_cast<size_t>(net.head_size) * kStrip; }
+static_assert(DeltaRule::kStrip == kStrip);
 
-float* state_of(const DeltaRule& net, const Sequence& sequence, uint8_t* state) {
-  return state == nullptr ? nullptr : reinterpret_cast<float*>(state + sequence.layout().offsets[net.owner]);
+float* state_of(const DeltaRule& net, const Sequence& sequence, const Page* state) {
+  if (state == nullptr) return nullptr;
+  return reinterpret_cast<float*>(state->data() + sequence.layout().offsets[net.owner]);
 }
 
 // The convolution's input `back` positions before a token, or null before the start of the text.
@@ -42,13 +35,9 @@ float softplus(float x) { return std::max(x, 0.0F) + std::log1p(std::exp(-std::a
 
 }  // namespace
 
-size_t CpuBackend::state_bytes(const DeltaRule& net) const {
-  return sizeof(float) * (tail_floats(net) + strip_floats(net) * net.value_heads * strips_of(net));
-}
-
-void CpuBackend::delta_rule(Rows out, const DeltaRule& net, std::span<const Slot> slots, Rows qkv, Rows beta,
-                            Rows alpha) {
-  const int size = net.head_size, keys = net.key_heads * size, strips = strips_of(net);
+void CpuBackend::delta_rule(Rows out, const DeltaRule& net, std::span<const Slot> slots, DeltaInputs in) {
+  const Rows qkv = in.qkv, beta = in.beta, alpha = in.alpha;
+  const int size = net.head_size, keys = net.key_heads * size, strips = net.strips();
   const Rows mixed{intermediate_.get<float>(static_cast<size_t>(qkv.count) * qkv.width), qkv.count,
                    qkv.width};
   // Keys get the length 1, and queries 1 / sqrt(size).
@@ -81,7 +70,7 @@ void CpuBackend::delta_rule(Rows out, const DeltaRule& net, std::span<const Slot
     const int head = strip / strips, first = strip % strips * kStrip;
     const int key = head % net.key_heads * size, column = head * size + first;
     const Sequence& sequence = *slots[token].sequence;
-    const size_t place = tail_floats(net) + strip * strip_floats(net);
+    const size_t place = net.tail_floats() + strip * net.strip_floats();
     const float* before = state_of(net, sequence, sequence.states().current());
     kernels_.delta_rule({.tokens = slots[token].end - slots[token].position,
                          .size = size,
@@ -97,6 +86,8 @@ void CpuBackend::delta_rule(Rows out, const DeltaRule& net, std::span<const Slot
                          .after = state_of(net, sequence, sequence.states().next()) + place,
                          .out = out[token] + column});
   });
+  norm(out, net.norm, out);
+  modulate(out, {Activation::kSilu, 0}, in.gate);
 }
 
 }  // namespace llamacore

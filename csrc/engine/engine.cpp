@@ -69,7 +69,9 @@ Engine::Engine(const Gguf& file, std::unique_ptr<Host> host, std::unique_ptr<Acc
     return;
   }
   const CacheLayout layout = cache_layout(options.offload.types);
-  const PageShape& page = layout.pages.bytes() != 0 ? layout.pages : layout.sliding_pages;
+  const PageShape& page = layout.pages.bytes() != 0           ? layout.pages
+                          : layout.sliding_pages.bytes() != 0 ? layout.sliding_pages
+                                                              : layout.state;
   typical_page_ = PageShape{page.host_bytes, page.device_bytes};
   device_cache_bytes_ = gpu_ ? gpu_->free_bytes() : 0;
   limit_host_cache(SIZE_MAX);
@@ -92,13 +94,18 @@ Backend& Engine::backend_of(int block) const {
 }
 
 CacheLayout Engine::cache_layout(CacheTypes types) const {
-  CacheLayout layout{types, std::vector<size_t>(spec_->blocks.size()), {}, {}, 0, spec_->sliding_window};
+  CacheLayout layout{types, std::vector<size_t>(spec_->blocks.size()), {}, {}, {}, spec_->sliding_window};
   std::array<std::vector<size_t>, 2> pools;
+  std::vector<size_t> states;
   for (const auto& block : spec_->blocks) {
     size_t& place = layout.offsets[block->index];
-    place = std::exchange(layout.state_bytes, layout.state_bytes + block->state_bytes(*host_));
-    if (!block->owns_kv_cache()) continue;
     const bool on_gpu = placement_.on_gpu(block->index);
+    if (block->recurrent()) {
+      place = on_gpu ? states.size() : layout.state.host_bytes;
+      (on_gpu ? layout.state.device_bytes : layout.state.host_bytes) += block->state_bytes();
+      if (on_gpu) states.push_back(block->state_bytes());
+    }
+    if (!block->owns_kv_cache()) continue;
     PageShape& pages = block->slides() ? layout.sliding_pages : layout.pages;
     std::vector<size_t>& pool = pools[block->slides() ? 1 : 0];
     // An encoder never comes back to a layer, so its layers take the same place in turn.
@@ -117,6 +124,7 @@ CacheLayout Engine::cache_layout(CacheTypes types) const {
   }
   if (!pools[0].empty()) layout.pages.pool = gpu_->page_pool(pools[0]);
   if (!pools[1].empty()) layout.sliding_pages.pool = gpu_->page_pool(pools[1]);
+  if (!states.empty()) layout.state.pool = gpu_->page_pool(states);
   return layout;
 }
 
@@ -164,6 +172,24 @@ void Engine::copy_positions(const Sequence& sequence, size_t table, Positions po
     to_cache ? backend.write_positions(sequence, *a, positions)
              : backend.read_positions(positions, *a, sequence);
     if (spec_->causal) positions.bytes += layer_page_bytes(*a, sequence.layout().types) / kPageTokens;
+  }
+}
+
+void Engine::copy_state(const Sequence& sequence, std::span<uint8_t> bytes, bool to_cache) const {
+  check_own(&sequence);
+  if (bytes.size() != sequence.state_bytes()) fail<std::invalid_argument>("the recurrent state is cut short");
+  const Page* state = sequence.states().current();
+  for (const auto& block : spec_->blocks) {
+    if (state == nullptr || !block->recurrent()) continue;
+    const std::span share = bytes.first(block->state_bytes());
+    const size_t place = sequence.layout().offsets[block->index];
+    if (placement_.on_gpu(block->index)) {
+      sequence.layout().state.pool->transfer(place, state->slot(), share, to_cache);
+    } else {
+      const std::span own(state->data() + place, share.size());
+      std::ranges::copy(to_cache ? share : own, (to_cache ? own : share).begin());
+    }
+    bytes = bytes.subspan(share.size());
   }
 }
 

@@ -60,6 +60,8 @@ class Engine {
   // Reads positions of one page table, each its token_bytes() long, or writes them. Any thread may call this.
   // Writing is only for a sequence that has just been restored, and shares no page.
   void copy_positions(const Sequence& sequence, size_t table, Positions positions, bool to_cache) const;
+  // The same for the state of all recurrent layers.
+  void copy_state(const Sequence& sequence, std::span<uint8_t> bytes, bool to_cache) const;
 
   // Appends each span's tokens to its sequence in one forward pass. While every span samples, and none has a
   // draft or has ended, the step goes on generating until `duration` has passed. If `poll` throws, each

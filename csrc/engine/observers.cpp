@@ -130,9 +130,8 @@ class ObservedOps final : public Ops {
     }
     time(role(experts.each[0].down.weight->name), [&] { inner_.expert_sum(out, experts, in); });
   }
-  void delta_rule(Rows out, const DeltaRule& net, std::span<const Slot> slots, Rows qkv, Rows beta,
-                  Rows alpha) override {
-    time("recurrence", [&] { inner_.delta_rule(out, net, slots, qkv, beta, alpha); });
+  void delta_rule(Rows out, const DeltaRule& net, std::span<const Slot> slots, DeltaInputs in) override {
+    time("recurrence", [&] { inner_.delta_rule(out, net, slots, in); });
   }
   void store(const Attention& attention, std::span<const Slot> slots, Rows keys, Rows values) override {
     time("cache write", [&] { inner_.store(attention, slots, keys, values); });

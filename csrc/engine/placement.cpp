@@ -114,7 +114,7 @@ class Placer {
   }
 
   size_t cache_bytes(const Block& block) const {
-    if (!block.owns_kv_cache()) return 0;
+    if (!block.owns_kv_cache()) return Snapshots::kMost * block.state_bytes();
     const int window = block.slides() ? spec_.sliding_window : INT_MAX;
     const int tokens = std::min({offload_.context_size, spec_.context_length, kFittedTokens, window});
     return ceil_div(tokens, kPageTokens) * layer_page_bytes(*block.kv_cache(), offload_.types);

@@ -46,6 +46,7 @@ class GpuBackend final : public Accelerator {
   std::optional<Obstacle> obstacle(const Format& format);
   std::optional<Obstacle> obstacle(const Attention& attention, CacheTypes types) override;
   std::optional<Obstacle> obstacle(const Experts& experts) override;
+  std::optional<Obstacle> obstacle(const DeltaRule& net) override;
   std::vector<std::string> faults() const override;
   // Every format, and common head sizes with each cache type.
   std::vector<Check> check_all();
@@ -70,8 +71,6 @@ class GpuBackend final : public Accelerator {
   void apply(Rows rows, Activation activation) override;
   void modulate(Rows rows, Activation activation, Rows by) override;
   void norm(Rows out, const Norm& norm, Rows in) override;
-  void delta_rule(Rows out, const DeltaRule& net, std::span<const Slot> slots, Rows qkv, Rows beta,
-                  Rows alpha) override;
 
   // gpu_linear.cpp
   void linear(std::initializer_list<Matmul> matmuls, Input in) override;
@@ -82,6 +81,9 @@ class GpuBackend final : public Accelerator {
   std::vector<Assignment> assignments() override;
   void expert_glu(Rows out, const Experts& experts, Activation activation, Rows in) override;
   void expert_sum(Rows out, const Experts& experts, Rows in) override;
+
+  // gpu_recurrence.cpp
+  void delta_rule(Rows out, const DeltaRule& net, std::span<const Slot> slots, DeltaInputs in) override;
 
   // gpu_pages.cpp
   std::shared_ptr<PagePool> page_pool(const std::vector<size_t>& layer_bytes) override;
@@ -107,6 +109,11 @@ class GpuBackend final : public Accelerator {
   struct HeadKernels {
     std::array<AttentionChoice, 2> attention;  // for few new tokens, and for many
     Kernel *store = nullptr, *merge = nullptr, *queries = nullptr;
+    std::string fault;
+  };
+  struct DeltaKernels {
+    Kernel* whole_heads = nullptr;  // for steps with one token of each sequence; may be null
+    Kernel *strips = nullptr, *gate = nullptr;
     std::string fault;
   };
 
@@ -196,6 +203,7 @@ class GpuBackend final : public Accelerator {
                                   std::map<std::string, Kernel*>& verdicts, const Test& test);
   FormatKernels test_format(const Format& format);
   HeadKernels test_heads(const Attention& attention, CacheTypes types);
+  DeltaKernels compile_delta(const DeltaRule& net, bool whole_heads);
   void choose_sgemm();
   std::string row_fault();
 
@@ -209,6 +217,7 @@ class GpuBackend final : public Accelerator {
   mutable std::recursive_mutex mutex_;
   std::map<Type, FormatKernels> formats_;
   std::map<HeadShape, HeadKernels> heads_;
+  std::map<std::pair<int, int>, DeltaKernels> deltas_;  // by head size and taps
   std::optional<std::string> row_fault_, expert_fault_;
   std::vector<Check> checks_;
   bool short_of_memory_ = false;  // in a check, whose fault may then pass
@@ -221,6 +230,7 @@ class GpuBackend final : public Accelerator {
   std::deque<DeviceBuffer> lists_;
   size_t lists_used_ = 0;
   std::deque<AttentionMetadata> metadata_;
+  DeviceMemory* spans_ = nullptr;  // the delta nets' metadata, once this pass has made it
   std::map<const void*, std::shared_ptr<DeviceMemory>> vectors_;
   RouteArgs routed_{};
 };

@@ -53,6 +53,7 @@ void GpuBackend::download(float* out, Rows in) {
 void GpuBackend::begin() {
   lists_used_ = 0;
   metadata_.clear();
+  spans_ = nullptr;
 }
 
 DeviceMemory* GpuBackend::list(std::span<const int32_t> numbers) {
@@ -118,11 +119,6 @@ void GpuBackend::norm(Rows out, const Norm& norm, Rows in) {
                       norm.epsilon, in_place ? 1 : 0};
   launch(device_.kernel({"norm", kThreads}), in.size() / size, 1,
          {out.memory, in_place ? nullptr : in.memory, vector(norm.weight), vector(norm.bias)}, args);
-}
-
-void GpuBackend::delta_rule(Rows /*out*/, const DeltaRule& /*net*/, std::span<const Slot> /*slots*/,
-                            Rows /*qkv*/, Rows /*beta*/, Rows /*alpha*/) {
-  fail<std::logic_error>("a recurrent layer was placed on a GPU");
 }
 
 }  // namespace llamacore

@@ -158,6 +158,26 @@ std::optional<Obstacle> GpuBackend::obstacle(const Experts& /*experts*/) {
   return as_obstacle(expert_fault_.value_or(""));
 }
 
+std::optional<Obstacle> GpuBackend::obstacle(const DeltaRule& net) {
+  const std::scoped_lock lock(mutex_);
+  const std::pair shape(net.head_size, net.taps);
+  const auto test = [&](bool whole_heads) {
+    DeltaKernels kernels;
+    const std::string what = text("delta nets with heads of ", net.head_size, whole_heads ? "" : " (strips)");
+    const std::string fault = self_test(what, [&](GpuBackend& tester) {
+      tester.deltas_[shape] = kernels = compile_delta(net, whole_heads);
+      check_delta_rule(tester, *reference_, net.head_size, net.taps);
+    });
+    kernels.fault = fault;
+    return kernels;
+  };
+  if (!deltas_.contains(shape)) {
+    const DeltaKernels best = test(true);
+    deltas_[shape] = best.fault.empty() ? best : test(false);
+  }
+  return as_obstacle(deltas_[shape].fault);
+}
+
 std::vector<std::string> GpuBackend::faults() const {
   const std::scoped_lock lock(mutex_);
   std::vector<std::string> out;
@@ -171,6 +191,9 @@ std::vector<Check> GpuBackend::check_all() {
   const std::scoped_lock lock(mutex_);
   for (const TileFormat& tiles : tile_formats()) obstacle(*find_format(static_cast<uint32_t>(tiles.type)));
   obstacle(Experts());
+  DeltaRule net;
+  net.head_size = 128, net.taps = 4;
+  obstacle(net);
   for (const int size : {32, 64, 80, 128, 256}) {
     Attention attention;
     attention.heads = 4, attention.kv_heads = 1, attention.key_size = attention.value_size = size;

@@ -7,20 +7,20 @@
 namespace llamacore {
 namespace {
 
-// The pool doubles, but takes at most this much more than was asked for, or a sixteenth of the memory. It
-// shrinks once twice as much lies unused at its end.
-constexpr size_t kMostSpareBytes = size_t{192} << 20;
-constexpr size_t kFirstSlots = 16;
+// The pool doubles, but takes at most the larger of these two more than was asked for, or a sixteenth of the
+// memory. It shrinks once twice as much lies unused at its end. It starts with the smaller of them.
+constexpr size_t kSpareBytes = size_t{192} << 20, kSpareSlots = 16;
 
 }  // namespace
 
 DevicePages::DevicePages(Device& device, size_t memory, const std::vector<size_t>& layer_bytes)
     : device_(device), memory_(memory) {
   for (const size_t bytes : layer_bytes) {
-    layers_.push_back({kPageTokens * position_bytes(bytes), nullptr});
+    layers_.push_back({slot_bytes(bytes), nullptr});
     slot_bytes_ += layers_.back().slot_bytes;
   }
-  most_spare_ = ceil_div(std::min(kMostSpareBytes, memory / 16), slot_bytes_);
+  most_spare_ =
+      ceil_div(std::min(std::max(kSpareBytes, kSpareSlots * slot_bytes_), memory / 16), slot_bytes_);
 }
 
 // One layer moves at a time, so this needs little more memory than the larger of the two sizes.
@@ -40,11 +40,12 @@ void DevicePages::grow(size_t missing) {
       device_.info().largest_buffer / std::ranges::max(layers_, {}, &Buffer::slot_bytes).slot_bytes;
   if (had + missing > most) {
     fail<OutOfMemoryError>("the device's largest buffer holds a layer's keys and values for ",
-                           most * kPageTokens,
-                           " tokens. Lower the context size, or use a quantized cache_type");
+                           most * kPageTokens, " tokens, or ", most,
+                           " of its recurrent states. Lower the context size, or use a quantized cache_type");
   }
   const size_t left = memory_ - std::min(device_.used_bytes(), memory_);
-  const size_t spare = std::min({std::max(had, kFirstSlots), most_spare_, left / 2 / slot_bytes_});
+  const size_t first = std::min(kSpareSlots, ceil_div(kSpareBytes, slot_bytes_));
+  const size_t spare = std::min({std::max(had, first), most_spare_, left / 2 / slot_bytes_});
   const size_t slots = std::min(had + std::max(missing, spare), most);
   reallocate(slots);
   taken_.resize(slots);
@@ -92,6 +93,15 @@ void DevicePages::give_back(int slot) {
 void DevicePages::copy(int to, int from) {
   const std::scoped_lock lock(mutex_);
   for (const auto& [bytes, memory] : layers_) device_.copy(*memory, to * bytes, *memory, from * bytes, bytes);
+  device_.wait();
+}
+
+void DevicePages::transfer(size_t layer, int slot, std::span<uint8_t> bytes, bool to_cache) {
+  enter_driver();
+  const std::scoped_lock lock(mutex_);
+  const auto& [stride, memory] = layers_[layer];
+  if (!to_cache) return device_.read(bytes.data(), *memory, slot * stride, bytes.size());
+  device_.write(*memory, slot * stride, bytes.data(), bytes.size());
   device_.wait();
 }
 

@@ -1,4 +1,5 @@
 // A device's KV cache: a buffer for each layer, in which each slot holds a page of 32 positions.
+// Recurrent states have a pool of the same kind, with a state in each slot.
 //
 // A position has all heads' key codes, then their value codes, and for quantized types the blocks' float16
 // scales in the same order. It is padded to 16 bytes.
@@ -14,6 +15,7 @@
 namespace llamacore {
 
 inline size_t position_bytes(size_t page_bytes) { return round_up<size_t>(page_bytes / kPageTokens, 16); }
+inline size_t slot_bytes(size_t page_bytes) { return kPageTokens * position_bytes(page_bytes); }
 
 class DevicePages final : public PagePool {
  public:
@@ -24,6 +26,7 @@ class DevicePages final : public PagePool {
   int take() override;
   void give_back(int slot) override;
   void copy(int to, int from) override;
+  void transfer(size_t layer, int slot, std::span<uint8_t> bytes, bool to_cache) override;
 
   // Calls work(memory). Resizing replaces the buffers, and waits for this.
   template <class Work>

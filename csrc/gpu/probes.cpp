@@ -164,6 +164,23 @@ void check_attention(Backend& tested, Backend& reference, const Attention& shape
   });
 }
 
+// Each kernel starts a text, and goes on from the state that the other has left.
+void check_delta_rule(Backend& tested, Backend& reference, int head_size, int taps) {
+  constexpr int kTokens = 26, kHeads = 4;
+  const std::vector<std::vector<int>> steps{{1, 0}, {18, 2}, {1, 1}, {2, 1}};
+  Problem p;
+  DeltaRule net;
+  net.key_heads = 2, net.value_heads = kHeads, net.head_size = head_size, net.taps = taps,
+  net.epsilon = 1e-6F;
+  net.filter = p.numbers(static_cast<size_t>(taps) * net.channels());
+  net.decay = {-0.1F, -0.3F, -1, -3}, net.alpha_bias = p.numbers(kHeads);
+  net.norm = {p.numbers(head_size), 1e-6F, false, p.numbers(head_size)};
+  const DeltaInputs in{p.rows(kTokens, net.channels(), 2), p.rows(kTokens, kHeads * head_size, 2),
+                       p.rows(kTokens, kHeads, 2), p.rows(kTokens, kHeads, 2)};
+  p.compare(tested, reference, kTokens, kHeads * head_size, kFloatError,
+            [&](const SingleOps& t, Rows out) { t.delta_rule(out, net, steps, in); });
+}
+
 double time_matmul(Backend& backend, int size, int tokens) {
   Problem p;
   const Linear linear = p.linear(format_named("Q4_0"), size, size);

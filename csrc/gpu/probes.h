@@ -13,6 +13,7 @@ void check_matmuls(Backend& tested, Backend& reference, const Format& format, in
 void check_experts(Backend& tested, Backend& reference);
 void check_attention(Backend& tested, Backend& reference, const Attention& shape, CacheTypes types,
                      int queries);
+void check_delta_rule(Backend& tested, Backend& reference, int head_size, int taps);
 
 // The shortest of a few timings of a matmul with a square Q4_0 matrix.
 double time_matmul(Backend& backend, int size, int tokens);

@@ -4,6 +4,7 @@
 #include <atomic>
 #include <cstdint>
 #include <memory>
+#include <span>
 #include <vector>
 
 #include "base/platform.h"
@@ -23,7 +24,7 @@ struct Budget {
 // What one layer takes of a page.
 size_t layer_page_bytes(const Attention& attention, CacheTypes types);
 
-// A device's share of pages, as numbered slots. Any thread may call these.
+// A device's share of pages or of recurrent states, as numbered slots. Any thread may call these.
 class PagePool {
  public:
   PagePool() = default;
@@ -36,6 +37,8 @@ class PagePool {
   virtual int take() = 0;
   virtual void give_back(int slot) = 0;
   virtual void copy(int to, int from) = 0;
+  // Reads or writes the start of one layer's share of a slot.
+  virtual void transfer(size_t layer, int slot, std::span<uint8_t> bytes, bool to_cache) = 0;
 };
 
 // A page has a part on the host for the layers that run there, and a slot for the others.

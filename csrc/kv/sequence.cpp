@@ -13,10 +13,7 @@ constexpr int kMaxLength = 1 << 30;
 }  // namespace
 
 Sequence::Sequence(std::shared_ptr<Budget> budget, CacheLayout layout, Window window, Lora lora)
-    : budget_(std::move(budget)),
-      layout_(std::move(layout)),
-      lora_(std::move(lora)),
-      states_(layout_.state_bytes) {
+    : budget_(std::move(budget)), layout_(std::move(layout)), lora_(std::move(lora)), states_(layout_.state) {
   window.size = std::min(window.size, kMaxLength);
   if (window.keep < 0 || window.keep >= window.size)
     fail<std::invalid_argument>("keep must be from 0 to ", int64_t{window.size} - 1, ", not ", window.keep);

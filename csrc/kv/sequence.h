@@ -23,8 +23,7 @@ struct CacheLayout {
   CacheTypes types{CacheType::kF16, CacheType::kF16};
   // Of each block: its offset in its table's pages or in the state, or its number in a device's pool.
   std::vector<size_t> offsets;
-  PageShape pages, sliding_pages;
-  size_t state_bytes = 0;
+  PageShape pages, sliding_pages, state;
   int sliding_window = 0;
 };
 
@@ -44,6 +43,8 @@ class Sequence {
     return page_tables_[attention.slides ? 1 : 0];
   }
   const Snapshots& states() const { return states_; }
+  // Those of the current state, which an empty sequence lacks.
+  size_t state_bytes() const { return length_ > 0 ? states_.bytes() : 0; }
   // About what a sequence of this many tokens holds.
   size_t bytes_for(int tokens) const;
 

@@ -5,13 +5,14 @@ namespace llamacore {
 void Snapshots::take(const std::shared_ptr<Budget>& budget) {
   if (missing_bytes() == 0) return;
   kept_.reserve(kMost);
-  next_ = std::make_shared<Page>(budget, PageShape{bytes_});
+  if (shape_.pool) shape_.pool->reserve(1);
+  next_ = std::make_shared<Page>(budget, shape_);
 }
 
 // Earlier states stay a page apart, so that a caller can take back that many tokens at little cost. The one
 // before several tokens stays in any case, since they may be a draft.
 void Snapshots::commit(int length, int count) {
-  if (bytes_ == 0) return;
+  if (bytes() == 0) return;
   kept_.push_back({length, std::move(next_)});
   if (kept_.size() < kMost) return;
   const auto crowded = [&](int i) { return kept_[i].length - kept_[i - 1].length < kPageTokens; };
@@ -22,7 +23,7 @@ void Snapshots::commit(int length, int count) {
 }
 
 int Snapshots::reach(int length) const {
-  int reached = bytes_ == 0 ? length : 0;
+  int reached = bytes() == 0 ? length : 0;
   for (const Snapshot& snapshot : kept_) {
     if (snapshot.length <= length) reached = snapshot.length;
   }

@@ -11,17 +11,17 @@ namespace llamacore {
 // writes another, so an abandoned pass harms nothing, and copies may share them.
 class Snapshots {
  public:
-  explicit Snapshots(size_t bytes) : bytes_(bytes) {}
+  explicit Snapshots(PageShape shape) : shape_(std::move(shape)) {}
 
   // The most that are held at once.
   static constexpr int kMost = 4;
 
-  size_t bytes() const { return bytes_; }
+  size_t bytes() const { return shape_.bytes(); }
   // Null at the start of a text.
-  uint8_t* current() const { return kept_.empty() ? nullptr : kept_.back().state->data(); }
-  uint8_t* next() const { return next_->data(); }
+  const Page* current() const { return kept_.empty() ? nullptr : kept_.back().state.get(); }
+  const Page* next() const { return next_.get(); }
 
-  size_t missing_bytes() const { return next_.use_count() == 1 ? 0 : bytes_; }
+  size_t missing_bytes() const { return next_.use_count() == 1 ? 0 : bytes(); }
   void take(const std::shared_ptr<Budget>& budget);
   // The next state becomes the current one, after `count` more tokens.
   void commit(int length, int count);
@@ -37,7 +37,7 @@ class Snapshots {
     std::shared_ptr<Page> state;
   };
 
-  size_t bytes_;
+  PageShape shape_;
   std::vector<Snapshot> kept_;
   std::shared_ptr<Page> next_;
 };

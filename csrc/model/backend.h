@@ -94,6 +94,11 @@ struct Assignment {
   int expert, token;
 };
 
+// A delta net's projections. The operation may overwrite them.
+struct DeltaInputs {
+  Rows qkv, gate, beta, alpha;
+};
+
 class Ops {
  public:
   Ops() = default;
@@ -135,9 +140,8 @@ class Ops {
   virtual void expert_glu(Rows out, const Experts& experts, Activation activation, Rows in) = 0;
   // For each token, the weighted sum of `down` over its assignments.
   virtual void expert_sum(Rows out, const Experts& experts, Rows in) = 0;
-  // The convolution and the delta rule, from each sequence's state to its next one.
-  virtual void delta_rule(Rows out, const DeltaRule& net, std::span<const Slot> slots, Rows qkv, Rows beta,
-                          Rows alpha) = 0;
+  // Goes from each sequence's state to its next one.
+  virtual void delta_rule(Rows out, const DeltaRule& net, std::span<const Slot> slots, DeltaInputs in) = 0;
   // Applies RoPE to the keys, and writes them and the values to their slots' pages.
   virtual void store(const Attention& attention, std::span<const Slot> slots, Rows keys, Rows values) = 0;
   // softmax(scale RoPE(q) Kᵀ) V, over each slot's window in the cache.
@@ -165,8 +169,6 @@ class Host : public Backend {
   // Copies the matrices into its own layout. Returns the memory that they then point to.
   // `progress` gets the bytes of each, and may throw.
   virtual Memory pack(std::span<Matrix* const> matrices, const std::function<void(size_t)>& progress) = 0;
-  // What one block takes of a sequence's state, which is stored as saved contexts have it.
-  virtual size_t state_bytes(const DeltaRule& net) const = 0;
 };
 
 // What keeps a block off the GPU.
@@ -185,6 +187,7 @@ class Accelerator : public Backend {
   virtual std::optional<Obstacle> obstacle(const Stack& stack) = 0;
   virtual std::optional<Obstacle> obstacle(const Attention& attention, CacheTypes types) = 0;
   virtual std::optional<Obstacle> obstacle(const Experts& experts) = 0;
+  virtual std::optional<Obstacle> obstacle(const DeltaRule& net) = 0;
   // The kernels that failed so far, whether or not another took their place.
   virtual std::vector<std::string> faults() const = 0;
 
@@ -195,7 +198,7 @@ class Accelerator : public Backend {
   virtual size_t free_bytes() const = 0;
   // Makes each matrix `resident`. They may share memory, which goes with the last. Throws OutOfMemoryError.
   virtual void load(const std::vector<Stack>& stacks) = 0;
-  // For pages in which each layer takes so many bytes.
+  // For pages or states in which each layer takes so many bytes.
   virtual std::shared_ptr<PagePool> page_pool(const std::vector<size_t>& layer_bytes) = 0;
 };
 

@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "base/bits.h"
 #include "base/buffer.h"
 #include "base/platform.h"
 #include "model/activation.h"
@@ -86,8 +87,13 @@ struct Attention {
   std::vector<float> sinks;   // of each head: one more score, which has no value
 };
 
-// A causal convolution, and then the gated delta rule.
+// A causal convolution, the gated delta rule, and then each head's norm and gate.
+//
+// Its state is float32, and alike on every device and in saved contexts: the convolution's last taps - 1
+// inputs, and then each value head's matrix, as strips of [key dimension][kStrip]. All padding is zeros.
 struct DeltaRule {
+  static constexpr int kStrip = 32;
+
   int key_heads = 0;
   int value_heads = 0;
   int head_size = 0;
@@ -96,8 +102,15 @@ struct DeltaRule {
   float epsilon = 0;          // of the L2 norm of queries and keys
   std::vector<float> filter;  // [tap][channel]
   std::vector<float> decay, alpha_bias;
+  Norm norm;  // an RMS norm
 
   int channels() const { return (2 * key_heads + value_heads) * head_size; }
+  int strips() const { return ceil_div(head_size, kStrip); }  // of one head
+  size_t strip_floats() const { return static_cast<size_t>(head_size) * kStrip; }
+  size_t tail_floats() const { return round_up<size_t>(static_cast<size_t>(taps - 1) * channels(), kStrip); }
+  size_t state_bytes() const {
+    return sizeof(float) * (tail_floats() + strip_floats() * value_heads * strips());
+  }
 };
 
 // down(activation(gate x) * up x), or down(activation(gate x)) without `up`

@@ -19,11 +19,16 @@ class SingleOps {
     op_.download(out.data, results);
   }
 
-  Rows sent(Scratch scratch, Rows rows) const {
-    if (gpu_ == nullptr) return rows;
+  Rows sent(Scratch scratch, Rows rows) const { return gpu_ == nullptr ? rows : copied(scratch, rows); }
+
+  Rows copied(Scratch scratch, Rows rows) const {
     const Rows copy = op_.rows(scratch, rows.count, rows.width);
     op_.upload(copy, rows.data);
     return copy;
+  }
+
+  PageShape shape_of(size_t bytes) const {
+    return gpu_ == nullptr ? PageShape{bytes} : PageShape{0, bytes, gpu_->page_pool({bytes})};
   }
 
   Backend& op_;
@@ -75,10 +80,8 @@ class SingleOps {
                  Rows q, Rows k, Rows v) const {
     Spec spec;
     spec.ropes.push_back(rope);
-    const size_t bytes = layer_page_bytes(attention, types);
-    const PageShape pages =
-        gpu_ == nullptr ? PageShape{bytes} : PageShape{0, bytes, gpu_->page_pool({bytes})};
-    Sequence sequence(std::make_shared<Budget>(), {types, {0}, pages, {}}, window);
+    const PageShape pages = shape_of(layer_page_bytes(attention, types));
+    Sequence sequence(std::make_shared<Budget>(), {types, {0}, pages, {}, {}}, window);
     sequence.reserve(k.count);
     Batch batch(spec, k.count);
     run(out, false, [&](Rows to) {
@@ -86,6 +89,32 @@ class SingleOps {
       op_.store(attention, batch.slots, sent(Scratch::kK, k), sent(Scratch::kV, v));
       op_.attend(to, attention, batch.output_slots, sent(Scratch::kQ, q));
     });
+  }
+  // Each step has a number of tokens for each of some new sequences, which take the next rows in turn.
+  void delta_rule(Rows out, const DeltaRule& net, const std::vector<std::vector<int>>& steps,
+                  DeltaInputs in) const {
+    const Spec spec;
+    const CacheLayout layout{
+        .offsets = {0}, .pages = {}, .sliding_pages = {}, .state = shape_of(net.state_bytes())};
+    std::vector sequences(steps[0].size(), Sequence(std::make_shared<Budget>(), layout, {INT_MAX, 0}));
+    for (int first = 0; const std::vector<int>& counts : steps) {
+      Batch batch(spec, 0);
+      for (size_t i = 0; i < counts.size(); ++i) {
+        sequences[i].reserve(counts[i]);
+        batch.add(sequences[i], std::vector<int32_t>(counts[i]), 0);
+      }
+      const int end = first + static_cast<int>(batch.slots.size());
+      const auto own = [&](Scratch scratch, Rows rows) { return copied(scratch, rows.part(first, end)); };
+      run(out.part(first, end), false, [&](Rows to) {
+        using enum Scratch;
+        op_.delta_rule(to, net, batch.slots,
+                       {own(kQ, in.qkv), own(kGate, in.gate), own(kK, in.beta), own(kV, in.alpha)});
+      });
+      for (size_t i = 0; i < counts.size(); ++i) {
+        if (counts[i] != 0) sequences[i].commit(counts[i]);
+      }
+      first = end;
+    }
   }
 };
 

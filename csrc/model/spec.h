@@ -28,8 +28,8 @@ struct Block {
 
   // What it keeps of a sequence: a KV cache, which may be another block's, or a recurrent state.
   virtual const Attention* kv_cache() const { return nullptr; }
-  virtual bool recurrent() const { return false; }
-  virtual size_t state_bytes(const Host& /*host*/) const { return 0; }
+  virtual size_t state_bytes() const { return 0; }
+  bool recurrent() const { return state_bytes() != 0; }
   bool owns_kv_cache() const { return kv_cache() != nullptr && kv_cache()->owner == index; }
   bool slides() const { return kv_cache() != nullptr && kv_cache()->slides; }
 

@@ -48,9 +48,7 @@ def test_each_family_gives_the_logits_of_transformers(gpu, family, name):
     case = family(name)
     model = Model(case.path, device=gpu.id)
     assert case.error(in_pieces(Context(model), case.tokens)) < gpu.bound
-    recurrent = {part for part, reason in model.device.on_cpu.items() if "recurrent" in reason}
-    assert set(model.device.on_cpu) == recurrent
-    assert bool(recurrent) == name.startswith("qwen35")
+    assert not model.device.on_cpu
     half = Model(case.path, device=gpu.id, gpu_layers=model.device.gpu_layers // 2 or 1)
     assert error(Context(half).eval(case.tokens), on_cpu(case.path, case.tokens)[-1]) < gpu.bound
 

@@ -116,5 +116,18 @@ typedef struct {
   float scale, cap;
 } AttentionArgs;
 
+// A delta net's metadata has these fields for each sequence. The last two are slots in the pool of states,
+// and at the start of a text the first of them is -1.
+enum { SPAN_ROW, SPAN_TOKENS, SPAN_BEFORE, SPAN_AFTER, SPAN_INTS };
+enum { STRIP = 32 };  // as in DeltaRule
+
+typedef struct {
+  unsigned out, qkv, gate, beta, alpha;
+  int key_heads, value_heads;
+  unsigned state_floats;  // of a slot
+  int biased;
+  float epsilon, norm_epsilon;
+} DeltaArgs;
+
 // NOLINTEND(performance-enum-size)
 #endif

@@ -35,7 +35,7 @@ void delta_net(Builder& b) {
   const std::vector<Linear> wide = pair("attn_qkv_gate", "attn_qkv", "attn_gate", rule.channels(), inner);
   const std::vector<Linear> narrow = pair("ssm_beta_alpha", "ssm_beta", "ssm_alpha", heads, heads);
   block.qkv = wide[0], block.gate = wide[1], block.beta = narrow[0], block.alpha = narrow[1];
-  block.head_norm = b.norm("ssm_norm", rule.head_size);
+  rule.norm = b.norm("ssm_norm", rule.head_size);
   block.out = b.linear("ssm_out", width, inner);
 
   const std::vector<float> by_channel =
@@ -45,7 +45,7 @@ void delta_net(Builder& b) {
   }
   rule.decay = b.file.vector(b.name("ssm_a"), heads);
   rule.alpha_bias = b.file.vector(b.name("ssm_dt.bias"), heads);
-  rule.owner = block.index, rule.epsilon = block.head_norm.epsilon;
+  rule.owner = block.index, rule.epsilon = rule.norm.epsilon;
 }
 
 }  // namespace

@@ -8,15 +8,13 @@ namespace llamacore {
 struct DeltaNetBlock final : Block {
   Linear qkv, gate, beta, alpha, out;
   DeltaRule rule;
-  Norm head_norm;
 
   std::vector<Stack> matrices() const override {
     return list({qkv.weight, gate.weight, beta.weight, alpha.weight, out.weight});
   }
-  bool recurrent() const override { return true; }
-  size_t state_bytes(const Host& host) const override { return host.state_bytes(rule); }
-  std::optional<Obstacle> obstacle(Accelerator& /*gpu*/, CacheTypes /*types*/) const override {
-    return Obstacle{Obstacle::kNoKernel, "recurrent layers have no GPU kernel"};
+  size_t state_bytes() const override { return rule.state_bytes(); }
+  std::optional<Obstacle> obstacle(Accelerator& gpu, CacheTypes /*types*/) const override {
+    return gpu.obstacle(rule);
   }
 
   void forward(Pass& p) const override {
@@ -25,9 +23,7 @@ struct DeltaNetBlock final : Block {
     const Rows b = p.rows(kK, beta.rows()), a = p.rows(kV, alpha.rows());
     Rows y = p.rows(kA, z.width);
     p.linear({{u, qkv}, {z, gate}, {b, beta}, {a, alpha}}, p.input());
-    p.op->delta_rule(y, rule, p.slots, u, b, a);
-    p.norm(y, head_norm);
-    p.op->modulate(y, {Activation::kSilu, 0}, z);
+    p.op->delta_rule(y, rule, p.slots, {u, z, b, a});
     if (p.drop_finished_tokens(y)) p.add_to_stream(out, y);
   }
 };

@@ -55,7 +55,7 @@ def save(runtime: Runtime, state: SequenceState, path: Path) -> None:
         file.write(front + hashlib.sha256(front).digest() + tokens)
         digest = hashlib.sha256(tokens)
         pages = (state.engine.core.read_positions(sequence, *run[:3]) for run in _runs(state))
-        for data in chain(pages, [sequence.state]):
+        for data in chain(pages, [state.engine.core.read_state(sequence)]):
             digest.update(data.data)
             file.write(data.data)
         file.write(digest.digest())
@@ -144,8 +144,8 @@ def _restore_cache(
         state.engine.core.write_positions(
             state.sequence, table, first, positions, np.frombuffer(data, np.uint8)
         )
-    yield (data := file.read(state.sequence.state.size))
-    state.sequence.state[:] = np.frombuffer(data, np.uint8)
+    yield (data := file.read(state.sequence.state_bytes))
+    state.engine.core.write_state(state.sequence, np.frombuffer(data, np.uint8))
 
 
 def _version_1_holds(runtime: Runtime, state: SequenceState) -> bool:
@@ -185,7 +185,7 @@ def _runs(state: SequenceState) -> Iterator[tuple[int, int, int, int]]:
 
 
 def _cache_bytes(state: SequenceState) -> int:
-    return sum(run[3] for run in _runs(state)) + state.sequence.state.size
+    return sum(run[3] for run in _runs(state)) + state.sequence.state_bytes
 
 
 def _damaged(path: Path, fault: str) -> ModelFileError:

@@ -1,0 +1,210 @@
+// A delta net's convolution and its gated delta rule: S = decay S + k (beta (v - decay Sᵀk))ᵀ, and out = Sᵀq.
+//
+// Columns of S never meet. A group holds some columns of one head in registers, where a thread has one part
+// of a column, and goes through a sequence's tokens in order. So a token's bits do not depend on the
+// chunking. The tokens' q, k and v are made in shared memory, CHUNK tokens at a time.
+//
+// With WHOLE_HEAD, a group has all of a head's columns and one token, and applies the norm and the gate too.
+// Without it, a group has one strip, which spreads a prompt over the device, and delta_gate.cl follows.
+#include "delta_common.cl"
+
+#define STRIPS (WHOLE_HEAD ? PADDED / STRIP : 1)
+#define COLUMNS (STRIPS * STRIP)
+#define GROUPS_PER_HEAD (PADDED / COLUMNS)
+#define MIXED (2 * PADDED + COLUMNS)  // a token's q, its k, and the group's share of its v
+#define ROUNDS ((MIXED + THREADS - 1) / THREADS)
+#define TAIL (TAPS - 1)  // the convolution's inputs that the state keeps
+
+// The rule for one token, where q and k are not yet normed:
+// change = (v + forget Sᵀk) learn, S = decay S + k changeᵀ, and out = read Sᵀq + overlap change with the old
+// S.
+enum { DECAY, FORGET, LEARN, READ, OVERLAP, FACTORS };
+
+// log(1 + e) is 2 atanh(e / (2 + e)), whose series stays accurate for a small e. Metal has no log1p.
+INLINE float softplus(float x) {
+  const float e = exp(-fabs(x)), z = e / (2 + e);
+  float series = 0;
+  UNROLL
+  for (int n = 15; n > 0; n -= 2) series = MAD(series, z * z, 2.0F / (float)n);
+  return MAD(series, z, x < 0 ? 0.0F : x);
+}
+
+// `dots` has the parts of q·q, k·k and q·k. Keys get the length 1, and queries 1 / sqrt(SIZE).
+INLINE void find_factors(LOCAL float* f, LOCAL const float* dots, float epsilon, float decay, float beta) {
+  const float q_scale = rsqrt((sum_of_parts(dots, 1) + epsilon) * SIZE);
+  const float k_scale = rsqrt(sum_of_parts(dots + PARTS, 1) + epsilon);
+  f[DECAY] = decay, f[FORGET] = -decay * k_scale, f[LEARN] = times_sigmoid(k_scale, beta);
+  f[READ] = decay * q_scale, f[OVERLAP] = sum_of_parts(dots + 2 * PARTS, 1) * q_scale;
+}
+
+// The channel behind place `at` of a token's MIXED numbers, or -1 for padding.
+INLINE int channel_at(int at, int head, int first_column, int key_heads) {
+  const int kind = min(at / PADDED, 2), i = at - kind * PADDED + (kind == 2 ? first_column : 0);
+  if (at >= MIXED || i >= SIZE) return -1;
+  return (kind * key_heads + (kind == 2 ? head : head % key_heads)) * SIZE + i;
+}
+
+// Four rows of a strip's column.
+INLINE float4 load_rows(GLOBAL const float* column, int row, int rows) {
+  return FLOAT4(row < rows ? column[row * STRIP] : 0, row + 1 < rows ? column[(row + 1) * STRIP] : 0,
+                row + 2 < rows ? column[(row + 2) * STRIP] : 0,
+                row + 3 < rows ? column[(row + 3) * STRIP] : 0);
+}
+
+INLINE void store_rows(GLOBAL float* column, int row, float4 four) {
+  if (row < SIZE) column[row * STRIP] = four.x;
+  if (row + 1 < SIZE) column[(row + 1) * STRIP] = four.y;
+  if (row + 2 < SIZE) column[(row + 2) * STRIP] = four.z;
+  if (row + 3 < SIZE) column[(row + 3) * STRIP] = four.w;
+}
+
+INLINE float4 updated(float4 s, float decay, float4 k, float change) {
+  return FLOAT4(MAD(k.x, change, s.x * decay), MAD(k.y, change, s.y * decay), MAD(k.z, change, s.z * decay),
+                MAD(k.w, change, s.w * decay));
+}
+
+KERNEL delta_rule(GLOBAL float* out, GLOBAL float* states, GLOBAL const int* spans, GLOBAL const float* qkv,
+                  GLOBAL const float* gates, GLOBAL const float* betas, GLOBAL const float* alphas,
+                  GLOBAL const float* filter, GLOBAL const float* decays, GLOBAL const float* alpha_biases,
+                  GLOBAL const float* norm_weight, GLOBAL const float* norm_bias, ARGS(DeltaArgs)) {
+  AWAIT_INPUTS;
+  SHARED float4 mixed[CHUNK * MIXED / 4], results[CHUNK * COLUMNS / 4];
+  SHARED float dots[CHUNK * 3 * PARTS], factors[CHUNK * FACTORS];
+  // The parts of Sᵀk and Sᵀq. Tokens take turns at two copies, so that each needs only one barrier.
+  SHARED float sums[(WHOLE_HEAD ? 1 : 2) * 2 * PARTS * COLUMNS];
+
+  const int id = THREAD, part = id / STRIP, lane = id % STRIP;
+  const int head = GROUP_X / GROUPS_PER_HEAD, first_column = GROUP_X % GROUPS_PER_HEAD * COLUMNS;
+  const int channels = (2 * args.key_heads + args.value_heads) * SIZE, width = args.value_heads * SIZE;
+  const int tail_floats = (TAIL * channels + STRIP - 1) / STRIP * STRIP;
+  GLOBAL const int* span = spans + GROUP_Y * SPAN_INTS;
+  const int tokens = WHOLE_HEAD ? 1 : span[SPAN_TOKENS], fresh = span[SPAN_BEFORE] < 0;
+  const size_t row = (size_t)span[SPAN_ROW];
+  GLOBAL const float* before = states + (size_t)max(span[SPAN_BEFORE], 0) * args.state_floats;
+  GLOBAL float* after = states + (size_t)span[SPAN_AFTER] * args.state_floats;
+  const size_t own_column = tail_floats + (size_t)GROUP_X * COLUMNS * SIZE + lane;
+  qkv += args.qkv + row * channels;
+  out += args.out + row * width + head * SIZE + first_column;
+
+  // All loads are under way before the first is needed.
+  float4 state[STRIPS][QUADS];
+  UNROLL
+  for (int s = 0; s < STRIPS; ++s) {
+    UNROLL
+    for (int i = 0; i < QUADS; ++i)
+      state[s][i] =
+          load_rows(before + own_column + s * STRIP * SIZE, 4 * (part * QUADS + i), fresh ? 0 : SIZE);
+  }
+  int own_channels[ROUNDS];
+  float taps[ROUNDS][TAPS];
+  UNROLL
+  for (int r = 0; r < ROUNDS; ++r) {
+    own_channels[r] = channel_at(r * THREADS + id, head, first_column, args.key_heads);
+    UNROLL
+    for (int i = 0; i < TAPS; ++i) taps[r][i] = filter[i * channels + max(own_channels[r], 0)];
+  }
+  const float decay_rate = decays[head], alpha_bias = alpha_biases[head];
+#if WHOLE_HEAD
+  const int at = min(id, SIZE - 1);
+  const float gate = gates[args.gate + row * width + head * SIZE + at];
+  const float weight = norm_weight[at], bias = args.biased ? norm_bias[at] : 0;
+#endif
+
+  for (int first = 0; first < tokens; first += CHUNK) {
+    const int count = min(CHUNK, tokens - first);
+    const size_t own_token = (row + first + min(id, count - 1)) * args.value_heads + head;
+    const float beta = betas[args.beta + own_token], alpha = alphas[args.alpha + own_token];
+    float inputs[ROUNDS][TAIL + CHUNK];
+    UNROLL
+    for (int r = 0; r < ROUNDS; ++r) {
+      UNROLL
+      for (int i = 0; i < TAIL + CHUNK; ++i) {
+        const int t = first + i - TAIL, c = own_channels[r], earlier = i < TAIL && t < 0;
+        GLOBAL const float* from = earlier ? before + (TAIL + t) * channels : qkv + (size_t)t * channels;
+        inputs[r][i] = c >= 0 && (earlier ? !fresh : t < tokens) ? from[c] : 0;
+      }
+    }
+    UNROLL
+    for (int r = 0; r < ROUNDS; ++r) {
+      const int place = r * THREADS + id;
+      if (place >= MIXED) continue;
+      UNROLL
+      for (int t = 0; t < CHUNK; ++t) {
+        float x = 0;
+        UNROLL
+        for (int i = 0; i < TAPS; ++i) x = MAD(inputs[r][t + i], taps[r][i], x);
+        ((LOCAL float*)mixed)[t * MIXED + place] = times_sigmoid(x, x);
+      }
+      // The last inputs go into the state. Of the groups that share a q and a k, the first writes those.
+      const int writes = place >= 2 * PADDED || (head < args.key_heads && first_column == 0);
+      if (first + count < tokens || own_channels[r] < 0 || !writes) continue;
+      UNROLL
+      for (int i = 1; i < TAIL + CHUNK; ++i) {
+        if (i >= count && i < count + TAIL) after[(i - count) * channels + own_channels[r]] = inputs[r][i];
+      }
+    }
+    BARRIER;
+    if (id < count * PARTS) {
+      LOCAL const float4 *q = mixed + id / PARTS * (MIXED / 4), *k = q + PADDED / 4;
+      LOCAL float* to = dots + id / PARTS * 3 * PARTS + id % PARTS;
+      to[0] = part_of_dot(q, q, id % PARTS);
+      to[PARTS] = part_of_dot(k, k, id % PARTS);
+      to[2 * PARTS] = part_of_dot(q, k, id % PARTS);
+    }
+    BARRIER;
+    // The first token's barrier publishes these.
+    if (id < count) {
+      find_factors(factors + id * FACTORS, dots + id * 3 * PARTS, args.epsilon,
+                   exp(decay_rate * softplus(alpha + alpha_bias)), beta);
+    }
+
+    for (int t = 0; t < count; ++t) {
+      LOCAL const float4* q = mixed + t * (MIXED / 4) + part * QUADS;
+      LOCAL float *recalled = sums + t % 2 * 2 * PARTS * COLUMNS + lane, *read = recalled + PARTS * COLUMNS;
+      float4 k[QUADS];
+      UNROLL
+      for (int i = 0; i < QUADS; ++i) k[i] = q[PADDED / 4 + i];
+      UNROLL
+      for (int s = 0; s < STRIPS; ++s) {
+        float with_k = 0, with_q = 0;
+        UNROLL
+        for (int i = 0; i < QUADS; ++i)
+          with_k = add_dot(with_k, state[s][i], k[i]), with_q = add_dot(with_q, state[s][i], q[i]);
+        recalled[part * COLUMNS + s * STRIP] = with_k, read[part * COLUMNS + s * STRIP] = with_q;
+      }
+      BARRIER;
+      LOCAL const float* f = factors + t * FACTORS;
+      const float decay = f[DECAY], forget = f[FORGET], learn = f[LEARN];
+      UNROLL
+      for (int s = 0; s < STRIPS; ++s) {
+        const float v = ((LOCAL float*)mixed)[t * MIXED + 2 * PADDED + s * STRIP + lane];
+        const float change = MAD(sum_of_parts(recalled + s * STRIP, COLUMNS), forget, v) * learn;
+        UNROLL
+        for (int i = 0; i < QUADS; ++i) state[s][i] = updated(state[s][i], decay, k[i], change);
+        if (part == s) {
+          ((LOCAL float*)results)[t * COLUMNS + s * STRIP + lane] =
+              MAD(sum_of_parts(read + s * STRIP, COLUMNS), f[READ], change * f[OVERLAP]);
+        }
+      }
+    }
+    BARRIER;
+#if !WHOLE_HEAD
+    for (int t = part; t < count && first_column + lane < SIZE; t += PARTS)
+      out[(size_t)(first + t) * width + lane] = ((LOCAL float*)results)[t * COLUMNS + lane];
+#endif
+  }
+
+  UNROLL
+  for (int s = 0; s < STRIPS; ++s) {
+    UNROLL
+    for (int i = 0; i < QUADS; ++i)
+      store_rows(after + own_column + s * STRIP * SIZE, 4 * (part * QUADS + i), state[s][i]);
+  }
+  if (GROUP_X == 0 && TAIL * channels + id < tail_floats) after[TAIL * channels + id] = 0;
+#if WHOLE_HEAD
+  if (id < PARTS) dots[id] = part_of_dot(results, results, id);
+  BARRIER;
+  if (id < SIZE)
+    out[id] = normed_and_gated(((LOCAL float*)results)[id], dots, args.norm_epsilon, weight, bias, gate);
+#endif
+}
