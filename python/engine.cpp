@@ -201,7 +201,6 @@ void bind_engine(py::module_& module) {
   py::enum_<Obstacle::Kind>(obstacle, "Kind")
       .value("NOT_ASKED", Obstacle::kNotAsked)
       .value("NO_MEMORY", Obstacle::kNoMemory)
-      .value("NO_KERNEL", Obstacle::kNoKernel)
       .value("FAULTY_KERNEL", Obstacle::kFaultyKernel);
 
   py::class_<Span>(module, "Span")

@@ -173,7 +173,7 @@ class Host : public Backend {
 
 // What keeps a block off the GPU.
 struct Obstacle {
-  enum Kind : uint8_t { kNotAsked, kNoMemory, kNoKernel, kFaultyKernel };
+  enum Kind : uint8_t { kNotAsked, kNoMemory, kFaultyKernel };
   Kind kind;
   std::string reason;  // for the user
 };

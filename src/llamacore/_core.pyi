@@ -113,8 +113,7 @@ class Obstacle:
     class Kind(Enum):
         NOT_ASKED = 0
         NO_MEMORY = 1
-        NO_KERNEL = 2
-        FAULTY_KERNEL = 3
+        FAULTY_KERNEL = 2
 
     @property
     def kind(self) -> Kind: ...

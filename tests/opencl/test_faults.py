@@ -49,6 +49,14 @@ def test_auto_answers_with_one_warning_and_a_named_device_raises(report, environ
     assert words in report({"device": "opencl"}, **environment)["raised"]
 
 
+@pytest.mark.parametrize(("kernel", "layers"), [("|WHOLE_HEAD 1", 4), ("", 1)])
+def test_a_wrong_delta_rule_gives_way_to_a_slower_one_or_to_the_cpu(report, family, kernel, layers):
+    fault = {"KERNEL": f"KERNEL delta_rule{kernel}", "FIND": "= -decay *", "REPLACE": "= decay *"}
+    result = report({"gpu_layers": 4}, family("qwen35").path, **fault)
+    (warning,) = result["warnings"]
+    assert ("delta nets" in warning, result["layers"]) == (True, layers), warning
+
+
 def test_refused_memory(report, heavy_file):
     result = report({"gpu_layers": 4}, heavy_file, BUDGET=str(8 << 20))
     (warning,) = result["warnings"]

@@ -20,6 +20,12 @@
 // S.
 enum { DECAY, FORGET, LEARN, READ, OVERLAP, FACTORS };
 
+// A division has a branch, which would keep one token's SiLU from overlapping the next one's.
+INLINE float silu(float x) {
+  const float e = exp(-fabs(x)), root = rsqrt(1 + e);
+  return (x < 0 ? x * e : x) * root * root;
+}
+
 // log(1 + e) is 2 atanh(e / (2 + e)), whose series stays accurate for a small e. Metal has no log1p.
 INLINE float softplus(float x) {
   const float e = exp(-fabs(x)), z = e / (2 + e);
@@ -42,6 +48,14 @@ INLINE int channel_at(int at, int head, int first_column, int key_heads) {
   const int kind = min(at / PADDED, 2), i = at - kind * PADDED + (kind == 2 ? first_column : 0);
   if (at >= MIXED || i >= SIZE) return -1;
   return (kind * key_heads + (kind == 2 ? head : head % key_heads)) * SIZE + i;
+}
+
+// A channel's inputs for the chunk that starts at `first`.
+INLINE void load_inputs(PRIVATE float* inputs, GLOBAL const float* qkv, int channel, int channels, int first,
+                        int tokens) {
+  UNROLL
+  for (int t = 0; t < CHUNK; ++t)
+    inputs[t] = channel >= 0 && first + t < tokens ? qkv[(uint)((first + t) * channels + channel)] : 0;
 }
 
 // Four rows of a strip's column.
@@ -96,12 +110,15 @@ KERNEL delta_rule(GLOBAL float* out, GLOBAL float* states, GLOBAL const int* spa
           load_rows(before + own_column + s * STRIP * SIZE, 4 * (part * QUADS + i), fresh ? 0 : SIZE);
   }
   int own_channels[ROUNDS];
-  float taps[ROUNDS][TAPS];
+  float taps[ROUNDS][TAPS], inputs[ROUNDS][TAIL + CHUNK];
   UNROLL
   for (int r = 0; r < ROUNDS; ++r) {
-    own_channels[r] = channel_at(r * THREADS + id, head, first_column, args.key_heads);
+    const int c = own_channels[r] = channel_at(r * THREADS + id, head, first_column, args.key_heads);
     UNROLL
-    for (int i = 0; i < TAPS; ++i) taps[r][i] = filter[i * channels + max(own_channels[r], 0)];
+    for (int i = 0; i < TAPS; ++i) taps[r][i] = filter[i * channels + max(c, 0)];
+    UNROLL
+    for (int i = 0; i < TAIL; ++i) inputs[r][i] = c >= 0 && !fresh ? before[i * channels + c] : 0;
+    load_inputs(inputs[r] + TAIL, qkv, c, channels, 0, tokens);
   }
   const float decay_rate = decays[head], alpha_bias = alpha_biases[head];
 #if WHOLE_HEAD
@@ -114,33 +131,27 @@ KERNEL delta_rule(GLOBAL float* out, GLOBAL float* states, GLOBAL const int* spa
     const int count = min(CHUNK, tokens - first);
     const size_t own_token = (row + first + min(id, count - 1)) * args.value_heads + head;
     const float beta = betas[args.beta + own_token], alpha = alphas[args.alpha + own_token];
-    float inputs[ROUNDS][TAIL + CHUNK];
     UNROLL
     for (int r = 0; r < ROUNDS; ++r) {
-      UNROLL
-      for (int i = 0; i < TAIL + CHUNK; ++i) {
-        const int t = first + i - TAIL, c = own_channels[r], earlier = i < TAIL && t < 0;
-        GLOBAL const float* from = earlier ? before + (TAIL + t) * channels : qkv + (size_t)t * channels;
-        inputs[r][i] = c >= 0 && (earlier ? !fresh : t < tokens) ? from[c] : 0;
-      }
-    }
-    UNROLL
-    for (int r = 0; r < ROUNDS; ++r) {
-      const int place = r * THREADS + id;
+      const int place = r * THREADS + id, c = own_channels[r];
       if (place >= MIXED) continue;
       UNROLL
       for (int t = 0; t < CHUNK; ++t) {
         float x = 0;
         UNROLL
         for (int i = 0; i < TAPS; ++i) x = MAD(inputs[r][t + i], taps[r][i], x);
-        ((LOCAL float*)mixed)[t * MIXED + place] = times_sigmoid(x, x);
+        ((LOCAL float*)mixed)[t * MIXED + place] = silu(x);
       }
-      // The last inputs go into the state. Of the groups that share a q and a k, the first writes those.
-      const int writes = place >= 2 * PADDED || (head < args.key_heads && first_column == 0);
-      if (first + count < tokens || own_channels[r] < 0 || !writes) continue;
-      UNROLL
-      for (int i = 1; i < TAIL + CHUNK; ++i) {
-        if (i >= count && i < count + TAIL) after[(i - count) * channels + own_channels[r]] = inputs[r][i];
+      if (first + CHUNK < tokens) {
+        UNROLL
+        for (int i = 0; i < TAIL; ++i) inputs[r][i] = inputs[r][CHUNK + i];
+        load_inputs(inputs[r] + TAIL, qkv, c, channels, first + CHUNK, tokens);
+      } else if (c >= 0 && (place >= 2 * PADDED || (head < args.key_heads && first_column == 0))) {
+        // The last inputs go into the state. Of the groups that share a q and a k, the first writes those.
+        UNROLL
+        for (int i = 1; i < TAIL + CHUNK; ++i) {
+          if (i >= count && i < count + TAIL) after[(i - count) * channels + c] = inputs[r][i];
+        }
       }
     }
     BARRIER;
