@@ -73,7 +73,10 @@ Engine::Engine(const Gguf& file, std::unique_ptr<Host> host, std::unique_ptr<Acc
                           : layout.sliding_pages.bytes() != 0 ? layout.sliding_pages
                                                               : layout.state;
   typical_page_ = PageShape{page.host_bytes, page.device_bytes};
-  device_cache_bytes_ = gpu_ ? gpu_->free_bytes() : 0;
+  // The budget also counts a text's states on the host, which take nothing from the device.
+  if (page.device_bytes != 0)
+    most_pages_ = gpu_->free_bytes() / page.device_bytes +
+                  ceil_div(Snapshots::kMost * layout.state.host_bytes, page.bytes());
   limit_host_cache(SIZE_MAX);
 }
 
@@ -83,8 +86,7 @@ void Engine::limit_host_cache(size_t bytes) {
   const PageShape& page = *typical_page_;
   if (page.device_bytes != 0) {
     const size_t on_host = unified_memory() ? page.bytes() : page.host_bytes;
-    bytes = page.bytes() *
-            std::min(device_cache_bytes_ / page.device_bytes, on_host != 0 ? bytes / on_host : SIZE_MAX);
+    bytes = page.bytes() * std::min(most_pages_, on_host != 0 ? bytes / on_host : SIZE_MAX);
   }
   budget_->limit = bytes;
 }

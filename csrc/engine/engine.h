@@ -83,7 +83,7 @@ class Engine {
   Placement placement_;
   std::shared_ptr<Budget> budget_ = std::make_shared<Budget>();
   std::optional<PageShape> typical_page_;  // unless the budget is fixed
-  size_t device_cache_bytes_ = 0;
+  size_t most_pages_ = 0;                  // that the device's memory allows
   Memory packed_;
   std::vector<std::shared_ptr<const File>> mapped_;
 };

@@ -1,5 +1,7 @@
 """Gated delta nets on each GPU back end: the operation against numpy, and the state's life in a model."""
 
+from bisect import bisect_left
+from contextlib import suppress
 from itertools import product
 
 import numpy as np
@@ -142,6 +144,30 @@ def test_forks_drafts_and_abandoned_passes_leave_a_state_alone(load, layers):
         step(twin, [token])
     assert len(sequence) == len(twin)
     assert np.array_equal(core.read_state(sequence), core.read_state(twin))
+
+
+@pytest.mark.parametrize("load", ["opencl"], indirect=True)
+@pytest.mark.parametrize("layers", [4, 2])
+def test_a_device_that_barely_holds_its_layers_has_room_for_their_states(load, layers, monkeypatch):
+    def with_spare(spare):
+        with monkeypatch.context() as patch:
+            patch.setattr(
+                _core, "Gpu", lambda *args, **options: gpu(*args, **options | {"host_spare": spare})
+            )
+            return load(context_size=64)
+
+    def holds(spare):
+        with suppress(llamacore.DeviceError), with_spare(spare) as model:
+            return model.device.gpu_layers >= layers
+        return False
+
+    gpu = _core.Gpu
+    if not load.unit.shares_memory:
+        pytest.skip("only a device that shares the host's memory can be made small")
+    spares = range(0, 1 << 23, 1 << 15)
+    with with_spare(spares[bisect_left(spares, True, key=holds)]) as model:
+        assert model.device.gpu_layers == layers
+        assert model._runtime.engine.core.cache_bytes >= Context(model)._state.sequence.bytes_for(64)
 
 
 def test_states_count_in_the_budget_and_are_given_back(load):
