@@ -46,8 +46,8 @@ class CpuBackend final : public Host {
   // cpu_experts.cpp
   void route(const Experts& experts, Rows scores) override;
   std::vector<Assignment> assignments() override;
-  void expert_glu(Rows out, const Experts& experts, Activation activation, Rows in) override;
-  void expert_sum(Rows out, const Experts& experts, Rows in) override;
+  void expert_glu(Rows out, const Experts& experts, Activation activation, Input in) override;
+  void expert_sum(Rows out, const Experts& experts, Rows in, bool add) override;
 
   // cpu_recurrence.cpp
   void delta_rule(Rows out, const DeltaRule& net, std::span<const Slot> slots, DeltaInputs in) override;

@@ -76,16 +76,17 @@ void CpuBackend::multiply_experts(std::span<Task> tasks, const Activation* activ
   run_tasks(tasks, activation);
 }
 
-void CpuBackend::expert_glu(Rows out, const Experts& experts, Activation activation, Rows in) {
+void CpuBackend::expert_glu(Rows out, const Experts& experts, Activation activation, Input in) {
   std::vector<Task> tasks;
   for (size_t e = 0; const FeedForward& expert : experts.each) {
     const Rows part = out.part(routes_.starts[e], routes_.starts[e + 1]);
     if (++e, part.count > 0) tasks.push_back({part, {&expert.gate}, {&expert.up}});
   }
-  multiply_experts(tasks, &activation, [&](int assignment) { return in[routes_.tokens[assignment]]; });
+  const Rows rows = normed(in);
+  multiply_experts(tasks, &activation, [&](int assignment) { return rows[routes_.tokens[assignment]]; });
 }
 
-void CpuBackend::expert_sum(Rows out, const Experts& experts, Rows in) {
+void CpuBackend::expert_sum(Rows out, const Experts& experts, Rows in, bool add) {
   const Rows results{intermediate_.get<float>(static_cast<size_t>(in.count) * out.width), in.count,
                      out.width};
   std::vector<Task> tasks;
@@ -94,10 +95,12 @@ void CpuBackend::expert_sum(Rows out, const Experts& experts, Rows in) {
     if (++e, part.count > 0) tasks.push_back({part, {&expert.down}, {}});
   }
   multiply_experts(tasks, nullptr, [&](int assignment) { return in[assignment]; });
-  pool_.run(out.count, [&](int token, int /*thread*/) {
-    std::fill_n(out[token], out.width, 0.0F);
+  pool_.run(out.count, [&](int token, int thread) {
+    float* sum = add ? scratch_[thread].floats.get<float>(out.width) : out[token];
+    std::fill_n(sum, out.width, 0.0F);
     for (int i = token * experts.used; i < (token + 1) * experts.used; ++i)
-      kernels_.add_scaled(out[token], results[routes_.assignments[i]], routes_.weights[i], out.width);
+      kernels_.add_scaled(sum, results[routes_.assignments[i]], routes_.weights[i], out.width);
+    if (add) kernels_.add_scaled(out[token], sum, 1, out.width);
   });
 }
 

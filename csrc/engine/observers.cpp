@@ -111,9 +111,9 @@ class ObservedOps final : public Ops {
   }
 
   // An expert that gets no token is noted too, with a count of 0.
-  void expert_glu(Rows out, const Experts& experts, Activation activation, Rows in) override {
+  void expert_glu(Rows out, const Experts& experts, Activation activation, Input in) override {
     if (seen_.wants_inputs) {
-      const Rows all = on_the_host(in);
+      const Rows all = on_the_host(in.rows);
       for (const FeedForward& expert : experts.each) note_inputs(tensors_of(expert), all.part(0, 0));
       for (const Assignment assignment : assignments())
         note_inputs(tensors_of(experts.each[assignment.expert]),
@@ -121,14 +121,14 @@ class ObservedOps final : public Ops {
     }
     time(roles(tensors_of(experts.each[0])), [&] { inner_.expert_glu(out, experts, activation, in); });
   }
-  void expert_sum(Rows out, const Experts& experts, Rows in) override {
+  void expert_sum(Rows out, const Experts& experts, Rows in, bool add) override {
     if (seen_.wants_inputs) {
       const Rows all = on_the_host(in);
       for (const FeedForward& expert : experts.each) note_inputs({expert.down.weight->name}, all.part(0, 0));
       for (int row = 0; const Assignment assignment : assignments())
         note_inputs({experts.each[assignment.expert].down.weight->name}, all.part(row, row + 1)), ++row;
     }
-    time(role(experts.each[0].down.weight->name), [&] { inner_.expert_sum(out, experts, in); });
+    time(role(experts.each[0].down.weight->name), [&] { inner_.expert_sum(out, experts, in, add); });
   }
   void delta_rule(Rows out, const DeltaRule& net, std::span<const Slot> slots, DeltaInputs in) override {
     time("recurrence", [&] { inner_.delta_rule(out, net, slots, in); });

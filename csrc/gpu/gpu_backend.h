@@ -79,8 +79,8 @@ class GpuBackend final : public Accelerator {
   // gpu_experts.cpp
   void route(const Experts& experts, Rows scores) override;
   std::vector<Assignment> assignments() override;
-  void expert_glu(Rows out, const Experts& experts, Activation activation, Rows in) override;
-  void expert_sum(Rows out, const Experts& experts, Rows in) override;
+  void expert_glu(Rows out, const Experts& experts, Activation activation, Input in) override;
+  void expert_sum(Rows out, const Experts& experts, Rows in, bool add) override;
 
   // gpu_recurrence.cpp
   void delta_rule(Rows out, const DeltaRule& net, std::span<const Slot> slots, DeltaInputs in) override;
@@ -126,10 +126,10 @@ class GpuBackend final : public Accelerator {
   };
   struct Routing {
     int kind = ROUTE_NONE;
-    DeviceMemory* routes = nullptr;
     int experts = 1;
-    int tokens = 0;  // the most of one expert
-    int share = 1;
+    int tokens = 0;  // or assignments
+    int share = 1;   // this and the next are as in MatmulArgs
+    bool listed = false;
   };
   // An input, and the forms of it that have been made so far.
   struct Prepared {
@@ -152,9 +152,8 @@ class GpuBackend final : public Accelerator {
     kSecond,
     kChosen,
     kWeights,
-    kStarts,
-    kTokens,
-    kAssignments,
+    kRoutes,
+    kPlaces,
     kExpertRows,
     kTemporaries
   };
@@ -175,9 +174,6 @@ class GpuBackend final : public Accelerator {
   DeviceMemory* biases(const Experts& experts, Linear FeedForward::* part);
   void elementwise(Rows out, Rows in, int op, Activation activation = {Activation::kScale, 1},
                    DeviceMemory* list = nullptr);
-  void pick(Rows out, Rows in, DeviceMemory* list) {
-    elementwise(out, in, OP_SET, {Activation::kScale, 1}, list);
-  }
   void fill(const Stack& stack, std::shared_ptr<DeviceMemory> memory, size_t offset);
   void dequantize_rows(Rows out, const Matrix& table, int first, DeviceMemory* list);
 
@@ -190,7 +186,9 @@ class GpuBackend final : public Accelerator {
             const Routing& routing);
   bool uses_sgemm(const Routing& routing) const;
   bool multiplies_each(const Experts& experts) const;
-  Routing routing(int share);
+  Routing routing(bool from_tokens) const;
+  // A matmul's `routes`, and its number of tiles of so many tokens.
+  std::pair<DeviceMemory*, int> tile_tokens(const Routing& routing, int tile);
 
   const HeadKernels& head_kernels(const Attention& attention, const Slot& slot) const;
   const AttentionMetadata& metadata(const Attention& attention, std::span<const Slot> slots,

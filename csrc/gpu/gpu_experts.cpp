@@ -3,6 +3,7 @@
 // With few tokens, each assignment to an expert is a matvec of its own. Otherwise they are sorted, and each
 // expert multiplies all of its tokens at once.
 #include <algorithm>
+#include <utility>
 
 #include "base/bits.h"
 #include "gpu/gpu_backend.h"
@@ -17,16 +18,27 @@ constexpr int kRoutingThreads = 256;
 void GpuBackend::route(const Experts& experts, Rows scores) {
   const int all = scores.count * experts.used;
   const bool sorted = (scores.count > 1 && all > scores.width) || !multiplies_each(experts);
-  routed_ = {at(scores),    0, scores.width, experts.used, scores.count, 0, experts.scales.empty() ? 0 : 1,
-             sorted ? 1 : 0};
-  DeviceMemory* chosen = temporary(kChosen, all, 1).memory;
+  routed_ = {};
+  routed_.scores = at(scores), routed_.tokens = scores.count;
+  routed_.experts = scores.width, routed_.used = experts.used;
+  routed_.scaled = experts.scales.empty() ? 0 : 1, routed_.sorted = sorted ? 1 : 0;
   launch(device_.kernel({"route", kRoutingThreads}), scores.count, 1,
-         {chosen, temporary(kWeights, all, 1).memory, scores.memory, vector(experts.scales)}, routed_);
-  if (!sorted) return;
-  launch(device_.kernel({"sort_assignments", kRoutingThreads}), 1, 1,
-         {temporary(kStarts, scores.width + 1, 1).memory, temporary(kTokens, all, 1).memory,
-          temporary(kAssignments, all, 1).memory, chosen},
+         {temporary(kChosen, all, 1).memory, temporary(kWeights, all, 1).memory, scores.memory,
+          vector(experts.scales)},
          routed_);
+}
+
+// The sort waits until a matmul has chosen its kernel, and is repeated if the next has tiles of another size.
+std::pair<DeviceMemory*, int> GpuBackend::tile_tokens(const Routing& routing, int tile) {
+  DeviceMemory* chosen = routing.kind != ROUTE_NONE ? temporaries_[kChosen].last() : nullptr;
+  if (routing.kind != ROUTE_SORTED) return {chosen, ceil_div(routing.tokens, tile)};
+  const int tiles = routing.tokens / tile + routing.experts;
+  DeviceMemory* routes = temporary(kRoutes, routing.tokens + tiles * ROUTE_INTS, 1).memory;
+  if (std::exchange(routed_.tile, tile) != tile) {
+    launch(device_.kernel({"sort_assignments", kRoutingThreads}), routing.experts, 1,
+           {routes, temporary(kPlaces, routing.tokens, 1).memory, chosen}, routed_);
+  }
+  return {routes, tiles};
 }
 
 // Only a kernel for one token can give each its own expert.
@@ -48,10 +60,11 @@ std::vector<Assignment> GpuBackend::assignments() {
   return all;
 }
 
-GpuBackend::Routing GpuBackend::routing(int share) {
-  if (routed_.sorted != 0)
-    return {ROUTE_SORTED, temporaries_[kStarts].last(), routed_.experts, routed_.tokens, 1};
-  return {ROUTE_EACH, temporaries_[kChosen].last(), routed_.experts, routed_.tokens * routed_.used, share};
+// A matmul's input has a row for each token, or for each assignment.
+GpuBackend::Routing GpuBackend::routing(bool from_tokens) const {
+  const int all = routed_.tokens * routed_.used;
+  if (routed_.sorted != 0) return {ROUTE_SORTED, routed_.experts, all, 1, from_tokens};
+  return {ROUTE_EACH, routed_.experts, all, from_tokens ? routed_.used : 1};
 }
 
 DeviceMemory* GpuBackend::biases(const Experts& experts, Linear FeedForward::* part) {
@@ -65,28 +78,21 @@ DeviceMemory* GpuBackend::biases(const Experts& experts, Linear FeedForward::* p
   return (vectors_[first.data()] = std::move(memory)).get();
 }
 
-void GpuBackend::expert_glu(Rows out, const Experts& experts, Activation activation, Rows in) {
-  if (routed_.sorted != 0) {
-    const Rows sorted = temporary(kExpertRows, out.count, in.width);
-    pick(sorted, in, temporaries_[kTokens].last());
-    in = sorted;
-  }
+void GpuBackend::expert_glu(Rows out, const Experts& experts, Activation activation, Input in) {
   Prepared prepared{in};
   const FeedForward& first = experts.each[0];
   gate({out, first.gate.weight, biases(experts, &FeedForward::gate)},
-       {out, first.up.weight, biases(experts, &FeedForward::up)}, activation, prepared,
-       routing(experts.used));
+       {out, first.up.weight, biases(experts, &FeedForward::up)}, activation, prepared, routing(true));
 }
 
-void GpuBackend::expert_sum(Rows out, const Experts& experts, Rows in) {
+void GpuBackend::expert_sum(Rows out, const Experts& experts, Rows in, bool add) {
   const Rows results = temporary(kExpertRows, in.count, out.width);
   Prepared prepared{in};
   multiply(std::array{Operand{results, experts.each[0].down.weight, biases(experts, &FeedForward::down)}},
-           prepared, nullptr, routing(1));
-  routed_.out = at(out), routed_.width = out.width;
+           prepared, nullptr, routing(false));
+  routed_.out = at(out), routed_.width = out.width, routed_.add = add ? 1 : 0;
   launch(device_.kernel({"sum_experts", kRoutingThreads}), ceil_div<size_t>(out.size(), kRoutingThreads), 1,
-         {out.memory, results.memory, temporaries_[kWeights].last(), temporaries_[kAssignments].last()},
-         routed_);
+         {out.memory, results.memory, temporaries_[kWeights].last(), temporaries_[kPlaces].last()}, routed_);
 }
 
 }  // namespace llamacore

@@ -113,8 +113,10 @@ void GpuBackend::multiply(std::span<const Operand> operands, Prepared& prepared,
   if (gate != nullptr) args.gated = 1, args.gate = *gate;
   args.cols = matrix.cols, args.tiles = ceil_div<int>(matrix.cols, TILE_COLS);
   args.panel_bytes = static_cast<unsigned>(matrix.resident->tiles->panel_bytes(matrix.cols));
-  args.tokens = count, args.token_tiles = ceil_div(routing.tokens, variant.tokens);
-  args.in = at(in.rows), args.routing = routing.kind, args.share = routing.share;
+  const auto [routes, token_tiles] = tile_tokens(routing, variant.tokens);
+  args.tokens = count, args.token_tiles = token_tiles;
+  args.in = at(in.rows), args.routing = routing.kind;
+  args.share = routing.share, args.listed = routing.listed ? 1 : 0;
   if (in.norm != nullptr) args.normed = 1, args.epsilon = in.norm->epsilon;
 
   DeviceMemory *input = in.rows.memory, *beside = in.norm != nullptr ? vector(in.norm->weight) : nullptr;
@@ -122,13 +124,13 @@ void GpuBackend::multiply(std::span<const Operand> operands, Prepared& prepared,
     DeviceMemory* halves = temporary(kF16Input, count + kMostGroupTokens, args.tiles * TILE_COLS / 2).memory;
     DeviceMemory* scales = temporary(kScales, count, 1).memory;
     if (!std::exchange(prepared.halves, true))
-      launch(device_.kernel({"mma_input", 512, {}, true}), count, 1, {halves, scales, input, beside}, args);
+      launch(device_.kernel({"mma_input", 512, {}, true}), count, 1, {halves, scales, input, beside, routes},
+             args);
     input = halves, beside = scales;
   }
-  launch(*kernel, static_cast<size_t>(args.a.blocks + args.b.blocks + args.c.blocks) * args.token_tiles,
-         routing.kind == ROUTE_SORTED ? routing.experts : 1,
+  launch(*kernel, static_cast<size_t>(args.a.blocks + args.b.blocks + args.c.blocks) * args.token_tiles, 1,
          {weights[0], weights[1], weights[2], biases[0], biases[1], biases[2], outs[0], outs[1], outs[2],
-          routing.routes, input, beside},
+          routes, input, beside},
          args);
 }
 

@@ -97,7 +97,7 @@ void GpuBackend::keep_rows(Rows& rows, std::span<const int32_t> kept) {
   const Rows all = std::exchange(rows, rows.part(0, static_cast<int>(kept.size())));
   if (kept.empty() || kept.back() == rows.count - 1) return;
   const Rows picked = temporary(kFloats, rows.count, rows.width);
-  pick(picked, all, list(kept));
+  elementwise(picked, all, OP_SET, {Activation::kScale, 1}, list(kept));
   copy(rows, picked, 0);
 }
 

@@ -121,10 +121,10 @@ void check_matmuls(Backend& tested, Backend& reference, const Format& format, in
 }
 
 void check_experts(Backend& tested, Backend& reference) {
-  constexpr int kExperts = 5, kWidth = 40;
+  constexpr int kExperts = 35, kWidth = 24;
   Problem p;
   Experts experts;
-  experts.used = 2, experts.scales = p.numbers(kExperts);
+  experts.used = 7, experts.scales = p.numbers(kExperts);
   experts.each.resize(kExperts);
   for (const auto part : {&FeedForward::gate, &FeedForward::up, &FeedForward::down}) {
     Stack stack;
@@ -132,7 +132,7 @@ void check_experts(Backend& tested, Backend& reference) {
       stack.push_back((expert.*part = p.linear(format_named("F32"), kWidth, kWidth)).weight);
     SingleOps(tested).load({stack});
   }
-  for (const int tokens : {1, 9}) {
+  for (const int tokens : {1, 40}) {
     const Rows scores = p.rows(tokens, kExperts), in = p.rows(tokens, kWidth);
     p.compare(tested, reference, tokens, kWidth, kFloatError,
               [&](const SingleOps& t, Rows out) { t.experts(out, experts, scores, in); });

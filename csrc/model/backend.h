@@ -137,9 +137,9 @@ class Ops {
   virtual void route(const Experts& experts, Rows scores) = 0;
   virtual std::vector<Assignment> assignments() = 0;
   // `glu` for each assignment.
-  virtual void expert_glu(Rows out, const Experts& experts, Activation activation, Rows in) = 0;
-  // For each token, the weighted sum of `down` over its assignments.
-  virtual void expert_sum(Rows out, const Experts& experts, Rows in) = 0;
+  virtual void expert_glu(Rows out, const Experts& experts, Activation activation, Input in) = 0;
+  // For each token, the weighted sum of `down` over its assignments. It may be added to `out`.
+  virtual void expert_sum(Rows out, const Experts& experts, Rows in, bool add) = 0;
   // Goes from each sequence's state to its next one.
   virtual void delta_rule(Rows out, const DeltaRule& net, std::span<const Slot> slots, DeltaInputs in) = 0;
   // Applies RoPE to the keys, and writes them and the values to their slots' pages.

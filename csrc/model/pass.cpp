@@ -107,8 +107,10 @@ Rows Pass::normed(const Norm& norm) const {
 }
 
 // An adapter or an observer needs the normed rows too.
-Input Pass::input() const {
-  return block().parallel || batch.adapted || batch.observed ? normed_input() : Input(block().pre_norm, x);
+Input Pass::input(const Norm& other) const {
+  if (block().parallel && !other) return parallel_input_;
+  const Norm& through = other ? other : block().pre_norm;
+  return batch.adapted || batch.observed ? normed(through) : Input(through, x);
 }
 
 void Pass::keep_parallel_input() {

@@ -28,8 +28,9 @@ class Pass {
   // The stream through a norm. Each call overwrites the result of the last.
   Rows normed(const Norm& norm) const;
   // The block's input. `input` serves one matmul alone, into which a GPU fuses the norm.
+  // That is the block's `pre_norm`, unless another is given.
   Rows normed_input() const { return block().parallel ? parallel_input_ : normed(block().pre_norm); }
-  Input input() const;
+  Input input(const Norm& other = {}) const;
   // Adds the block's result to the stream, or its projection, in which case the matmul does the adding.
   void add_to_stream(Rows result);
   void add_to_stream(const Linear& projection, Rows in);

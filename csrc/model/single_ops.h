@@ -67,12 +67,13 @@ class SingleOps {
   void glu(Rows out, const FeedForward& ffn, Activation activation, Rows in) const {
     run(out, false, [&](Rows to) { op_.glu(to, ffn, activation, sent(Scratch::kX, in)); });
   }
+  // Adds to `out`.
   void experts(Rows out, const Experts& experts, Rows scores, Rows in) const {
-    run(out, false, [&](Rows to) {
+    run(out, true, [&](Rows to) {
       const Rows hidden = op_.rows(Scratch::kF, in.count * experts.used, experts.each[0].gate.rows());
       op_.route(experts, sent(Scratch::kGate, scores));
       op_.expert_glu(hidden, experts, {Activation::kSilu, 0}, sent(Scratch::kX, in));
-      op_.expert_sum(to, experts, hidden);
+      op_.expert_sum(to, experts, hidden, true);
     });
   }
   // Stores the keys and values in a new sequence, and attends from its last `q.count` positions.

@@ -23,7 +23,7 @@ KERNEL simd_matmul(MATMUL_BUFFERS, GLOBAL const float* in, GLOBAL const float* u
 
   GLOBAL const uchar* panel = id < SIDE_ROWS ? panel_at(job, job.sides[0], args, id)
                                              : panel_at(job, job.sides[1], args, id - SIDE_ROWS);
-  GLOBAL const float* row = in + args.in + (size_t)min(job.first + id / 4, args.tokens - 1) * args.cols;
+  GLOBAL const float* row = in + args.in + input_row(routes, args, job.first + id / 4) * args.cols;
   const int lane = id % PANEL_ROWS * 4, steps = job.first < job.end ? (args.cols + 31) / 32 : 0;
 
   for (int first = 0; first < STRIPS; first += simd_groups) {

@@ -5,10 +5,10 @@
 #include "float_math.cl"
 
 KERNEL mma_input(GLOBAL uint4* out, GLOBAL float* scales, GLOBAL const float* in, GLOBAL const float* norm,
-                 ARGS(MatmulArgs)) {
+                 GLOBAL const int* routes, ARGS(MatmulArgs)) {
   SHARED float2 scratch[THREADS + 8];
   const int id = THREAD;
-  in += args.in + (size_t)GROUP_X * args.cols;
+  in += args.in + input_row(routes, args, GROUP_X) * args.cols;
   float squares = 0;
   uint largest = 0;
   UNROLL_BY(4)

@@ -29,8 +29,9 @@ typedef struct {
 enum {
   ROUTE_NONE,
   ROUTE_EACH,   // `routes` has the expert of each row of the output
-  ROUTE_SORTED  // `routes` has each expert's first row, and the end
+  ROUTE_SORTED  // `routes` has the token of each row, and then these fields for each tile of rows
 };
+enum { ROUTE_EXPERT, ROUTE_FIRST, ROUTE_END, ROUTE_INTS };
 
 typedef struct {
   MatmulWeights a, b, c;
@@ -43,7 +44,8 @@ typedef struct {
   int normed;
   float epsilon;
   int routing;
-  int share;  // how many rows of the output have the same input
+  int share;   // how many rows of the output have the same input
+  int listed;  // instead, `routes` has each one's input
 } MatmulArgs;
 
 typedef struct {
@@ -86,7 +88,8 @@ typedef struct {
 typedef struct {
   unsigned scores, out;
   int experts, used, tokens, width;
-  int scaled, sorted;
+  int scaled, sorted, add;
+  int tile;  // the tokens of a matmul's group
 } RouteArgs;
 
 // Attention's metadata is a list of ints, which starts with these fields for each token. The last four are

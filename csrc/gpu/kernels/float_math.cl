@@ -28,6 +28,12 @@ INLINE float times_sigmoid(float x, float z) {
   return (z < 0 ? x * e : x) / (1 + e);
 }
 
+// The row of a matmul's input that belongs to a row of its output.
+INLINE size_t input_row(GLOBAL const int* routes, MatmulArgs args, int token) {
+  token = min(token, args.tokens - 1);
+  return (size_t)(args.listed ? routes[token] : token / args.share);
+}
+
 // Four numbers from a multiple of 4 on, with zeros past the row's end.
 INLINE float4 load4(GLOBAL const float* row, int at, int width) {
   if (at >= width) return FLOAT4(0, 0, 0, 0);

@@ -11,7 +11,7 @@ KERNEL matmul(MATMUL_BUFFERS, GLOBAL const float* in, GLOBAL const float* unused
 
   GLOBAL const uchar* panel = id < SIDE_ROWS ? panel_at(job, job.sides[0], args, id)
                                              : panel_at(job, job.sides[1], args, id - SIDE_ROWS);
-  GLOBAL const float* row = in + args.in + (size_t)min(job.first + id % TOKENS, args.tokens - 1) * args.cols;
+  GLOBAL const float* row = in + args.in + input_row(routes, args, job.first + id % TOKENS) * args.cols;
   const int lane = id % PANEL_ROWS * 4, column = id / TOKENS * 16,
             steps = job.first < job.end ? (args.cols + 31) / 32 : 0;
 

@@ -13,7 +13,7 @@
 
 #define FIND_JOB()                                                                                     \
   find_job(weights_a, weights_b, weights_c, bias_a, bias_b, bias_c, out_a, out_b, out_c, routes, args, \
-           GROUP_X, GROUP_Y)
+           GROUP_X)
 
 typedef struct {
   GLOBAL const uchar* weights;
@@ -32,13 +32,21 @@ typedef struct {
 #define OF(which, field) ((which) == 0 ? args.a.field : (which) == 1 ? args.b.field : args.c.field)
 #define BUFFER(which, name) ((which) == 0 ? name##_a : (which) == 1 ? name##_b : name##_c)
 
-// Groups with the same rows are neighbours, so that they find each other's weights in the cache.
-INLINE Job find_job(MATMUL_BUFFERS, MatmulArgs args, int group, int expert) {
+// Groups with the same rows are neighbours, so that they find each other's weights in the cache. With sorted
+// routes, few tiles share an expert's weights, so the groups of one tile are neighbours.
+INLINE Job find_job(MATMUL_BUFFERS, MatmulArgs args, int group) {
   Job job;
-  int block = group / args.token_tiles;
+  int block = group / args.token_tiles, expert = 0;
   job.first = (group - block * args.token_tiles) * TOKENS, job.end = args.tokens;
+  if (args.routing != ROUTE_NONE) {
+    AWAIT_INPUTS;
+  }
   if (args.routing == ROUTE_EACH) expert = routes[job.first];
-  if (args.routing == ROUTE_SORTED) job.first += routes[expert], job.end = routes[expert + 1];
+  if (args.routing == ROUTE_SORTED) {
+    GLOBAL const int* tile = routes + args.tokens + group / args.a.blocks * ROUTE_INTS;
+    block = group % args.a.blocks, expert = tile[ROUTE_EXPERT];
+    job.first = tile[ROUTE_FIRST], job.end = tile[ROUTE_END];
+  }
 
   const int which = block < args.a.blocks ? 0 : block < args.a.blocks + args.b.blocks ? 1 : 2;
   block -= which == 0 ? 0 : which == 1 ? args.a.blocks : args.a.blocks + args.b.blocks;

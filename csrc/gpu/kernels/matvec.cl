@@ -92,7 +92,7 @@ KERNEL matvec(MATMUL_BUFFERS, GLOBAL const float* in, GLOBAL const float* norm, 
   for (int p = 0; p < PANELS; ++p) panels[p] = panel_at(job, job.sides[p % 2], args, p / 2 * PANEL_ROWS);
   UNROLL
   for (int t = 0; t < TOKENS; ++t)
-    rows[t] = in + args.in + (size_t)(min(job.first + t, args.tokens - 1) / args.share) * args.cols;
+    rows[t] = in + args.in + input_row(routes, args, job.first + t) * args.cols;
 
   float sums[TOKENS * SUMS] = {0};
   for (int first = 0; first < tiles; first += DEPTH * WARPS) {

@@ -1,4 +1,5 @@
-// A mixture of experts, with or without a shared expert that every token uses.
+// A mixture of experts, with or without a shared expert that every token uses. Without one, the
+// experts' sum goes straight to the stream, so there is no `post_norm`.
 #pragma once
 
 #include "model/pass.h"
@@ -28,31 +29,36 @@ struct ExpertsBlock final : Block {
   }
 
   void forward(Pass& p) const override {
-    const Rows h = p.normed_input();
-    if (!shared.gate) return p.add_to_stream(routed(p, h));
-    const Rows y = p.rows(Scratch::kY, h.width);
-    p.linear({{y, shared.down}}, p.glu(shared, activation, h));
-    p.norm(y, shared_norm);
-    if (shared_gate) {
-      const Rows gate = p.rows(Scratch::kGate, 1);
-      p.linear({{gate, shared_gate}}, h);
-      p.op->modulate(y, {Activation::kSigmoid, 0}, gate);
-    }
-    p.op->add(y, routed(p, h));
+    if (!shared.gate) return add_routed(p, p.x);
+    const Rows y = shared_expert(p);
+    add_routed(p, y);
     p.add_to_stream(y);
   }
 
  private:
-  Rows routed(Pass& p, Rows h) const {
-    const Rows scores = p.rows(Scratch::kGate, router.rows()), out = p.rows(Scratch::kZ, h.width);
-    p.linear({{scores, router}}, router_norm ? p.normed(router_norm) : h);
+  Rows shared_expert(Pass& p) const {
+    const Rows y = p.rows(Scratch::kY, p.x.width);
+    p.linear({{y, shared.down}}, p.glu(shared, activation, p.input()));
+    p.norm(y, shared_norm);
+    if (shared_gate) {
+      const Rows gate = p.rows(Scratch::kGate, 1);
+      p.linear({{gate, shared_gate}}, p.input());
+      p.op->modulate(y, {Activation::kSigmoid, 0}, gate);
+    }
+    return y;
+  }
+
+  void add_routed(Pass& p, Rows sum) const {
+    const Rows scores = p.rows(Scratch::kGate, router.rows());
+    const Rows out = routed_norm ? p.rows(Scratch::kZ, sum.width) : sum;
+    p.linear({{scores, router}}, p.input(router_norm));
     p.op->route(experts, scores);
     const int hidden = experts.each[0].gate.rows();
     const Rows f = p.rows(Scratch::kF, experts.used * hidden).reshaped(hidden);
-    p.op->expert_glu(f, experts, activation, routed_input_norm ? p.normed(routed_input_norm) : h);
-    p.op->expert_sum(out, experts, f);
+    p.op->expert_glu(f, experts, activation, p.input(routed_input_norm));
+    p.op->expert_sum(out, experts, f, !routed_norm);
     p.norm(out, routed_norm);
-    return out;
+    if (routed_norm) p.op->add(sum, out);
   }
 };
 
