@@ -19,11 +19,11 @@ py::list find_gpus(const std::string& driver) {
 }
 
 Gpu open_gpu(const std::string& driver, size_t index, const std::string& cache_folder, const std::string& isa,
-             int threads, bool tuned, std::optional<bool> library, size_t host_spare) {
+             int threads, bool tuned, std::optional<bool> library, size_t host_spare, size_t budget) {
   const WithoutGil released;
   const auto sgemm = !library ? GpuOptions::kIfFaster : *library ? GpuOptions::kAlways : GpuOptions::kNever;
   return {&driver_named(driver).open(index, std::u8string(cache_folder.begin(), cache_folder.end())),
-          {tuned, sgemm, threads, host_spare},
+          {tuned, sgemm, threads, host_spare, budget},
           isa};
 }
 
@@ -39,7 +39,7 @@ py::class_<Gpu> bind_devices(py::module_& module) {
   return py::class_<Gpu>(module, "Gpu")
       .def(py::init(&open_gpu), py::arg("driver"), py::arg("index"), py::kw_only(), py::arg("cache_folder"),
            py::arg("isa"), py::arg("threads"), py::arg("tuned"), py::arg("library"),
-           py::arg("host_spare") = SIZE_MAX)
+           py::arg("host_spare") = SIZE_MAX, py::arg("budget") = SIZE_MAX)
       .def_property_readonly("shares_memory", [](const Gpu& gpu) { return gpu.device->info().shares_memory; })
       .def_property_readonly("used_bytes", [](const Gpu& gpu) { return gpu.device->used_bytes(); })
       .def("speedup",

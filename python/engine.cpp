@@ -10,7 +10,7 @@ namespace {
 std::unique_ptr<Engine> load(const Gguf& file, const std::string& isa, int threads, bool lock,
                              size_t cache_bytes, const py::function& packs, const py::function& progress,
                              const Gpu* gpu, std::optional<int> gpu_layers, const TypeNames& types,
-                             int context_size) {
+                             std::optional<int> context_size, int cpu_moe, size_t host_bytes) {
   WithoutGil released;
   const auto ask = [&](size_t bytes) {
     bool out = false;
@@ -18,9 +18,10 @@ std::unique_ptr<Engine> load(const Gguf& file, const std::string& isa, int threa
     return out;
   };
   const EngineOptions options{
-      {gpu_layers, cache_types(types), context_size}, lock, cache_bytes, ask, [&](size_t done) {
-        released.poll([&] { progress(done); });
-      }};
+      {gpu_layers, cache_types(types), context_size, cache_bytes, cpu_moe, host_bytes},
+      lock,
+      ask,
+      [&](size_t done) { released.poll([&] { progress(done); }); }};
   return std::make_unique<Engine>(file, std::make_unique<CpuBackend>(kernel_set_named(isa), threads),
                                   gpu != nullptr ? gpu->backend() : nullptr, options);
 }
@@ -105,6 +106,7 @@ py::list page_tables_of(const Sequence& sequence) {
 
 void bind_sequence(py::module_& module) {
   module.attr("PAGE_TOKENS") = kPageTokens;
+  module.attr("STREAMED_BATCH") = kStreamedBatch;
 
   py::class_<Adapter, std::shared_ptr<Adapter>>(module, "Adapter").doc() =
       "A LoRA adapter, loaded for one engine.";
@@ -128,9 +130,7 @@ py::dict traits(const Engine& engine) {
   // Phi-3's long models state a window that no text of their context length fills.
   const bool slides = spec.sliding_window < spec.context_length;
   const auto forgets = [&](const auto& block) { return block->recurrent() || (slides && block->slides()); };
-  const auto has_experts = [](const auto& block) {
-    return std::ranges::any_of(block->matrices(), [](const Stack& stack) { return stack.size() > 1; });
-  };
+  const auto has_experts = [](const auto& block) { return block->routed_experts() != nullptr; };
   py::dict out;
   out["width"] = spec.width;
   out["labels"] = spec.output_widths[kScores];
@@ -217,8 +217,11 @@ void bind_engine(py::module_& module) {
       .def(py::init(&load), py::arg("file"), py::kw_only(), py::arg("isa"), py::arg("threads"),
            py::arg("lock"), py::arg("cache_bytes"), py::arg("packs"), py::arg("progress"),
            py::arg("gpu") = nullptr, py::arg("gpu_layers") = py::none(),
-           py::arg("types") = TypeNames("f16", "f16"), py::arg("context_size") = INT_MAX)
+           py::arg("types") = TypeNames("f16", "f16"), py::arg("context_size") = py::none(),
+           py::arg("cpu_moe") = 0, py::arg("host_bytes") = 0)
       .def_property_readonly("placement", &placement_of)
+      .def_property_readonly("host_experts", [](const Engine& e) { return e.placement().host_experts; })
+      .def_property_readonly("streamed_from", [](const Engine& e) { return e.placement().streamed_from; })
       .def_property_readonly("faults", &faults_of)
       .def_property_readonly("vocab_size", [](const Engine& e) { return e.spec().vocab_size; })
       .def_property_readonly("context_length", [](const Engine& e) { return e.spec().context_length; })

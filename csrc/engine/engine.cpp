@@ -64,8 +64,8 @@ Engine::Engine(const Gguf& file, std::unique_ptr<Host> host, std::unique_ptr<Acc
     if (options.lock) lock_in_memory(source->data(), source->size());
   }
 
-  if (options.cache_bytes != 0) {
-    budget_->limit = options.cache_bytes;
+  if (options.offload.cache_bytes != 0) {
+    budget_->limit = options.offload.cache_bytes;
     return;
   }
   const CacheLayout layout = cache_layout(options.offload.types);
@@ -231,15 +231,15 @@ void Engine::run(Results out, std::span<Span> spans, const std::function<void()>
     }
   }
   batch.observed = seen != nullptr;
-  std::array<std::unique_ptr<Ops>, 2> observers;
-  std::vector<Ops*> backends;
-  for (const auto& block : spec_->blocks) {
-    std::unique_ptr<Ops>& observer = observers[placement_.on_gpu(block->index) ? 1 : 0];
-    if (seen != nullptr && !observer) observer = observe(backend_of(block->index), *seen);
-    backends.push_back(observer ? observer.get() : &backend_of(block->index));
+  std::array<Ops*, 2> ops{host_.get(), gpu_.get()};
+  std::vector<std::unique_ptr<Ops>> observers;
+  for (Ops*& each : ops) {
+    if (seen != nullptr && each != nullptr) each = observers.emplace_back(observe(*each, *seen)).get();
   }
+  std::vector<Ops*> backends;
+  for (const auto& block : spec_->blocks) backends.push_back(ops[placement_.on_gpu(block->index) ? 1 : 0]);
   try {
-    Pass(*spec_, batch, backends).run(poll);
+    Pass(*spec_, batch, backends, *ops[0]).run(poll);
   } catch (...) {
     if (gpu_) drain(*gpu_);
     throw;

@@ -12,10 +12,9 @@
 namespace llamacore {
 
 struct EngineOptions {
+  // Without `cache_bytes`, the pages' budget follows from `limit_host_cache` and what is left on the device.
   Offload offload;
   bool lock = false;
-  // The budget for all pages. If 0, it follows from `limit_host_cache` and what is left on the device.
-  size_t cache_bytes = 0;
   // Gets the bytes of the weights that stay on the host, and says whether to pack them or use the file's
   // pages.
   std::function<bool(size_t)> packs;

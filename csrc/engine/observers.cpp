@@ -106,6 +106,12 @@ class ObservedOps final : public Ops {
     note_inputs(tensors_of(ffn), in.rows);
     time(roles(tensors_of(ffn)), [&] { inner_.glu(out, ffn, activation, in); });
   }
+  bool fetch(const Experts& experts, int tokens) override {
+    bool runs = false;
+    const auto work = [&] { runs = inner_.fetch(experts, tokens); };
+    on_host() ? work() : time("transfers", work);
+    return runs;
+  }
   void route(const Experts& experts, Rows scores) override {
     time("routing", [&] { inner_.route(experts, scores); });
   }

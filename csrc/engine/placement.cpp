@@ -1,8 +1,8 @@
 // The forward pass can change back ends between any two blocks. Each change costs a transfer, so blocks are
-// placed in groups: a layer, together with all layers that share its KV cache.
+// placed in groups: a layer, together with all layers that share its KV cache. Routed experts come last, and
+// take the room that is left: a token reads few of them, so they cost the host least for their size.
 #include "engine/placement.h"
 
-#include <map>
 #include <set>
 
 #include "base/bits.h"
@@ -13,8 +13,12 @@ namespace {
 
 // A block fits if its cache does too, for a text of this length. Longer ones get what is left.
 constexpr int kFittedTokens = 4096;
+// Experts that do not all fit would leave nothing, so they make room for this many, or for what was asked
+// for.
+constexpr int kTokensBesideExperts = 8192;
 // When a driver refuses memory that it seemed to have, this much is given back for the cache and the work.
 constexpr size_t kHeadroom = size_t{768} << 20;
+constexpr const char* kNoRoom = "no room on the device";
 
 class Placer {
  public:
@@ -47,26 +51,36 @@ class Placer {
     }
     follow_neighbours();
     admit(gpu, group_of(-1));
+    admit_experts(gpu);
     const std::vector<std::string> faults = gpu.faults();
     out_.faults.insert(out_.faults.end(), faults.begin(), faults.end());
   }
 
   void load(Accelerator& gpu, const std::function<void(size_t)>& progress) {
-    int layer = spec_.layers;
+    std::vector<Part> parts;
+    for (int layer = spec_.layers; layer >= -1; --layer) parts.push_back({layer, nullptr});
+    for (const Block* block : expert_blocks()) {
+      if (!out_.host_experts.contains(block->layer)) parts.push_back({block->layer, block->routed_experts()});
+    }
+    size_t done = 0;
     try {
-      for (; layer >= -1; --layer) {
-        std::vector<Stack> stacks = gpu_stacks(layer);
+      for (; done < parts.size(); ++done) {
+        std::vector<Stack> stacks = stacks_of(parts[done]);
         std::erase_if(stacks, [](const Stack& stack) { return stack[0]->resident != nullptr; });
         gpu.load(stacks);
         for (const Stack& stack : stacks) progress(stack.size() * stack[0]->bytes());
       }
+      if (!streamed_.empty()) gpu.stream(streamed_, [&] { progress(0); });
     } catch (const OutOfMemoryError& error) {
       out_.faults.emplace_back(error.what());
-      for (size_t freed = 0; layer < spec_.layers && freed < kHeadroom;) {
-        for (const Stack& stack : gpu_stacks(++layer)) freed += gpu.bytes_for(stack);
+      streamed_.clear();
+      for (size_t freed = 0; done > 0 && freed < kHeadroom;)
+        freed += bytes_for(gpu, stacks_of(parts[--done]));
+      const Obstacle refused{Obstacle::kNoMemory, "the device refused memory"};
+      for (const Part& part : std::span(parts).subspan(done)) {
+        if (part.experts == nullptr) keep_on_host(group_of(part.layer), refused);
+        if (part.experts != nullptr) out_.host_experts.emplace(part.layer, refused);
       }
-      for (; layer >= -1; --layer)
-        keep_on_host(group_of(layer), Obstacle{Obstacle::kNoMemory, "the device refused memory"});
       follow_neighbours();
     }
   }
@@ -75,10 +89,10 @@ class Placer {
 
   Placement finish() {
     std::set<const Matrix*> host, gpu;
-    for (const auto& block : spec_.blocks) {
-      for (const Stack& stack : block->matrices())
-        (on_gpu(block.get()) ? gpu : host).insert(stack.begin(), stack.end());
-    }
+    for (const Stack& stack : stacks_on(false)) host.insert(stack.begin(), stack.end());
+    for (const Stack& stack : stacks_on(true)) gpu.insert(stack.begin(), stack.end());
+    std::erase_if(out_.host_experts, [&](const auto& each) { return !on_gpu(group_of(each.first)[0]); });
+    out_.streamed_from = streamed_.empty() ? 0 : streamed_[0]->streamed_from();
     for (Matrix& matrix : spec_.matrices) {
       if (!gpu.contains(&matrix)) matrix.resident = nullptr;
       if (host.contains(&matrix)) {
@@ -93,6 +107,11 @@ class Placer {
 
  private:
   using Group = std::vector<const Block*>;
+  // What is loaded at once: a layer's routed experts, or the rest of it.
+  struct Part {
+    int layer;
+    const Experts* experts;
+  };
 
   bool on_gpu(const Block* block) const { return out_.on_gpu(block->index); }
 
@@ -104,19 +123,37 @@ class Placer {
     return group;
   }
 
-  std::vector<Stack> gpu_stacks(int layer) const {
+  // Those on the GPU, from the last on.
+  Group expert_blocks() const {
+    Group group;
+    for (const auto& block : spec_.blocks) {
+      if (block->routed_experts() != nullptr && on_gpu(block.get())) group.insert(group.begin(), block.get());
+    }
+    return group;
+  }
+
+  static size_t bytes_for(const Accelerator& gpu, const std::vector<Stack>& stacks) {
+    size_t bytes = 0;
+    for (const Stack& stack : stacks) bytes += gpu.bytes_for(stack);
+    return bytes;
+  }
+
+  std::vector<Stack> stacks_of(Part part) const {
+    if (part.experts != nullptr) return part.experts->stacks();
     std::vector<Stack> stacks;
     for (const auto& block : spec_.blocks) {
-      if (block->layer == layer && on_gpu(block.get()))
+      if (block->layer == part.layer && on_gpu(block.get()))
         std::ranges::move(block->matrices(), std::back_inserter(stacks));
     }
     return stacks;
   }
 
-  size_t cache_bytes(const Block& block) const {
+  // A sliding window's pages also hold the batch at hand.
+  size_t cache_bytes(const Block& block, int length = kFittedTokens, int batch = 0) const {
     if (!block.owns_kv_cache()) return Snapshots::kMost * block.state_bytes();
-    const int window = block.slides() ? spec_.sliding_window : INT_MAX;
-    const int tokens = std::min({offload_.context_size, spec_.context_length, kFittedTokens, window});
+    const int window = block.slides() ? std::min(spec_.sliding_window, INT_MAX - batch) + batch : INT_MAX;
+    const int tokens =
+        std::min({offload_.context_size.value_or(INT_MAX), spec_.context_length, length, window});
     return ceil_div(tokens, kPageTokens) * layer_page_bytes(*block.kv_cache(), offload_.types);
   }
 
@@ -142,12 +179,94 @@ class Placer {
       }
     }
     if (bytes > free_bytes_) {
-      keep_on_host(group, Obstacle{Obstacle::kNoMemory, "no room on the device"});
+      keep_on_host(group, Obstacle{Obstacle::kNoMemory, kNoRoom});
       return false;
     }
     free_bytes_ -= bytes;
     counted_.merge(added);
     return true;
+  }
+
+  // What the GPU's KV cache takes beyond the share that `admit` gave it.
+  size_t more_cache_bytes(int length, int batch) const {
+    size_t fitted = 0, wanted = 0;
+    for (const auto& block : spec_.blocks) {
+      if (on_gpu(block.get())) fitted += cache_bytes(*block), wanted += cache_bytes(*block, length, batch);
+    }
+    return std::max(fitted, offload_.cache_bytes != 0 ? offload_.cache_bytes : wanted) - fitted;
+  }
+
+  // A block whose experts the GPU has kernels for.
+  struct Candidate {
+    const Block* block;
+    size_t bytes;
+  };
+
+  void admit_experts(Accelerator& gpu) {
+    std::vector<Candidate> candidates;
+    std::array<size_t, 3> staging{};
+    size_t wanted = 0;
+    for (const Block* block : expert_blocks()) {
+      const std::vector<Stack> stacks = block->routed_experts()->stacks();
+      std::optional<Obstacle> obstacle = gpu.obstacle(*block->routed_experts());
+      for (const Stack& stack : stacks) obstacle = obstacle ? obstacle : gpu.obstacle(stack);
+      const bool asked = block->layer >= offload_.cpu_moe;
+      if (!asked) out_.host_experts.emplace(block->layer, Obstacle{Obstacle::kNotAsked, "cpu_moe"});
+      if (obstacle) {
+        out_.host_experts.emplace(block->layer, *obstacle);
+        continue;
+      }
+      candidates.push_back({block, bytes_for(gpu, stacks)});
+      wanted += asked ? candidates.back().bytes : 0;
+      for (size_t i = 0; i < staging.size(); ++i) staging[i] = std::max(staging[i], gpu.bytes_for(stacks[i]));
+    }
+
+    // Experts that all fit make way for nothing.
+    const bool all_fit = wanted <= free_bytes_;
+    const int length = all_fit ? kFittedTokens : offload_.context_size.value_or(kTokensBesideExperts);
+    const size_t streaming = staging[0] + staging[1] + staging[2] + more_cache_bytes(length, kStreamedBatch);
+    const auto without_streaming = out_.host_experts;
+    if (streaming + (all_fit ? wanted : 0) <= free_bytes_) {
+      streamed_ = fit_experts(candidates, free_bytes_ - streaming);
+      if (host_bytes() <= offload_.host_bytes) return;
+      streamed_.clear();
+      out_.host_experts = without_streaming;
+    }
+    fit_experts(candidates, free_bytes_ - (all_fit ? 0 : std::min(free_bytes_, more_cache_bytes(length, 0))));
+  }
+
+  // Returns those that stay on the host.
+  std::vector<const Experts*> fit_experts(const std::vector<Candidate>& candidates, size_t room) {
+    std::vector<const Experts*> left;
+    for (const auto& [block, bytes] : candidates) {
+      if (bytes > room) out_.host_experts.emplace(block->layer, Obstacle{Obstacle::kNoMemory, kNoRoom});
+      if (out_.host_experts.contains(block->layer)) {
+        left.push_back(block->routed_experts());
+      } else {
+        room -= bytes;
+      }
+    }
+    return left;
+  }
+
+  // Streamed experts are on both sides.
+  std::vector<Stack> stacks_on(bool gpu) const {
+    std::vector<Stack> all;
+    const auto add = [&](std::vector<Stack> stacks) { std::ranges::move(stacks, std::back_inserter(all)); };
+    for (const auto& block : spec_.blocks) {
+      const bool resident = on_gpu(block.get()) && !out_.host_experts.contains(block->layer);
+      if (on_gpu(block.get()) == gpu) add(block->matrices());
+      if (block->routed_experts() != nullptr && resident == gpu) add(block->routed_experts()->stacks());
+    }
+    for (const Experts* experts : streamed_) add(experts->stacks());
+    return all;
+  }
+
+  // This counts streamed experts twice, as the host holds them.
+  size_t host_bytes() const {
+    size_t bytes = 0;
+    for (const Stack& stack : stacks_on(false)) bytes += stack.size() * stack[0]->bytes();
+    return bytes;
   }
 
   // The embedding goes with the first layer, which saves a transfer, and the head does not go alone.
@@ -163,6 +282,7 @@ class Placer {
   std::map<int, int> leaders_;  // of each layer: the first of its group
   size_t free_bytes_ = 0;
   std::set<const Matrix*> counted_;  // so that a tied embedding counts once
+  std::vector<const Experts*> streamed_;
   Placement out_;
 };
 

@@ -2,15 +2,23 @@
 #pragma once
 
 #include <algorithm>
+#include <map>
 
 #include "model/spec.h"
 
 namespace llamacore {
 
+// The default batch size of a model that streams experts: each batch copies all of them once.
+constexpr int kStreamedBatch = 4096;
+
 struct Offload {
   std::optional<int> layers;  // at most, from the last on; as many as fit if not given
   CacheTypes types{CacheType::kF16, CacheType::kF16};
-  int context_size = INT_MAX;
+  std::optional<int> context_size;
+  size_t cache_bytes = 0;  // the budget for all pages, if the user gave one
+  int cpu_moe = 0;         // the experts of so many first layers stay on the host
+  size_t host_bytes =
+      0;  // experts are streamed only if the host's weights, with their second copy, fit in this
 };
 
 struct Placement {
@@ -20,6 +28,9 @@ struct Placement {
   std::vector<std::optional<Obstacle>> obstacles;  // of each block: what keeps it on the host
   std::vector<std::string> faults;                 // what went wrong on the way
   std::vector<Matrix*> host_matrices;
+  // For blocks on the GPU, by their layer: what keeps the routed experts on the host.
+  std::map<int, Obstacle> host_experts;
+  int streamed_from = 0;  // the smallest batch that copies those to the GPU, or 0 if none does
 };
 
 // Loads the GPU's blocks, if there is a GPU. Matrices that the host does not need let go of their file.

@@ -21,6 +21,8 @@ struct Resident {
   unsigned start;  // in units of 16 bytes
   const TileFormat* tiles;
   float f16_scale;  // as in MatmulWeights
+  // Of streamed experts: the bytes that must be copied to `memory` before each use.
+  std::shared_ptr<const Memory> streamed = nullptr;
 };
 
 struct GpuOptions {
@@ -30,6 +32,7 @@ struct GpuOptions {
   Sgemm sgemm = kIfFaster;
   int threads = 1;               // for packing weights
   size_t host_spare = SIZE_MAX;  // all that a device with unified memory may add to what it holds
+  size_t budget = SIZE_MAX;      // the same for any device
 };
 
 // What was tested, and its fault or nothing.
@@ -77,6 +80,8 @@ class GpuBackend final : public Accelerator {
   void glu(Rows out, const FeedForward& ffn, Activation activation, Input in) override;
 
   // gpu_experts.cpp
+  void stream(std::span<const Experts* const> all, const std::function<void()>& poll) override;
+  bool fetch(const Experts& experts, int tokens) override;
   void route(const Experts& experts, Rows scores) override;
   std::vector<Assignment> assignments() override;
   void expert_glu(Rows out, const Experts& experts, Activation activation, Input in) override;

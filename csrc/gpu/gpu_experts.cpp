@@ -15,6 +15,35 @@ constexpr int kRoutingThreads = 256;
 
 }  // namespace
 
+// Each stack is loaded as any other, and then read back.
+void GpuBackend::stream(std::span<const Experts* const> all, const std::function<void()>& poll) {
+  for (size_t part = 0; part < 3; ++part) {
+    size_t most = 0;
+    for (const Experts* experts : all) most = std::max(most, bytes_for(experts->stacks()[part]));
+    const std::shared_ptr<DeviceMemory> staging = device_.allocate(most);
+    for (const Experts* experts : all) {
+      const Stack stack = experts->stacks()[part];
+      fill(stack, staging, 0);
+      const auto resident = std::make_shared<Resident>(*stack[0]->resident);
+      resident->streamed = std::make_shared<Memory>(allocate(bytes_for(stack)));
+      device_.read(resident->streamed->get(), *staging, 0, bytes_for(stack));
+      for (const Matrix* matrix : stack) matrix->resident = resident;
+      poll();
+    }
+  }
+}
+
+bool GpuBackend::fetch(const Experts& experts, int tokens) {
+  const Resident* gate = experts.each[0].gate.weight->resident.get();
+  if (gate == nullptr || !gate->streamed) return gate != nullptr;
+  if (tokens < experts.streamed_from()) return false;
+  for (const Stack& stack : experts.stacks()) {
+    const Resident& resident = *stack[0]->resident;
+    device_.write(*resident.memory, 0, resident.streamed->get(), bytes_for(stack));
+  }
+  return true;
+}
+
 void GpuBackend::route(const Experts& experts, Rows scores) {
   const int all = scores.count * experts.used;
   const bool sorted = (scores.count > 1 && all > scores.width) || !multiplies_each(experts);

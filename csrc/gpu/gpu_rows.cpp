@@ -25,8 +25,9 @@ GpuBackend::GpuBackend(Device& device, const GpuOptions& options, std::shared_pt
       reference_(std::move(reference)),
       pool_(options.threads) {
   if (!options.tuned) info_.byte_dots = info_.tensor_cores = info_.simd_sums = info_.simd_matrices = false;
-  if (info_.shares_memory)
-    info_.memory = std::min(info_.memory, device.used_bytes() + std::min(options.host_spare, info_.memory));
+  const size_t spare =
+      std::min({info_.memory, options.budget, info_.shares_memory ? options.host_spare : SIZE_MAX});
+  info_.memory = std::min(info_.memory, device.used_bytes() + spare);
 }
 
 Rows GpuBackend::rows_in(DeviceBuffer& buffer, int count, int width) {

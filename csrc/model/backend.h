@@ -133,6 +133,8 @@ class Ops {
   virtual void linear(std::initializer_list<Matmul> matmuls, Input in) = 0;
   // activation(gate in), times (up in) if there is one.
   virtual void glu(Rows out, const FeedForward& ffn, Activation activation, Input in) = 0;
+  // Returns whether this back end runs these experts for so many tokens. A GPU may first copy their weights.
+  virtual bool fetch(const Experts& /*experts*/, int /*tokens*/) { return true; }
   // Picks each token's best experts, and weighs them by a softmax. The next three go by that choice.
   virtual void route(const Experts& experts, Rows scores) = 0;
   virtual std::vector<Assignment> assignments() = 0;
@@ -198,6 +200,9 @@ class Accelerator : public Backend {
   virtual size_t free_bytes() const = 0;
   // Makes each matrix `resident`. They may share memory, which goes with the last. Throws OutOfMemoryError.
   virtual void load(const std::vector<Stack>& stacks) = 0;
+  // Keeps these experts in the host's memory in the device's layout, for `fetch` to copy into buffers that
+  // they all share. `poll` may throw.
+  virtual void stream(std::span<const Experts* const> all, const std::function<void()>& poll) = 0;
   // For pages or states in which each layer takes so many bytes.
   virtual std::shared_ptr<PagePool> page_pool(const std::vector<size_t>& layer_bytes) = 0;
 };

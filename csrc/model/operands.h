@@ -122,6 +122,19 @@ struct Experts {
   int used = 0;  // by each token
   std::vector<FeedForward> each;
   std::vector<float> scales;  // of each one's output
+
+  // The gate, up and down matrices.
+  std::vector<Stack> stacks() const {
+    std::vector<Stack> all;
+    for (const auto part : {&FeedForward::gate, &FeedForward::up, &FeedForward::down}) {
+      Stack& stack = all.emplace_back();
+      for (const FeedForward& expert : each) stack.push_back((expert.*part).weight);
+    }
+    return all;
+  }
+  // Copying an expert to a GPU takes about as long as the CPU takes for 32 of its tokens. So this is the
+  // smallest batch for which it pays to copy them all.
+  int streamed_from() const { return (32 * static_cast<int>(each.size()) + used - 1) / used; }
 };
 
 }  // namespace llamacore

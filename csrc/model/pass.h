@@ -9,8 +9,8 @@ namespace llamacore {
 class Pass {
  public:
   // `backends` has the one of each block.
-  Pass(const Spec& spec, const Batch& tokens, std::span<Ops* const> backends)
-      : batch(tokens), slots(tokens.slots), spec_(spec), backends_(backends) {}
+  Pass(const Spec& spec, const Batch& tokens, std::span<Ops* const> backends, Ops& cpu)
+      : batch(tokens), host(cpu), slots(tokens.slots), spec_(spec), backends_(backends) {}
 
   // Fills the KV cache and the batch's results. `poll` is called before each block, and may throw.
   void run(const std::function<void()>& poll);
@@ -39,6 +39,7 @@ class Pass {
   bool drop_finished_tokens(Rows& pending);
 
   const Batch& batch;
+  Ops& host;
   Ops* op = nullptr;  // the back end of the block at hand
   std::span<const Slot> slots;
   Rows x;             // the residual stream

@@ -21,8 +21,10 @@ struct Block {
   virtual ~Block() = default;
 
   virtual void forward(Pass& p) const = 0;
-  // Placement, loading and adapters all work from this list.
+  // Placement, loading and adapters all work from this list. Routed experts are not in it, since they may
+  // stay on the host while the rest of the block runs on a GPU.
   virtual std::vector<Stack> matrices() const = 0;
+  virtual const Experts* routed_experts() const { return nullptr; }
   // Why the GPU cannot run it, apart from its matrices.
   virtual std::optional<Obstacle> obstacle(Accelerator& /*gpu*/, CacheTypes /*types*/) const { return {}; }
 

@@ -10,6 +10,7 @@ _Floats = NDArray[np.float32]
 _Bytes = NDArray[np.uint8]
 
 PAGE_TOKENS: int
+STREAMED_BATCH: int
 
 class Tensor:
     @property
@@ -146,10 +147,16 @@ class Engine:
         gpu: Gpu | None = None,
         gpu_layers: int | None = None,
         types: tuple[str, str] = ...,
-        context_size: int = ...,
+        context_size: int | None = None,
+        cpu_moe: int = 0,
+        host_bytes: int = 0,
     ) -> None: ...
     @property
     def placement(self) -> list[tuple[int, Obstacle | None]]: ...
+    @property
+    def host_experts(self) -> dict[int, Obstacle]: ...
+    @property
+    def streamed_from(self) -> int: ...
     @property
     def faults(self) -> list[str]: ...
     @property
@@ -232,6 +239,7 @@ class Gpu(_Operations):
         tuned: bool,
         library: bool | None,
         host_spare: int = ...,
+        budget: int = ...,
     ) -> None: ...
     @property
     def shares_memory(self) -> bool: ...

@@ -54,7 +54,9 @@ class Model(LoadedModel):
     `threads`, `weights` and `batch_size` change the speed, and never a result on the CPU.
 
     `device="auto"` takes a GPU that passes its self-test and is faster than the CPU. `gpu_layers` is how many
-    of the last layers run there: as many as fit, if not given.
+    of the last layers run there: as many as fit, if not given. `gpu_bytes` limits the GPU memory that they
+    may take. Experts that do not fit stay on the CPU. `cpu_moe` keeps all of them there, or those of the
+    first N layers.
     """
 
     def __init__(
@@ -65,6 +67,8 @@ class Model(LoadedModel):
         revision: str | None = None,
         device: str = "auto",
         gpu_layers: int | None = None,
+        gpu_bytes: int | None = None,
+        cpu_moe: bool | int = False,
         threads: int | None = None,
         weights: Literal["auto", "packed", "mapped"] = "auto",
         mlock: bool = False,
@@ -80,7 +84,7 @@ class Model(LoadedModel):
         }
         threads = thread_count(threads)
         loading = self._loading = Loading(
-            DeviceChoice(device, gpu_layers, threads),
+            DeviceChoice(device, gpu_layers, threads, gpu_bytes, cpu_moe),
             instruction_set(),
             threads,
             one_of("weights", weights, ("auto", "packed", "mapped")),

@@ -16,26 +16,74 @@ struct ExpertsBlock final : Block {
   Norm router_norm, routed_input_norm, routed_norm, shared_norm;
 
   std::vector<Stack> matrices() const override {
-    std::vector<Stack> stacks =
-        list({shared.gate.weight, shared.up.weight, shared.down.weight, shared_gate.weight, router.weight});
-    for (const auto part : {&FeedForward::gate, &FeedForward::up, &FeedForward::down}) {
-      Stack& stack = stacks.emplace_back();
-      for (const FeedForward& expert : experts.each) stack.push_back((expert.*part).weight);
-    }
-    return stacks;
+    return list(
+        {shared.gate.weight, shared.up.weight, shared.down.weight, shared_gate.weight, router.weight});
   }
-  std::optional<Obstacle> obstacle(Accelerator& gpu, CacheTypes /*types*/) const override {
-    return gpu.obstacle(experts);
-  }
+  const Experts* routed_experts() const override { return &experts; }
 
   void forward(Pass& p) const override {
-    if (!shared.gate) return add_routed(p, p.x);
-    const Rows y = shared_expert(p);
-    add_routed(p, y);
-    p.add_to_stream(y);
+    // If the host runs the routed experts, the GPU can meanwhile run the shared one.
+    const std::optional<Choice> sent =
+        p.op->fetch(experts, p.x.count) ? std::nullopt : std::optional(send_to_host(p));
+    const Rows sum = shared.gate ? shared_expert(p) : p.x;
+    const bool adds = !sent && !routed_norm;
+    const Rows out = adds ? sum : p.rows(Scratch::kZ, sum.width);
+    if (sent) {
+      const Rows results = p.host.rows(Scratch::kZ, out.count, out.width);
+      run(p.host, results, *sent, false);
+      p.op->upload(out, results.data);
+    } else {
+      run(*p.op, out, choose(p, p.rows(Scratch::kGate, router.rows())), adds);
+    }
+    p.norm(out, routed_norm);
+    if (!adds) p.op->add(sum, out);
+    if (shared.gate) p.add_to_stream(sum);
   }
 
  private:
+  // Of one round of the experts, whose activations are many times the size of the stream.
+  static constexpr int kMostTokens = 1024;
+
+  // The router's scores, and the input of the experts.
+  struct Choice {
+    Rows scores;
+    Input in;
+  };
+
+  Choice choose(Pass& p, Rows scores) const {
+    p.linear({{scores, router}}, p.input(router_norm));
+    return {scores, p.input(routed_input_norm)};
+  }
+
+  // The normed input and the scores share a buffer, so that one transfer takes both.
+  Choice send_to_host(Pass& p) const {
+    const auto split = [&](Rows both) {
+      const Rows all = both.reshaped(1);
+      const auto inputs = static_cast<int>(p.x.size());
+      return Choice{all.part(inputs, all.count).reshaped(router.rows()),
+                    all.part(0, inputs).reshaped(p.x.width)};
+    };
+    const Rows from = p.rows(Scratch::kGate, p.x.width + router.rows());
+    const Rows to = p.host.rows(Scratch::kGate, from.count, from.width);
+    const Choice parts = split(from);
+    const Input in = choose(p, parts.scores).in;
+    in.norm != nullptr ? p.op->norm(parts.in.rows, *in.norm, in.rows) : p.op->copy(parts.in.rows, in.rows, 0);
+    p.op->download(to.data, from);
+    return split(to);
+  }
+
+  void run(Ops& op, Rows out, const Choice& choice, bool add) const {
+    for (int first = 0; first < out.count; first += kMostTokens) {
+      const int end = std::min(first + kMostTokens, out.count);
+      const Rows f = op.rows(Scratch::kF, (end - first) * experts.used, experts.each[0].gate.rows());
+      Input in = choice.in;
+      in.rows = in.rows.part(first, end);
+      op.route(experts, choice.scores.part(first, end));
+      op.expert_glu(f, experts, activation, in);
+      op.expert_sum(out.part(first, end), experts, f, add);
+    }
+  }
+
   Rows shared_expert(Pass& p) const {
     const Rows y = p.rows(Scratch::kY, p.x.width);
     p.linear({{y, shared.down}}, p.glu(shared, activation, p.input()));
@@ -46,19 +94,6 @@ struct ExpertsBlock final : Block {
       p.op->modulate(y, {Activation::kSigmoid, 0}, gate);
     }
     return y;
-  }
-
-  void add_routed(Pass& p, Rows sum) const {
-    const Rows scores = p.rows(Scratch::kGate, router.rows());
-    const Rows out = routed_norm ? p.rows(Scratch::kZ, sum.width) : sum;
-    p.linear({{scores, router}}, p.input(router_norm));
-    p.op->route(experts, scores);
-    const int hidden = experts.each[0].gate.rows();
-    const Rows f = p.rows(Scratch::kF, experts.used * hidden).reshaped(hidden);
-    p.op->expert_glu(f, experts, activation, p.input(routed_input_norm));
-    p.op->expert_sum(out, experts, f, !routed_norm);
-    p.norm(out, routed_norm);
-    if (routed_norm) p.op->add(sum, out);
   }
 };
 

@@ -1,7 +1,9 @@
 """Flags that several commands share. They mean what they mean in llama.cpp."""
 
+import re
 import warnings
-from argparse import ArgumentParser, Namespace
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from fractions import Fraction
 from typing import Any
 
 from llamacore import Model
@@ -20,6 +22,16 @@ def add_loading(parser: ArgumentParser) -> None:
     group.add_argument("-dev", "--device", default="auto", help="auto, cpu, metal[:N] or opencl[:N]")
     group.add_argument(
         "-ngl", "--n-gpu-layers", "--gpu-layers", type=gpu_layers, metavar="N", help="layers on a GPU"
+    )
+    group.add_argument("--gpu-bytes", type=byte_count, metavar="N", help="the GPU memory to use, such as 8G")
+    group.add_argument("-cmoe", "--cpu-moe", action="store_true", help="keep all routed experts on the CPU")
+    group.add_argument(
+        "-ncmoe",
+        "--n-cpu-moe",
+        type=int,
+        default=0,
+        metavar="N",
+        help="keep those of the first N layers there",
     )
     group.add_argument("--mlock", action="store_true", help="lock the weights in memory")
     group.add_argument(
@@ -71,6 +83,8 @@ def open_model(args: Namespace, **overrides: Any) -> Model:
         revision=given["revision"],
         device=args.device,
         gpu_layers=args.n_gpu_layers,
+        gpu_bytes=args.gpu_bytes,
+        cpu_moe=args.cpu_moe or args.n_cpu_moe,
         threads=threads(given["threads"]),
         weights=args.weights,
         mlock=args.mlock,
@@ -83,6 +97,14 @@ def open_model(args: Namespace, **overrides: Any) -> Model:
 
 def threads(count: int) -> int | None:
     return count if count > 0 else None
+
+
+def byte_count(text: str) -> int:
+    """8000000000, 8G or 8GB; or 8GiB for powers of 1024."""
+    if not (match := re.fullmatch(r"([0-9]+\.?[0-9]*) ?(?:([KMGT])(I?))?B?", text.upper())):
+        raise ArgumentTypeError(f"{text!r} is not a number of bytes, such as 8000000000, 8G or 7.5GiB")
+    unit: int = (1024 if match[3] else 1000) ** " KMGT".index(match[2] or " ")
+    return int(Fraction(match[1]) * unit)
 
 
 def gpu_layers(text: str) -> int | None:

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from llamacore import _core
-from llamacore.arguments import integer, one_of
+from llamacore.arguments import INT_MAX, integer, one_of
 from llamacore.errors import DeviceError, DeviceWarning, OutOfMemoryError
 from llamacore.hardware import memory
 from llamacore.hardware.placement import Placement
@@ -77,13 +77,22 @@ def _setting(name: str, choices: tuple[str, ...]) -> str:
 class DeviceChoice:
     """The outcome of a `device` argument: a `gpu` or None. `auto` tries Metal, OpenCL and then the CPU."""
 
-    def __init__(self, device: str, layers: int | None, threads: int) -> None:
+    def __init__(
+        self,
+        device: str,
+        layers: int | None,
+        threads: int,
+        budget: int | None = None,
+        cpu_moe: bool | int = False,
+    ) -> None:
         if not isinstance(device, str):
             raise TypeError(f"device must be a str, not {device!r}")
         if not re.fullmatch(f"auto|cpu|({'|'.join(_core.drivers())})(:[0-9]{{1,9}})?", device):
             *others, last = "'auto'", "'cpu'", *(f"'{name}[:N]'" for name in _core.drivers())
             raise ValueError(f"device must be {', '.join(others)} or {last}, not {device!r}")
         self.layers = None if layers is None else min(integer("gpu_layers", layers, 0), 1 << 30)
+        self.cpu_moe = cpu_moe * INT_MAX if isinstance(cpu_moe, bool) else integer("cpu_moe", cpu_moe, 0)
+        self._budget = sys.maxsize if budget is None else integer("gpu_bytes", budget, 1, sys.maxsize)
         self.gpu: _core.Gpu | None = None
         self._device: Device | None = None
         self._problems: list[str] = []
@@ -117,7 +126,8 @@ class DeviceChoice:
                 continue
             for fault in core.faults:
                 self._failed(fault)
-            kinds = {obstacle.kind for _, obstacle in core.placement if obstacle}
+            obstacles = [*(obstacle for _, obstacle in core.placement), *core.host_experts.values()]
+            kinds = {obstacle.kind for obstacle in obstacles if obstacle}
             if _core.Obstacle.Kind.FAULTY_KERNEL not in kinds:
                 return core
             # Some layer was left without a kernel, which the next driver may have.
@@ -130,7 +140,7 @@ class DeviceChoice:
 
     def settle(self, core: _core.Engine) -> Placement:
         """Where a loaded model runs. This gives the one warning, as from the caller of `Model`."""
-        placement = Placement._of(self._device, core.placement)
+        placement = Placement._of(self._device, core)
         if self.gpu and not (placement.gpu_layers or self._problems):
             self._failed(placement.on_cpu[core.placement[-1][0] - 1])
         if self._problems:
@@ -172,6 +182,7 @@ class DeviceChoice:
             tuned=self._tuned,
             library=None if self._gemm == "auto" else self._gemm == "clblast",
             host_spare=memory.HOST.free(),
+            budget=self._budget,
         )
         if (
             self._name == "auto"

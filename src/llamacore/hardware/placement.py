@@ -2,26 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from itertools import groupby
 
-from llamacore._core import Obstacle
+from llamacore._core import Engine
 
 
 class Placement(str):
     """`"cpu"`, or the device and what stays on the CPU, in words.
 
     `backend` is "cpu", "metal" or "opencl". `gpu_layers` counts the layers on the device. `on_cpu` has the
-    reason for each part that is not there, under the layer's number, "embedding" or "head".
+    reason for each part that is not there, under the layer's number, "embedding", "head" or "experts".
+    `cpu_experts` has the layers on the device whose routed experts are on the CPU, each with its reason.
     """
 
     backend: str
     gpu_layers: int
     on_cpu: dict[int | str, str]
+    cpu_experts: dict[int, str]
 
     @classmethod
-    def _of(cls, device: object, blocks: Sequence[tuple[int, Obstacle | None]]) -> Placement:
-        """`blocks` has each block's layer and what keeps it on the CPU, from the embedding to the head."""
+    def _of(cls, device: object, core: Engine) -> Placement:
+        blocks = core.placement  # from the embedding to the head: a layer, and what keeps it on the CPU
         layers = blocks[-1][0]
         ends = {-1: "embedding", layers: "head"}
         on_cpu = {ends.get(layer, layer): obstacle.reason for layer, obstacle in blocks if obstacle}
@@ -29,9 +30,17 @@ class Placement(str):
         words = f"{device}, {count} of {layers} layers" if count else "cpu"
         for reason in dict.fromkeys(on_cpu.values()) if count else ():
             words += f"; {_listed([part for part in on_cpu if on_cpu[part] == reason])} on the CPU: {reason}"
+        experts = {layer: obstacle.reason for layer, obstacle in core.host_experts.items()}
+        for reason in (reasons := dict.fromkeys(experts.values())):
+            owners = _listed([layer for layer in experts if experts[layer] == reason])
+            words += f"; the experts of {owners} on the CPU: {reason}"
+        if experts:
+            on_cpu["experts"] = "; ".join(reasons)
+        if core.streamed_from:
+            words += f"; a batch of {core.streamed_from} tokens or more streams experts through the GPU"
         placement = cls(words)
         placement.backend = words.partition(":")[0]
-        placement.gpu_layers, placement.on_cpu = count, on_cpu
+        placement.gpu_layers, placement.on_cpu, placement.cpu_experts = count, on_cpu, experts
         return placement
 
 

@@ -147,6 +147,7 @@ def bench(
         "backends": model.device.backend,
         "devices": str(model.device),
         "n_gpu_layers": model.device.gpu_layers,
+        "n_cpu_moe": len(model.device.cpu_experts),
         "n_threads": model.threads,
         "n_batch": runtime.engine.batch_size,
         "type_k": runtime.cache_types[0],

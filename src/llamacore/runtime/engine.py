@@ -36,7 +36,8 @@ class Engine:
     def __init__(self, core: _core.Engine, batch_size: int | None, isa: str) -> None:
         self.traits = Traits(**core.traits)
         large = self.traits.experts or self.traits.on_gpu or isa == "amx"
-        self.batch_size = batch_size or (_LARGE_BATCH_SIZE if large else _BATCH_SIZE)
+        usual = _core.STREAMED_BATCH if core.streamed_from else _LARGE_BATCH_SIZE if large else _BATCH_SIZE
+        self.batch_size = batch_size or usual
         self.lock = EngineLock()
         self._core: _core.Engine | None = core
 

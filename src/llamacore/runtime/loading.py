@@ -9,6 +9,8 @@ from llamacore.hardware.devices import DeviceChoice
 from llamacore.progress import Progress, report
 from llamacore.runtime.sequence import CacheTypes
 
+_STREAMING_SHARE = 0.5  # of the free memory, for the weights with a second copy of streamed experts
+
 
 @dataclass
 class Loading:
@@ -53,7 +55,9 @@ class Loading:
                 gpu=self.choice.gpu,
                 gpu_layers=self.choice.layers,
                 types=self.cache_types,
-                context_size=min(self.context_size or 1 << 30, 1 << 30),
+                context_size=self.context_size and min(self.context_size, 1 << 30),
+                cpu_moe=self.choice.cpu_moe,
+                host_bytes=0 if self.weights == "mapped" else int(_STREAMING_SHARE * memory.HOST.free()),
             )
             show(size)
         return core
