@@ -91,6 +91,9 @@ class Placer {
     std::set<const Matrix*> host, gpu;
     for (const Stack& stack : stacks_on(false)) host.insert(stack.begin(), stack.end());
     for (const Stack& stack : stacks_on(true)) gpu.insert(stack.begin(), stack.end());
+    for (const Experts* experts : streamed_) {
+      for (const Stack& stack : experts->stacks()) gpu.insert(stack.begin(), stack.end());
+    }
     std::erase_if(out_.host_experts, [&](const auto& each) { return !on_gpu(group_of(each.first)[0]); });
     out_.streamed_from = streamed_.empty() ? 0 : streamed_[0]->streamed_from();
     for (Matrix& matrix : spec_.matrices) {
@@ -228,7 +231,7 @@ class Placer {
     const auto without_streaming = out_.host_experts;
     if (streaming + (all_fit ? wanted : 0) <= free_bytes_) {
       streamed_ = fit_experts(candidates, free_bytes_ - streaming);
-      if (host_bytes() <= offload_.host_bytes) return;
+      if (host_bytes(gpu) <= offload_.host_bytes) return;
       streamed_.clear();
       out_.host_experts = without_streaming;
     }
@@ -249,7 +252,6 @@ class Placer {
     return left;
   }
 
-  // Streamed experts are on both sides.
   std::vector<Stack> stacks_on(bool gpu) const {
     std::vector<Stack> all;
     const auto add = [&](std::vector<Stack> stacks) { std::ranges::move(stacks, std::back_inserter(all)); };
@@ -258,14 +260,18 @@ class Placer {
       if (on_gpu(block.get()) == gpu) add(block->matrices());
       if (block->routed_experts() != nullptr && resident == gpu) add(block->routed_experts()->stacks());
     }
-    for (const Experts* experts : streamed_) add(experts->stacks());
     return all;
   }
 
-  // This counts streamed experts twice, as the host holds them.
-  size_t host_bytes() const {
+  // Of the weights in the host's memory, where streamed experts lie twice.
+  size_t host_bytes(const Accelerator& gpu) const {
     size_t bytes = 0;
-    for (const Stack& stack : stacks_on(false)) bytes += stack.size() * stack[0]->bytes();
+    const auto count = [&](const std::vector<Stack>& stacks) {
+      for (const Stack& stack : stacks) bytes += stack.size() * stack[0]->bytes();
+    };
+    count(stacks_on(false));
+    if (gpu.shares_host_memory()) count(stacks_on(true));
+    for (const Experts* experts : streamed_) count(experts->stacks());
     return bytes;
   }
 
