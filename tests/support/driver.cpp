@@ -80,7 +80,7 @@ void logits(Request& r, const KernelSet& kernels) {
   const int threads = r.next(), batch = r.next(), count = static_cast<int>(tokens.size());
   const bool packed = r.next<std::string>() == "packed";
   Engine engine(Gguf({path.begin(), path.end()}), std::make_unique<CpuBackend>(kernels, threads), nullptr,
-                {{}, false, 0, [&](size_t) { return packed; }, [](size_t) {}});
+                {{}, false, [&](size_t) { return packed; }, [](size_t) {}});
   Sequence sequence = engine.new_sequence({count + 1, 0}, {CacheType::kF16, CacheType::kF16}, {});
   const Rows out = r.result(count, engine.spec().vocab_size);
   for (int first = 0; first < count; first += batch) {
