@@ -95,11 +95,12 @@ def test_a_path_that_holds_no_text_is_named(read_by_command, tmp_path):
     assert re.search(rf"Is a directory.*{tmp_path.name}", read_by_command(tmp_path, fails=True))
 
 
-def test_a_stray_nul_stays_text(tiny, tmp_path):
+def test_a_stray_nul_is_refused_in_a_file_and_is_text_in_a_str(tiny, tmp_path):
     text = f"{LATIN}\0{LATIN}"
     (tmp_path / "text").write_text(text)
-    from_file, given = (llamacore.perplexity(tiny, each, context=16) for each in (tmp_path / "text", text))
-    assert from_file == given
+    with pytest.raises(ValueError, match=r"NUL.*UTF-16"):
+        llamacore.perplexity(tiny, tmp_path / "text", context=16)
+    assert llamacore.perplexity(tiny, text, context=16).tokens > 0
 
 
 @pytest.mark.parametrize("command", ["convert", "quantize"])

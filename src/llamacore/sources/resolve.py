@@ -151,14 +151,16 @@ def _from_hub(source: HubSource, quantize: str | None, conversion: _Conversion) 
 
 
 def _is_up_to_date(entry: Path, repo: str, commit: str) -> bool:
-    """By the checkpoint's small files if they are at hand, and otherwise by the entry's own keys."""
+    """By the entry's own keys, which is quick, and otherwise by the checkpoint's small files if at hand."""
+    if not cache.may_be_outdated(entry):
+        return True
     from llamacore.conversion.checkpoint import is_converted
     from llamacore.sources.hub import downloaded_folder
 
     if (folder := downloaded_folder(repo, commit)) and not _may_lack_prompts(folder):
         with suppress(LlamacoreError):  # some of its files have been deleted
             return is_converted(folder, entry)
-    return not cache.may_be_outdated(entry)
+    return False
 
 
 def _may_lack_prompts(folder: Path) -> bool:
