@@ -47,7 +47,7 @@ if(LLAMACORE_PYTHON)
 endif()
 
 # The engine, apart from its CPU kernels.
-file(GLOB_RECURSE engine_sources CONFIGURE_DEPENDS csrc/*.cpp opencl/*.cpp metal/*.cpp)
+file(GLOB_RECURSE engine_sources CONFIGURE_DEPENDS csrc/*.cpp cuda/*.cpp opencl/*.cpp metal/*.cpp)
 list(FILTER engine_sources EXCLUDE REGEX "csrc/cpu/kernels/[^/]*$")
 if(WIN32)
   list(FILTER engine_sources EXCLUDE REGEX "posix.cpp$")
@@ -71,7 +71,7 @@ foreach(source ${engine_sources})
 endforeach()
 
 # A GPU's driver compiles the kernels at run time, so their text goes into the engine.
-file(GLOB kernel_sources CONFIGURE_DEPENDS csrc/gpu/kernels/* opencl/kernels/* metal/kernels/*)
+file(GLOB kernel_sources CONFIGURE_DEPENDS csrc/gpu/kernels/* cuda/kernels/* opencl/kernels/* metal/kernels/*)
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${kernel_sources})
 foreach(source ${kernel_sources})
   file(READ ${source} kernel_text)

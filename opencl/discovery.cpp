@@ -52,8 +52,7 @@ DeviceInfo describe(Handle platform, Handle device) {
   const int capability = family == "NVIDIA CUDA" ? 10 * number_info<Int>(device, kNvidiaMajor) +
                                                        number_info<Int>(device, kNvidiaMinor)
                                                  : 0;
-  info.byte_dots = capability >= 61, info.tensor_cores = capability >= 80;
-  info.compute_capability = capability;
+  info.allow_nvidia(capability);
   return info;
 }
 

@@ -26,8 +26,7 @@ Handle OpenClDevice::built(Handle program, std::string* log) const {
 void* OpenClDevice::compile(const Program& wanted) {
   const Api& cl = api();
   const std::string source =
-      text("#define PTX ", wanted.tuned && info().byte_dots ? info().compute_capability : 0, "\n",
-           source_of(wanted, "opencl_macros.cl"));
+      text("#define PTX ", wanted.tuned ? info().ptx : 0, "\n", source_of(wanted, "opencl_macros.cl"));
   std::string error = "the driver did not take its source";
   Handle program = nullptr;
   Int status = 0;

@@ -24,7 +24,9 @@ os.environ["LLAMACORE_GPU"] = "0"  # most tests hold the CPU to its exact bits
 
 def pytest_collection_modifyitems(config, items):
     """A back end that needs a driver or an emulator is tested when `-k` names it, and then never skips."""
-    unnamed = [name for name in ("metal", "opencl", "wine", "neon") if name not in config.option.keyword]
+    unnamed = [
+        name for name in ("cuda", "metal", "opencl", "wine", "neon") if name not in config.option.keyword
+    ]
     if "neon" in unnamed:  # an ARM machine's own instruction set has that name too
         unnamed += [unnamed.pop() + "-", "test_neon"]
     if "opencl" not in unnamed and not has_tuned_kernels():

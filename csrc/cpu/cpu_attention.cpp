@@ -110,6 +110,7 @@ void CpuBackend::write_positions(const Sequence& sequence, const Attention& a, P
 }
 
 void CpuBackend::store(const Attention& a, std::span<const Slot> slots, Rows keys, Rows values) {
+  if (a.k_norm) norm(keys, a.k_norm, keys);
   const size_t key_size = a.key_size, value_size = a.value_size;
   const size_t capacity = std::max(key_size, value_size) + kCacheBlock;
   pool_.run(a.kv_heads, [&](int index, int thread) {
@@ -132,6 +133,7 @@ void CpuBackend::store(const Attention& a, std::span<const Slot> slots, Rows key
 }
 
 void CpuBackend::attend(Rows out, const Attention& a, std::span<const Slot> slots, Rows queries) {
+  if (a.q_norm) norm(queries, a.q_norm, queries);
   const int group = a.heads / a.kv_heads;
   const size_t key_size = a.key_size, value_size = a.value_size;
   const std::vector<Run> runs = tile_runs(a, slots, pool_.threads());

@@ -7,6 +7,7 @@
 #include "base/error.h"
 #include "cpu/cpu_backend.h"
 #include "cpu/dispatch.h"
+#include "cuda/device.h"
 #include "gpu/probes.h"
 #include "metal/device.h"
 #include "opencl/device.h"
@@ -22,6 +23,7 @@ std::unique_ptr<Device> create_device(const DeviceInfo& info, const std::filesys
 constexpr auto kDrivers = std::to_array<Driver>({
     {"metal", [] { return kOnMacOs || std::getenv("LLAMACORE_METAL_LIBRARY") != nullptr; }, mtl::find_devices,
      create_device<mtl::MetalDevice>},
+    {"cuda", [] { return !kOnMacOs; }, cuda::find_devices, create_device<cuda::CudaDevice>},
     {"opencl", [] { return true; }, cl::find_devices, create_device<cl::OpenClDevice>},
 });
 

@@ -25,10 +25,16 @@ struct DeviceInfo {
   bool shares_memory = false;  // with the host
   size_t memory = 0, largest_buffer = 0;
   int units = 1;  // compute units, such as NVIDIA's SMs
-  // What tuned kernels may use: NVIDIA's instructions, and Metal's operations across a SIMD group.
+  // What tuned kernels may use: NVIDIA's instructions, and operations across a SIMD group.
   bool byte_dots = false, tensor_cores = false;
-  int compute_capability = 0;  // NVIDIA's, times ten
+  bool warpgroups = false;  // Hopper's wgmma, which only CUDA reaches
   bool simd_sums = false, simd_matrices = false;
+  int ptx = 0;  // ten times the compute capability whose instructions they use, on NVIDIA's GPUs
+
+  void allow_nvidia(int capability) {
+    byte_dots = simd_sums = capability >= 61, tensor_cores = capability >= 75;
+    ptx = byte_dots ? capability : 0;
+  }
 };
 
 class DeviceMemory {
@@ -51,6 +57,7 @@ struct Program {
   int threads = 0;
   std::string defines = {};  // NOLINT(readability-redundant-member-init): it may be left out
   bool tuned = false;        // it may use the device's own instructions
+  int shared_bytes = 0;      // allocated at launch, as more than 48 KB must be
 };
 
 // The program's definitions, the driver's file of macros and the kernel, with what they include.
@@ -83,6 +90,8 @@ class Device {
   const DeviceInfo& info() const { return info_; }
   size_t used_bytes() const { return used_; }
 
+  // What other programs and this one leave, as far as the driver can tell.
+  virtual size_t free_memory() { return info_.memory; }
   virtual std::shared_ptr<DeviceMemory> allocate(size_t bytes) = 0;
   // `from` is free again when this returns.
   virtual void write(DeviceMemory& to, size_t offset, const void* from, size_t bytes) = 0;

@@ -11,7 +11,6 @@ static_assert(kPageTokens == PAGE_TOKENS && kCacheBlock == CACHE_BLOCK);
 
 constexpr int kManyQueries = 32;  // of one KV head and sequence
 constexpr int kMostSplits = 64;
-constexpr int kGroupsPerUnit = 8;  // that keep a device's memory busy
 
 // Writes the metadata that kernels/args.h describes.
 class MetadataWriter {
@@ -141,14 +140,24 @@ const GpuBackend::AttentionMetadata& GpuBackend::metadata(const Attention& a, st
   return metadata_.emplace_back(made);
 }
 
+// Returns the weights of a head's norm for a kernel to apply, or else applies it to the rows.
+DeviceMemory* GpuBackend::fuse_norm(AttentionArgs& args, const Norm& head_norm, Rows rows, bool possible) {
+  if (!head_norm) return nullptr;
+  if (!possible || !head_norm.is_rms_of(args.key_size)) return norm(rows, head_norm, rows), nullptr;
+  args.normed = 1, args.epsilon = head_norm.epsilon;
+  return vector(head_norm.weight);
+}
+
 void GpuBackend::store(const Attention& a, std::span<const Slot> all, Rows keys, Rows values) {
   for_pools(all, [&](int first, std::span<const Slot> slots) {
     const HeadKernels& kernels = head_kernels(a, slots[0]);
     DeviceMemory* ints = metadata(a, slots, kernels).memory;
     AttentionArgs args = args_for(a, slots);
     args.keys = at(keys.part(first, first)), args.values = at(values.part(first, first));
+    DeviceMemory* weights = fuse_norm(args, a.k_norm, keys.part(first, first + args.tokens), true);
     with_cache(a, *slots[0].sequence, [&](DeviceMemory& cache) {
-      launch(*kernels.store, slots.size() * a.kv_heads, 1, {&cache, ints, keys.memory, values.memory}, args);
+      launch(*kernels.store, slots.size() * a.kv_heads, 1,
+             {&cache, ints, keys.memory, values.memory, weights}, args);
     });
   });
 }
@@ -160,6 +169,8 @@ void GpuBackend::attend(Rows out, const Attention& a, std::span<const Slot> all,
     AttentionArgs args = args_for(a, slots);
     args.out = at(out.part(first, first)), args.queries = at(queries.part(first, first));
     const int heads = args.tokens * a.heads;
+    const bool fuses = kernels.attention[0].variant.fuses_norm && kernels.attention[1].variant.fuses_norm;
+    DeviceMemory* weights = fuse_norm(args, a.q_norm, queries.part(first, first + args.tokens), fuses);
 
     for (const int many : {0, 1}) {
       const AttentionChoice& selected = kernels.attention[many];
@@ -169,18 +180,20 @@ void GpuBackend::attend(Rows out, const Attention& a, std::span<const Slot> all,
       DeviceMemory* input = queries.memory;
       if (selected.variant.reads_f16) {
         input = temporary(kF16Input, 2 * heads, round_up(a.key_size, kCacheBlock) / 2).memory;
-        launch(*kernels.queries, heads, meta.prefixes ? 2 : 1, {input, meta.memory, queries.memory}, args);
+        launch(*kernels.queries, heads, meta.prefixes ? 2 : 1, {input, meta.memory, queries.memory, weights},
+               args);
       } else if (const int steps = ceil_div(meta.longest[many], selected.variant.program.threads);
                  steps > 2) {
-        args.splits = std::clamp(kGroupsPerUnit * info_.units / groups, 1, std::min(steps, kMostSplits));
+        args.splits = std::clamp(selected.variant.groups_per_unit * info_.units / groups, 1,
+                                 std::min(steps, kMostSplits));
         args.splits = ceil_div(steps, ceil_div(steps, args.splits));
       }
       DeviceMemory* results =
           args.splits == 1 ? out.memory : temporary(kFloats, heads * args.splits, a.value_size + 2).memory;
       DeviceMemory *slopes = vector(a.slopes), *sinks = vector(a.sinks);
       with_cache(a, *slots[0].sequence, [&](DeviceMemory& cache) {
-        launch(*selected.kernel, groups, args.splits, {results, &cache, meta.memory, input, slopes, sinks},
-               args);
+        launch(*selected.kernel, groups, args.splits,
+               {results, &cache, meta.memory, input, slopes, sinks, weights}, args);
       });
       if (args.splits > 1)
         launch(*kernels.merge, groups, selected.variant.queries, {out.memory, results, meta.memory}, args);

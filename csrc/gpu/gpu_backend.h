@@ -139,7 +139,7 @@ class GpuBackend final : public Accelerator {
   // An input, and the forms of it that have been made so far.
   struct Prepared {
     Input in;
-    bool halves = false;
+    MatmulVariant::Reads halves = MatmulVariant::kAnyInput;  // the float16 layout in the scratch buffer
   };
   // The attention kernels' page tables, RoPE tables and tiles, shared by the layers that have the same ones.
   struct AttentionMetadata {
@@ -195,6 +195,7 @@ class GpuBackend final : public Accelerator {
   // A matmul's `routes`, and its number of tiles of so many tokens.
   std::pair<DeviceMemory*, int> tile_tokens(const Routing& routing, int tile);
 
+  DeviceMemory* fuse_norm(AttentionArgs& args, const Norm& head_norm, Rows rows, bool possible);
   const HeadKernels& head_kernels(const Attention& attention, const Slot& slot) const;
   const AttentionMetadata& metadata(const Attention& attention, std::span<const Slot> slots,
                                     const HeadKernels& kernels);

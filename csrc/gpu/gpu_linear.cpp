@@ -11,7 +11,7 @@ namespace {
 
 constexpr int kMostOperands = 3;
 constexpr int kDequantizedFloats = 1 << 24;  // of the weights, for one call of `sgemm`
-constexpr int kMostGroupTokens = 128;
+constexpr int kMostGroupTokens = 128 + 8;
 
 // The activations that a matmul kernel can fuse.
 std::optional<Gate> gate_for(Activation activation) {
@@ -20,10 +20,6 @@ std::optional<Gate> gate_for(Activation activation) {
   if (activation.kind == Activation::kGelu) return Gate{1.5957691F, 0.071354816F, kNoLimit, 0};
   if (activation.kind == Activation::kClampedSilu) return Gate{1.702F, 0, activation.c, 1};
   return {};
-}
-
-bool is_fusable(const Input& in) {
-  return !in.norm->centered && in.norm->bias.empty() && std::ssize(in.norm->weight) == in.rows.width;
 }
 
 }  // namespace
@@ -40,6 +36,9 @@ const GpuBackend::MatmulChoice& GpuBackend::select_matmul(const Matrix& matrix, 
   };
   while (index > 1 && matmuls[index].variant.tokens >= kBucketTokens.back() && idles(matmuls[index].variant))
     --index;
+  if (matmuls[index].variant.reads == MatmulVariant::kRoundedInput &&
+      most_matvec_pairs(*matrix.resident->tiles, matrix.cols) == 0)
+    ++index;
   return matmuls[index];
 }
 
@@ -79,12 +78,13 @@ void GpuBackend::multiply(std::span<const Operand> operands, Prepared& prepared,
   const int count = operands[0].out.count;
   int all_rows = 0;
   for (const Operand& operand : operands) all_rows += operand.weight->rows;
-  const int usual_tokens = routing.kind == ROUTE_EACH   ? 1
-                           : routing.kind == ROUTE_NONE ? count
-                                                        : std::max(2, count / routing.experts);
+  const int usual_tokens = routing.kind == ROUTE_EACH ? 1
+                           : routing.kind == ROUTE_NONE
+                               ? count
+                               : std::max(2, count / routing.experts * 3 / 2);  // busy ones matter most
   const auto& [variant, kernel] = select_matmul(matrix, usual_tokens, all_rows * routing.experts);
   if (prepared.in.norm != nullptr &&
-      (variant.reads == MatmulVariant::kNormedInput || !is_fusable(prepared.in)))
+      (variant.reads == MatmulVariant::kNormedInput || !prepared.in.norm->is_rms_of(matrix.cols)))
     normed(prepared);
   const Input in = prepared.in;
 
@@ -113,22 +113,32 @@ void GpuBackend::multiply(std::span<const Operand> operands, Prepared& prepared,
   if (gate != nullptr) args.gated = 1, args.gate = *gate;
   args.cols = matrix.cols, args.tiles = ceil_div<int>(matrix.cols, TILE_COLS);
   args.panel_bytes = static_cast<unsigned>(matrix.resident->tiles->panel_bytes(matrix.cols));
-  const auto [routes, token_tiles] = tile_tokens(routing, variant.tokens);
+  const bool unaligned = routing.kind == ROUTE_SORTED && variant.reads == MatmulVariant::kWarpgroupInput;
+  const auto [routes, token_tiles] = tile_tokens(routing, variant.tokens - (unaligned ? 8 : 0));
   args.tokens = count, args.token_tiles = token_tiles;
   args.in = at(in.rows), args.routing = routing.kind;
   args.share = routing.share, args.listed = routing.listed ? 1 : 0;
   if (in.norm != nullptr) args.normed = 1, args.epsilon = in.norm->epsilon;
 
   DeviceMemory *input = in.rows.memory, *beside = in.norm != nullptr ? vector(in.norm->weight) : nullptr;
-  if (variant.reads == MatmulVariant::kF16Input) {
+  if (variant.reads >= MatmulVariant::kF16Input) {
     DeviceMemory* halves = temporary(kF16Input, count + kMostGroupTokens, args.tiles * TILE_COLS / 2).memory;
     DeviceMemory* scales = temporary(kScales, count, 1).memory;
-    if (!std::exchange(prepared.halves, true))
-      launch(device_.kernel({"mma_input", 512, {}, true}), count, 1, {halves, scales, input, beside, routes},
-             args);
+    if (std::exchange(prepared.halves, variant.reads) != variant.reads) {
+      const char* layout = variant.reads == MatmulVariant::kWarpgroupInput ? "#define WARPGROUPS 1\n" : "";
+      launch(device_.kernel({"mma_input", 256, layout, true}), count, 1,
+             {halves, scales, input, beside, routes}, args);
+    }
     input = halves, beside = scales;
   }
-  launch(*kernel, static_cast<size_t>(args.a.blocks + args.b.blocks + args.c.blocks) * args.token_tiles, 1,
+  const int blocks = args.a.blocks + args.b.blocks + args.c.blocks;
+  args.span = 1;
+  if (variant.reads == MatmulVariant::kRoundedInput) {  // whole waves of equal groups
+    const int wave = std::max(1, 2 * info_.units / token_tiles);
+    const int waves = ceil_div(blocks, wave * most_matvec_pairs(*matrix.resident->tiles, matrix.cols));
+    args.span = ceil_div(blocks, wave * waves);
+  }
+  launch(*kernel, static_cast<size_t>(ceil_div(blocks, args.span)) * args.token_tiles, 1,
          {weights[0], weights[1], weights[2], biases[0], biases[1], biases[2], outs[0], outs[1], outs[2],
           routes, input, beside},
          args);

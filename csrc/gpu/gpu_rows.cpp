@@ -24,9 +24,10 @@ GpuBackend::GpuBackend(Device& device, const GpuOptions& options, std::shared_pt
       options_(options),
       reference_(std::move(reference)),
       pool_(options.threads) {
-  if (!options.tuned) info_.byte_dots = info_.tensor_cores = info_.simd_sums = info_.simd_matrices = false;
-  const size_t spare =
-      std::min({info_.memory, options.budget, info_.shares_memory ? options.host_spare : SIZE_MAX});
+  if (!options.tuned)
+    info_.byte_dots = info_.tensor_cores = info_.warpgroups = info_.simd_sums = info_.simd_matrices = false;
+  const size_t spare = std::min(
+      {info_.memory, options.budget, info_.shares_memory ? options.host_spare : device.free_memory()});
   info_.memory = std::min(info_.memory, device.used_bytes() + spare);
 }
 
@@ -118,7 +119,8 @@ void GpuBackend::norm(Rows out, const Norm& norm, Rows in) {
   const bool in_place = in.memory == out.memory;
   const NormArgs args{at(out),      at(in),          size, norm.centered ? 1 : 0, norm.bias.empty() ? 0 : 1,
                       norm.epsilon, in_place ? 1 : 0};
-  launch(device_.kernel({"norm", kThreads}), in.size() / size, 1,
+  const int threads = info_.byte_dots && size <= kThreads ? LANES : kThreads;  // one warp for a head
+  launch(device_.kernel({"norm", threads, {}, info_.byte_dots}), in.size() / size, 1,
          {out.memory, in_place ? nullptr : in.memory, vector(norm.weight), vector(norm.bias)}, args);
 }
 

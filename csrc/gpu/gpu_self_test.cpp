@@ -89,9 +89,9 @@ GpuBackend::HeadKernels GpuBackend::test_heads(const Attention& attention, Cache
   const HeadShape shape(attention, types);
   std::map<std::string, Kernel*> verdicts;
   const auto test = [&](GpuBackend& tester, const AttentionVariant& variant, Kernel& kernel) {
-    out.store = &device_.kernel({"store", 128, shape.defines(info_)});
-    out.merge = &device_.kernel({"merge", 128});
-    if (variant.reads_f16) out.queries = &device_.kernel({"mma_queries", 64, shape.defines(info_), true});
+    out.store = &device_.kernel({"store", info_.byte_dots ? 64 : 128, shape.defines(info_), info_.byte_dots});
+    out.merge = &device_.kernel({"merge", 128, {}, info_.byte_dots});
+    if (variant.reads_f16) out.queries = &device_.kernel({"mma_queries", LANES, shape.defines(info_), true});
     (tester.heads_[shape] = out).attention.fill({variant, &kernel});
     check_attention(tester, *reference_, attention, types, variant.queries / shape.group + 1);
   };

@@ -81,11 +81,11 @@ class Problem {
 void check_rows(Backend& tested, Backend& reference) {
   Problem p;
   const Rows in = p.rows(3, 300), large = p.rows(3, 300, kLarge);
-  const Norm norm{p.numbers(300), 1e-5F, true, p.numbers(300)};
+  const Norm norm{p.numbers(300), 1e-5F, true, p.numbers(300)}, head_norm{p.numbers(100), 1e-5F, false, {}};
   p.compare(tested, reference, 3, 300, kFloatError,
             [&](const SingleOps& t, Rows out) { t.norm(out, norm, large); });
   p.compare(tested, reference, 3, 300, kFloatError, [&](const SingleOps& t, Rows out) {
-    t.norm(out, norm);
+    t.norm(out, head_norm);
     t.apply(out, {Activation::kCap, 0.7F});
   });
   for (uint8_t kind = 0; kind <= Activation::kClampedSilu; ++kind) {
@@ -148,18 +148,22 @@ void check_attention(Backend& tested, Backend& reference, const Attention& shape
   a.kv_heads = 1, a.key_size = shape.key_size, a.value_size = shape.value_size;
   a.heads = shape.heads / shape.kv_heads;
   a.scale = 4 / std::sqrt(static_cast<float>(a.key_size)), a.cap = 30, a.sinks = p.numbers(a.heads);
+  a.q_norm = a.k_norm = {p.numbers(a.key_size), 1e-5F, false, {}};
   const Rope rope{std::vector<double>(a.key_size / 2, 0.1), 1, {}};
   const Rows q = p.rows(queries, a.heads * a.key_size), k = p.rows(kTokens, a.key_size),
              v = p.rows(kTokens, a.value_size);
-  const bool exact =
-      types.keys == CacheType::kF16 && types.values == CacheType::kF16 && a.heads * a.value_size >= 16;
-  p.compare(tested, reference, queries, a.heads * a.value_size, exact ? kFloatError : kQuantizedError,
-            [&](const SingleOps& t, Rows out) { t.attention(out, a, rope, {300, 4}, types, q, k, v); });
+  // A row of very few numbers may be near zero by chance, so such rows are judged together.
+  const int width = a.heads * a.value_size, together = width < 16 ? queries : 1;
+  const bool exact = types.keys == CacheType::kF16 && types.values == CacheType::kF16 && width >= 16;
+  p.compare(tested, reference, queries / together, together * width, exact ? kFloatError : kQuantizedError,
+            [&](const SingleOps& t, Rows out) {
+              t.attention(out.reshaped(width), a, rope, {300, 4}, types, q, k, v);
+            });
 
   // Each of these fits in float16, and with equal scores no two of them do.
   const Rows large = p.rows(kTokens, a.value_size, 10000, 50000);
-  a.scale = 0;
-  p.compare(tested, reference, 1, a.heads * a.value_size, kQuantizedError, [&](const SingleOps& t, Rows out) {
+  a.scale = 0, a.q_norm = a.k_norm = {};
+  p.compare(tested, reference, 1, width, kQuantizedError, [&](const SingleOps& t, Rows out) {
     t.attention(out, a, rope, {300, 4}, types, q.part(0, 1), k, large);
   });
 }

@@ -9,10 +9,29 @@
 namespace llamacore {
 namespace {
 
-MatmulVariant matvec(const char* name, int tokens, int depth, bool dots) {
-  const std::string defines = text("#define TOKENS ", tokens, "\n#define PANELS 2\n#define DEPTH ", depth,
-                                   "\n#define DOTS ", dots, "\n");
-  return {name, {"matvec", 256, defines, dots}, tokens, PANEL_ROWS, MatmulVariant::kAnyInput};
+MatmulVariant matvec(const char* name, int tokens, int depth) {
+  const std::string defines =
+      text("#define TOKENS ", tokens, "\n#define PANELS 2\n#define DEPTH ", depth, "\n");
+  return {name, {"matvec", 256, defines}, tokens, PANEL_ROWS, MatmulVariant::kAnyInput};
+}
+
+MatmulVariant dot_matvec() {
+  return {"byte dots",
+          {"dot_matvec", 512, "#define LEAST_GROUPS 2\n", true},
+          1,
+          PANEL_ROWS,
+          MatmulVariant::kRoundedInput};
+}
+
+MatmulVariant wgmma(const char* name, int tokens, int groups_per_unit) {
+  constexpr int kWarps = 8, kStages = 4;
+  const std::string defines = text("#define TOKENS ", tokens, "\n#define STAGES ", kStages,
+                                   "\n#define LEAST_GROUPS ", groups_per_unit, "\n");
+  return {name,
+          {"wgmma_matmul", (kWarps + 1) * LANES, defines, true, kStages * tokens * TILE_COLS * 2},
+          tokens,
+          kWarps * PANEL_ROWS,
+          MatmulVariant::kWarpgroupInput};
 }
 
 // The same source, compiled with the device's own instructions.
@@ -40,8 +59,8 @@ std::vector<MatmulVariant> matmul_variants(size_t bucket, const TileFormat& form
                                            const DeviceInfo& device) {
   // A CPU device such as PoCL has no latency to hide, and compiles unrolled code slowly.
   const int depth = format.bits > 8 || !device.gpu ? 1 : 2;
-  const MatmulVariant one = matvec("one token", 1, depth, false);
-  const MatmulVariant four = matvec("four tokens", 4, 1, false);
+  const MatmulVariant one = matvec("one token", 1, depth);
+  const MatmulVariant four = matvec("four tokens", 4, 1);
   const MatmulVariant tiles{
       "tiles", {"matmul", 128, "#define TOKENS 64\n"}, 64, 64, MatmulVariant::kNormedInput};
   std::vector variants = bucket == 0   ? std::vector{one, four, tiles}
@@ -50,8 +69,8 @@ std::vector<MatmulVariant> matmul_variants(size_t bucket, const TileFormat& form
   const auto prefer = [&](const MatmulVariant& variant) { variants.insert(variants.begin(), variant); };
 
   // As on the CPU, 8-bit weights are not multiplied with 8-bit inputs, whose error would be the larger.
-  if (bucket == 0 && device.byte_dots && format.bits < 8) prefer(matvec("byte dots", 1, 2, true));
-  if (bucket < 2 && device.simd_sums) prefer(across_simd(variants[0]));
+  if (bucket == 0 && device.byte_dots && format.bits < 8) prefer(dot_matvec());
+  if (bucket < 2 && device.simd_sums && !variants[0].program.tuned) prefer(across_simd(variants[0]));
   if (bucket >= 2 && device.simd_matrices)
     prefer({"SIMD matrices",
             {"simd_matmul", 128, "#define TOKENS 32\n", true},
@@ -60,9 +79,17 @@ std::vector<MatmulVariant> matmul_variants(size_t bucket, const TileFormat& form
             MatmulVariant::kNormedInput});
   if (!device.tensor_cores || format.bits > 16) return variants;
   if (bucket == 1) prefer(mma("tensor cores, 8 tokens", 8, true));
-  if (bucket == 2) prefer(mma("tensor cores, 32 tokens", 32, true));
-  if (bucket == 3) prefer(mma("tensor cores", format.bits > 8 ? 64 : 128, false));
+  if (bucket == 2 || bucket == 3) prefer(mma("tensor cores, 32 tokens", 32, true));
+  if (bucket == 3 && device.warpgroups) prefer(wgmma("warpgroups, 64 tokens", 64, format.bits > 8 ? 1 : 2));
+  if (bucket == 4) prefer(mma("tensor cores", format.bits > 8 ? 64 : 128, false));
+  if (bucket == 4 && device.warpgroups) prefer(wgmma("warpgroups", 128, 1));
   return variants;
+}
+
+int most_matvec_pairs(const TileFormat& format, int cols) {
+  const int slices = ceil_div(cols, 2 * TILE_COLS), chunk_bytes = 32 + 4 * (1 + format.parts);
+  return std::clamp<int>((MATVEC_SHARED_BYTES / slices - 8 * chunk_bytes) / (8 * PANEL_ROWS), 0,
+                         MATVEC_MOST_PAIRS);
 }
 
 HeadShape::HeadShape(const Attention& attention, CacheTypes types)
@@ -87,12 +114,17 @@ std::vector<AttentionVariant> attention_variants(bool many, const HeadShape& sha
     return AttentionVariant{
         text(queries, " queries"), {"attend", 128, defines + shape.defines(device)}, queries, false};
   };
+  const bool on_tensor_cores = device.tensor_cores && shape.key_size <= 256 && shape.value_size <= 256;
+  if (!many && on_tensor_cores)
+    return {{"tensor cores, 8 queries", {"mma_decode", 128, shape.defines(device), true}, 8, false, true, 3},
+            plain(shape.group),
+            plain(1)};
   if (!many && device.simd_sums) return {across_simd(plain(shape.group)), plain(shape.group), plain(1)};
   if (!many || !device.gpu) return {plain(device.gpu ? shape.group : 2), plain(1)};
   std::vector variants{plain(8), plain(shape.group), plain(1)};
-  if (device.tensor_cores && shape.key_size <= 256 && shape.value_size <= 256)
+  if (on_tensor_cores)
     variants.insert(variants.begin(),
-                    {"tensor cores", {"mma_attend", 128, shape.defines(device), true}, 64, true});
+                    {"tensor cores", {"mma_attend", 128, shape.defines(device), true}, 64, true, true});
   return variants;
 }
 

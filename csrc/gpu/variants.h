@@ -13,7 +13,7 @@
 namespace llamacore {
 
 struct MatmulVariant {
-  enum Reads : uint8_t { kAnyInput, kNormedInput, kF16Input };
+  enum Reads : uint8_t { kAnyInput, kRoundedInput, kNormedInput, kF16Input, kWarpgroupInput };
 
   std::string name;
   Program program;        // without a format's definitions
@@ -22,8 +22,11 @@ struct MatmulVariant {
 };
 
 // Matmuls are bucketed by their number of tokens. These are the upper limits of all buckets but the last.
-constexpr std::array kBucketTokens{1, 8, 64};
+constexpr std::array kBucketTokens{1, 8, 32, 64};
 constexpr size_t kTokenBuckets = kBucketTokens.size() + 1;
+
+// The most pairs of panels that a group of `dot_matvec` has the shared memory for. It may be 0.
+int most_matvec_pairs(const TileFormat& format, int cols);
 
 // Best first. The later ones are fallbacks.
 std::vector<MatmulVariant> matmul_variants(size_t bucket, const TileFormat& format, const DeviceInfo& device);
@@ -46,6 +49,8 @@ struct AttentionVariant {
   Program program;
   int queries;  // of one group
   bool reads_f16;
+  bool fuses_norm = false;
+  int groups_per_unit = 8;  // that keep a device's memory busy
 };
 
 // For a sequence with few new tokens, or with many.

@@ -103,8 +103,8 @@ AttentionBlock& Builder::attention(Norm pre_norm, bool slides, bool gated) {
 }
 
 void Builder::query_key_norms(AttentionBlock& block) {
-  block.q_norm = norm("attn_q_norm", block.attention.key_size);
-  if (block.wk) block.k_norm = norm("attn_k_norm", block.attention.key_size);
+  block.attention.q_norm = norm("attn_q_norm", block.attention.key_size);
+  if (block.wk) block.attention.k_norm = norm("attn_k_norm", block.attention.key_size);
 }
 
 FeedForwardBlock& Builder::feed_forward(Norm pre_norm, FfnGate gate) {

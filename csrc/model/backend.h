@@ -144,9 +144,9 @@ class Ops {
   virtual void expert_sum(Rows out, const Experts& experts, Rows in, bool add) = 0;
   // Goes from each sequence's state to its next one.
   virtual void delta_rule(Rows out, const DeltaRule& net, std::span<const Slot> slots, DeltaInputs in) = 0;
-  // Applies RoPE to the keys, and writes them and the values to their slots' pages.
+  // Applies their norm and RoPE to the keys, and writes them and the values to their slots' pages.
   virtual void store(const Attention& attention, std::span<const Slot> slots, Rows keys, Rows values) = 0;
-  // softmax(scale RoPE(q) Kᵀ) V, over each slot's window in the cache.
+  // softmax(scale RoPE(q) Kᵀ) V, over each slot's window in the cache. Both may overwrite their inputs.
   virtual void attend(Rows out, const Attention& attention, std::span<const Slot> slots, Rows queries) = 0;
 };
 

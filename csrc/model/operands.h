@@ -60,6 +60,9 @@ struct Norm {
   std::vector<float> bias;
 
   explicit operator bool() const { return !weight.empty(); }
+
+  // Then a GPU can fuse it into the kernel that reads its result.
+  bool is_rms_of(int size) const { return !centered && bias.empty() && std::ssize(weight) == size; }
 };
 
 // Pair j of a head is rotated by position * frequencies[j].
@@ -85,6 +88,7 @@ struct Attention {
   float cap = 0;              // a soft cap on the scores
   std::vector<float> slopes;  // of each head: ALiBi's penalty for each position of distance
   std::vector<float> sinks;   // of each head: one more score, which has no value
+  Norm q_norm, k_norm;        // of each head, before RoPE
 };
 
 // A causal convolution, the gated delta rule, and then each head's norm and gate.

@@ -10,9 +10,11 @@
 #define SHARED __local  // declares a group's array, to which pointers are LOCAL
 #define LOCAL __local
 #define PRIVATE __private
+#define SHARED_ADDRESS(pointer) ((uint)(size_t)(pointer))
 
 #define FLOAT2 (float2)
 #define FLOAT4 (float4)
+#define UINT2 (uint2)
 #define UINT4 (uint4)
 #define AS_FLOAT(bits) as_float((uint)(bits))
 #define AS_UINT(number) as_uint(number)

@@ -9,7 +9,7 @@ from blocks import FLOATS, FORMATS, QUANTIZED, SCALES, block_values, decode, kin
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from reference import doubles
-from units import GPUS, open_unit, units_of
+from units import GPUS, NVIDIA, open_unit, units_of
 
 from llamacore import _core, kernels
 
@@ -26,7 +26,9 @@ GPU_FORMATS = [name for name in FORMATS if name not in ALIKE]
 
 def on_each_backend(names):
     cases = [(backend, name) for backend in ("cpu", "neon") for name in names]
-    cases += [(backend, name) for backend in ("metal", "opencl") for name in names if name in GPU_FORMATS]
+    cases += [
+        (backend, name) for backend in ("cuda", "metal", "opencl") for name in names if name in GPU_FORMATS
+    ]
     return pytest.mark.parametrize(("backend", "name"), cases)
 
 
@@ -55,7 +57,7 @@ def device_bound(unit, x, raw, name):
         return 0
     sizes, weights = abs(doubles(x)), magnitudes(raw, name).T
     bound = x.shape[1] / 2 * EPS * sizes @ weights + x.shape[1] * TINY
-    if unit != "opencl-tuned" or name == "F32":
+    if unit not in NVIDIA or name == "F32":
         return bound
     if len(x) == 1:  # each 32 inputs are rounded to 8 bits
         if name in ("F16", "BF16", "Q8_0"):
@@ -95,11 +97,11 @@ def test_every_entry_of_a_codebook_is_read(name):
 
 
 @pytest.mark.parametrize("name", [*CODEBOOKS, "TQ1_0", "TQ2_0", "Q1_0", "Q2_0"])
-@pytest.mark.parametrize("gpu", ["opencl", "opencl-tuned", "metal-portable"])
+@pytest.mark.parametrize("gpu", ["opencl", *NVIDIA, "metal-portable"])
 def test_a_gpu_decodes_the_smallest_formats_without_loss(gpu, name):
     """As above, with 32,768 draws or more. Only the tensor cores may round."""
     raw, x = random_blocks(np.random.default_rng(0), name, 1024, 256), np.eye(256, dtype=np.float32)
-    bound = device_bound(gpu, x, raw, name) if gpu == "opencl-tuned" else 0
+    bound = device_bound(gpu, x, raw, name) if gpu in NVIDIA else 0
     assert np.all(abs(open_unit(gpu).matmul(x, raw, name) - decode(raw, name).T) <= bound)
 
 

@@ -11,7 +11,7 @@ from families import DECODERS, ENCODERS, REPRESENTATIVES
 from reference import error
 from rewriting import adapter_for
 from tiny_model import VOCAB_SIZE, WIDE, TinyModel
-from units import GPUS, device_of, is_emulated, open_unit
+from units import GPUS, NVIDIA, device_of, is_emulated, open_unit
 
 import llamacore
 from llamacore import Context, Model, _core, imatrix
@@ -25,7 +25,7 @@ def gpu(request, monkeypatch):
     monkeypatch.setenv("LLAMACORE_GEMM", "own")
     # Keys and values are rounded to float16, 2^-11, in each of up to six layers. Tensor cores round the
     # inputs and weights of each product likewise.
-    bound = 2**-7 if request.param == "opencl-tuned" else 2**-9
+    bound = 2**-7 if request.param in NVIDIA else 2**-9
     return SimpleNamespace(name=request.param, id=device_of(request.param).id, bound=bound)
 
 
@@ -71,7 +71,7 @@ def test_every_format(gpu, tmp_path, formats, layers):
     model = Model(tiny.write(tmp_path / "m.gguf"), device=gpu.id, gpu_layers=layers)
     assert model.device.gpu_layers == (layers or 2)
     # As on the CPU where inputs are rounded to 8 bits.
-    bound = gpu.bound if gpu.name != "opencl-tuned" and layers is None else 0.009 * 9**0.5 * 2
+    bound = gpu.bound if gpu.name not in NVIDIA and layers is None else 0.009 * 9**0.5 * 2
     assert error(in_pieces(Context(model), TOKENS[:100]), tiny.logits(TOKENS[:100])) < bound
 
 

@@ -1,4 +1,4 @@
-"""What single operations run on: each instruction set, emulated ARM64, the best OpenCL device, and Metal."""
+"""What single operations run on: each instruction set, emulated ARM64, OpenCL, CUDA and Metal."""
 
 import os
 import sys
@@ -8,20 +8,23 @@ from unittest import mock
 import metal_double
 from emulated import PROCESSORS, Emulated, command
 
-from llamacore import Device, _core
+from llamacore import _core
 from llamacore.cache_root import programs_folder
+from llamacore.hardware.devices import _devices_of
 
 # Each one's device, and whether it may use that device's own instructions. NVIDIA's round inputs to 8 bits or
 # float16, and all others compute in float32.
 GPUS = {
     "opencl": ("opencl:0", False),
     "opencl-tuned": ("opencl:0", True),
+    "cuda": ("cuda:0", True),
     "metal-portable": ("metal:0", False),
 }
 if sys.platform == "darwin":
     GPUS["metal-tuned"] = ("metal:0", True)
 else:  # a card with SIMD groups of 64, and unified memory with groups of 32
     GPUS |= {"metal-64": ("metal:0", True), "metal-32": ("metal:1", True)}
+NVIDIA = ("opencl-tuned", "cuda")
 UNITS = [*_core.instruction_sets(), *GPUS, *PROCESSORS]
 
 
@@ -34,7 +37,7 @@ def device_of(gpu):
     backend, index = GPUS[gpu][0].split(":")
     double = {"LLAMACORE_METAL_LIBRARY": metal_double.library()} if is_emulated(gpu) else {}
     with mock.patch.dict(os.environ, double):
-        return Device(GPUS[gpu][0], *_core.find_gpus(backend)[int(index)])
+        return _devices_of(backend)[int(index)]
 
 
 def has_tuned_kernels():
@@ -62,7 +65,7 @@ def _open(name):
 
 
 def rounds_to_halves(unit):
-    return unit is _OPEN.get("opencl-tuned")
+    return any(unit is _OPEN.get(name) for name in NVIDIA)
 
 
 def units_of(backend):

@@ -46,7 +46,10 @@ typedef struct {
   int routing;
   int share;   // how many rows of the output have the same input
   int listed;  // instead, `routes` has each one's input
+  int span;    // how many blocks of rows a group of `dot_matvec` takes
 } MatmulArgs;
+
+enum { MATVEC_SHARED_BYTES = 47 * 1024, MATVEC_MOST_PAIRS = 48 };
 
 typedef struct {
   unsigned out, start;
@@ -117,6 +120,8 @@ typedef struct {
   int splits;
   int has_alibi, has_sinks;
   float scale, cap;
+  int normed;  // the kernel applies an RMS norm to each key or query
+  float epsilon;
 } AttentionArgs;
 
 // A delta net's metadata has these fields for each sequence. The last two are slots in the pool of states,

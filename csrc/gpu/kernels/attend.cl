@@ -9,11 +9,12 @@
 
 KERNEL attend(GLOBAL float* out, GLOBAL const uchar* cache, GLOBAL const int* metadata,
               GLOBAL const float* queries, GLOBAL const float* slopes, GLOBAL const float* sinks,
-              ARGS(AttentionArgs)) {
+              GLOBAL const float* norm, ARGS(AttentionArgs)) {
   SHARED float4 q[QUERIES * MAX_KEY_SIZE / 4];
   SHARED float4 scratch[MAX_OF(QUERIES, 8) * THREADS / 4];
   SHARED float4 tops[QUERIES * TEAM / 4];
   SHARED uint places[THREADS];
+  AWAIT_INPUTS;
   LOCAL float* scores = (LOCAL float*)scratch;  // [query][position]
   const int id = THREAD, split = GROUP_Y, unit = id % VALUE_UNITS, phase = id / VALUE_UNITS;
   const Tile tile = find_tile(metadata, args, GROUP_X);
@@ -43,7 +44,7 @@ KERNEL attend(GLOBAL float* out, GLOBAL const uchar* cache, GLOBAL const int* me
                                  (size_t)(token_of(tile, r) * args.heads + head_of(tile, r)) * args.key_size;
       for (int i = id; i < KEY_SIZE; i += THREADS)
         ((LOCAL float*)q)[r * KEY_SIZE + i] =
-            args.scale * HADAMARD_SCALE * rotated(head, metadata + views[r].rope, i, args);
+            args.scale * HADAMARD_SCALE * rotated(head, norm, metadata + views[r].rope, i, args);
     }
     hadamard((LOCAL float*)q, QUERIES * KEY_SIZE, id, args);
 

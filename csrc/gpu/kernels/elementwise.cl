@@ -32,6 +32,7 @@ INLINE float activation(int kind, float c, float x) {
 }
 
 KERNEL elementwise(GLOBAL float* out, GLOBAL const float* in, GLOBAL const int* list, ARGS(ElementwiseArgs)) {
+  AWAIT_INPUTS;
   const uint index = (uint)GROUP_X * THREADS + THREAD, row = index / args.width, i = index % args.width;
   if (row >= (uint)args.count) return;
   if (args.in_place) in = out;

@@ -44,6 +44,15 @@ INLINE float4 load4(GLOBAL const float* row, int at, int width) {
 
 // The sum and the largest of what the group's THREADS hold. They all call it, with scratch for THREADS + 8.
 INLINE float2 sum_and_max(float sum, float most, LOCAL float2* scratch, int id) {
+#if PTX
+  sum = warp_sum(sum), most = warp_max(most);
+  if (THREADS == LANES) return FLOAT2(sum, most);
+  BARRIER;
+  if (id % LANES == 0) scratch[id / LANES] = FLOAT2(sum, most);
+  BARRIER;
+  const float2 each = scratch[min(id % LANES, THREADS / LANES - 1)];
+  return FLOAT2(warp_sum(id % LANES < THREADS / LANES ? each.x : 0), warp_max(each.y));
+#else
   BARRIER;
   scratch[id] = FLOAT2(sum, most);
   BARRIER;
@@ -55,4 +64,5 @@ INLINE float2 sum_and_max(float sum, float most, LOCAL float2* scratch, int id) 
   sum = scratch[THREADS].x, most = scratch[THREADS].y;
   for (int i = THREADS + 1; i < THREADS + 8; ++i) sum += scratch[i].x, most = fmax(most, scratch[i].y);
   return FLOAT2(sum, most);
+#endif
 }

@@ -2,6 +2,7 @@
 #include "weights.cl"
 
 KERNEL gather(GLOBAL float* out, GLOBAL const uchar* table, GLOBAL const int* list, ARGS(GatherArgs)) {
+  AWAIT_INPUTS;
   const int row = args.first < 0 ? list[GROUP_X] : args.first + GROUP_X;
   GLOBAL const uchar* panel = table + (size_t)args.start * 16 + (size_t)(row / PANEL_ROWS) * args.panel_bytes;
   out += args.out + (size_t)GROUP_X * args.cols;

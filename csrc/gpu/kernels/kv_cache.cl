@@ -60,14 +60,34 @@ INLINE float4 unit_floats(uint4 unit, int second, int bits) {
          (from_half(unit.w) * (bits == 8 ? 1 : 0.0625F));
 }
 
-// Element i of a key or query after RoPE, or 0 in the padding.
-INLINE float rotated(GLOBAL const float* head, GLOBAL const int* rope, int i, AttentionArgs args) {
-  if (i >= 2 * args.rope_pairs) return i < args.key_size ? head[i] : 0;
+// Element i of a key or query after the weights of its norm and RoPE, or 0 in the padding.
+INLINE float rotated(GLOBAL const float* head, GLOBAL const float* norm, GLOBAL const int* rope, int i,
+                     AttentionArgs args) {
+  const int rotates = i < 2 * args.rope_pairs;
   const int second = args.split_pairs ? i >= args.rope_pairs : i % 2,
             apart = args.split_pairs ? args.rope_pairs : 1;
   const int pair = args.split_pairs ? i - second * apart : i / 2;
-  return head[i] * AS_FLOAT(rope[2 * pair]) +
-         (second ? head[i - apart] : -head[i + apart]) * AS_FLOAT(rope[2 * pair + 1]);
+  const int partner = second ? i - apart : i + apart;
+  // Without branches, all the loads are under way at once.
+  const float own = (i < args.key_size ? head[i] : 0) * (i < args.key_size && args.normed ? norm[i] : 1),
+              other = (rotates ? head[partner] : 0) * (rotates && args.normed ? norm[partner] : 1);
+  const float cosine = rotates ? AS_FLOAT(rope[2 * pair]) : 1,
+              sine = rotates ? AS_FLOAT(rope[2 * pair + 1]) : 0;
+  return own * cosine + (second ? other : -other) * sine;
+}
+
+// A thread's share of a head's sum of squares, and the norm's factor for the whole sum.
+INLINE float squares_of(GLOBAL const float* head, int id, int threads, AttentionArgs args) {
+  float sum = 0;
+  for (int first = 0; first < KEY_SIZE; first += threads) {
+    const float x = first + id < args.key_size ? head[first + id] : 0;
+    sum = MAD(x, x, sum);
+  }
+  return sum;
+}
+
+INLINE float norm_factor(float squares, AttentionArgs args) {
+  return args.normed ? rsqrt(squares / (float)args.key_size + args.epsilon) : 1;
 }
 
 // The factor that makes `hadamard` orthogonal.

@@ -8,12 +8,14 @@
 #define MAX_OF(a, b) ((a) > (b) ? (a) : (b))
 
 // Where a driver overlaps launches, a kernel that has this may start while earlier ones still run. Before it,
-// a thread may touch only weights.
+// a thread may read only weights and what the host has uploaded.
 #ifndef AWAIT_INPUTS
 #define AWAIT_INPUTS
 #endif
 
 #if !PTX
+#define ADD_TO(place, number) ((place) += (number))
+
 // For memory that the group reads only once.
 INLINE uint4 load_once(GLOBAL const uint4* from) { return *from; }
 

@@ -6,6 +6,7 @@
 KERNEL matmul(MATMUL_BUFFERS, GLOBAL const float* in, GLOBAL const float* unused, ARGS(MatmulArgs)) {
   SHARED float4 w[32 * THREADS / 4];  // [column][row]
   SHARED float4 x[32 * TOKENS / 4];   // [column][token]
+  AWAIT_INPUTS;
   const int id = THREAD, rows = id % 16, tokens = id / 16;
   const Job job = FIND_JOB();
 

@@ -11,9 +11,9 @@
       GLOBAL const float *bias_a, GLOBAL const float *bias_b, GLOBAL const float *bias_c,      \
       GLOBAL float *out_a, GLOBAL float *out_b, GLOBAL float *out_c, GLOBAL const int *routes
 
-#define FIND_JOB()                                                                                     \
-  find_job(weights_a, weights_b, weights_c, bias_a, bias_b, bias_c, out_a, out_b, out_c, routes, args, \
-           GROUP_X)
+#define JOB_OF(group) \
+  find_job(weights_a, weights_b, weights_c, bias_a, bias_b, bias_c, out_a, out_b, out_c, routes, args, group)
+#define FIND_JOB() JOB_OF(GROUP_X)
 
 typedef struct {
   GLOBAL const uchar* weights;
@@ -83,12 +83,20 @@ INLINE float gated(Gate gate, float g, float u) {
   return times_sigmoid(g, g * MAD(gate.cubic * g, g, gate.linear)) * (clamp_abs(u, gate.limit) + gate.shift);
 }
 
+INLINE void write_number(GLOBAL float* to, float number, int add) {
+  if (add) {
+    ADD_TO(*to, number);
+  } else {
+    *to = number;
+  }
+}
+
 // Takes row `at` of both sides, with their biases.
 INLINE void write_output(Job job, MatmulArgs args, int token, int at, float a, float b) {
   if (token >= job.end) return;
   GLOBAL float* out = job.out + (size_t)token * job.rows;
   const int first = job.sides[0].row + at, second = job.sides[1].row + at;
   if (args.gated) a = gated(args.gate, a, b);
-  if (first < job.rows) out[first] = job.add ? out[first] + a : a;
-  if (!args.gated && second < job.rows) out[second] = job.add ? out[second] + b : b;
+  if (first < job.rows) write_number(out + first, a, job.add);
+  if (!args.gated && second < job.rows) write_number(out + second, b, job.add);
 }

@@ -1,7 +1,6 @@
 // A matmul for one token or a few, bound by memory bandwidth. Each warp takes a share of the columns.
 // The input may go through an RMS norm on the way.
 //
-// With DOTS, the device has byte dot products and shuffles, and the input is rounded to 8 bits.
 // With SIMD, the partial sums are reduced by shuffles, and not through shared memory.
 #define SIDE_ROWS (PANELS / 2 * PANEL_ROWS)
 #include "matmul_common.cl"
@@ -16,40 +15,6 @@
 #define WARP_BARRIER BARRIER
 #endif
 
-#if DOTS
-// `x` is this lane's four of the tile's columns.
-INLINE void add_tile(PRIVATE float* sums, PRIVATE const Chunk* chunks, float4 x, int lane) {
-  uint largest = abs_max_bits(x);
-  UNROLL
-  for (int apart = 1; apart < 8; apart *= 2) largest = max(largest, shuffle_xor(largest, apart));
-  const float own_step = AS_FLOAT(max(largest, 0x06000000U)) * (1.0F / 127);
-  const uint own = round_to_bytes(x * native_recip(own_step));
-  const float step = AS_FLOAT(shuffle_from(AS_UINT(own_step), lane % 4 * 8));
-
-  uint inputs[8];
-  int totals[PARTS] = {0};
-  UNROLL
-  for (int j = 0; j < 8; ++j) {
-    inputs[j] = shuffle_from(own, lane % 4 * 8 + j);
-    totals[j * PARTS / 8] = dot_bytes(0x01010101U, inputs[j], totals[j * PARTS / 8]);
-  }
-  UNROLL
-  for (int p = 0; p < PANELS; ++p) {
-    const Scales s = scales_of(chunks[p]);
-    float sum = 0;
-    UNROLL
-    for (int part = 0; part < PARTS; ++part) {
-      int whole = -ZERO * totals[part];
-      UNROLL
-      for (int j = part * 8 / PARTS; j < (part + 1) * 8 / PARTS; ++j)
-        whole = dot_bytes(four_codes(chunks[p], j), inputs[j], whole);
-      sum = MAD(s.scale[part], (float)whole, sum);
-      if (MINS) sum = MAD(s.min[part], (float)totals[part], sum);
-    }
-    sums[p] = MAD(sum, step, sums[p]);
-  }
-}
-#else
 // `x` has the chunk's columns, in every fourth place, and THREADS places on those of the next token.
 INLINE void add_tile(PRIVATE float* sums, PRIVATE const Chunk* chunks, LOCAL const float4* x) {
   UNROLL
@@ -77,10 +42,9 @@ INLINE void add_tile(PRIVATE float* sums, PRIVATE const Chunk* chunks, LOCAL con
     }
   }
 }
-#endif
 
 KERNEL matvec(MATMUL_BUFFERS, GLOBAL const float* in, GLOBAL const float* norm, ARGS(MatmulArgs)) {
-  SHARED float4 scratch[TOKENS * THREADS * MAX_OF(DOTS ? 0 : 4 * DEPTH, SUMS) / 4];
+  SHARED float4 scratch[TOKENS * THREADS * MAX_OF(4 * DEPTH, SUMS) / 4];
   SHARED float totals[TOKENS * SUMS * PANEL_ROWS];
   const int id = THREAD, warp = id / LANES, lane = id % LANES;
   const Job job = FIND_JOB();
@@ -90,6 +54,7 @@ KERNEL matvec(MATMUL_BUFFERS, GLOBAL const float* in, GLOBAL const float* norm, 
   GLOBAL const float* rows[TOKENS];
   UNROLL
   for (int p = 0; p < PANELS; ++p) panels[p] = panel_at(job, job.sides[p % 2], args, p / 2 * PANEL_ROWS);
+  AWAIT_INPUTS;
   UNROLL
   for (int t = 0; t < TOKENS; ++t)
     rows[t] = in + args.in + input_row(routes, args, job.first + t) * args.cols;
@@ -113,14 +78,9 @@ KERNEL matvec(MATMUL_BUFFERS, GLOBAL const float* in, GLOBAL const float* norm, 
       UNROLL
       for (int t = 0; t < TOKENS; ++t) {
         sums[t * SUMS + PANELS] = add_dot(sums[t * SUMS + PANELS], x[d][t], x[d][t]);
-#if DOTS
-        if (first + d * WARPS + warp < args.tiles) add_tile(sums, chunks[d], x[d][t] * factors[d], lane);
-#else
         scratch[(d * TOKENS + t) * THREADS + warp * LANES + lane % 8 * 4 + lane / 8] = x[d][t] * factors[d];
-#endif
       }
     }
-#if !DOTS
     WARP_BARRIER;
     UNROLL
     for (int d = 0; d < DEPTH; ++d) {
@@ -128,7 +88,6 @@ KERNEL matvec(MATMUL_BUFFERS, GLOBAL const float* in, GLOBAL const float* norm, 
         add_tile(sums, chunks[d], scratch + d * TOKENS * THREADS + warp * LANES + lane % 4);
     }
     WARP_BARRIER;
-#endif
   }
 
   // A row's sum is in four neighbours among each 32 threads.

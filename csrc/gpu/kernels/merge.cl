@@ -5,6 +5,7 @@
 KERNEL merge(GLOBAL float* out, GLOBAL const float* parts, GLOBAL const int* metadata, ARGS(AttentionArgs)) {
   SHARED float2 scratch[THREADS + 8];
   SHARED float rescales[THREADS];
+  AWAIT_INPUTS;
   const Tile tile = find_tile(metadata, args, GROUP_X);
   const int id = THREAD, step = args.value_size + 2;
   const size_t head = token_of(tile, GROUP_Y) * args.heads + head_of(tile, GROUP_Y);

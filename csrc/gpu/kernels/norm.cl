@@ -4,6 +4,7 @@
 KERNEL norm(GLOBAL float* out, GLOBAL const float* in, GLOBAL const float* weight, GLOBAL const float* bias,
             ARGS(NormArgs)) {
   SHARED float2 scratch[THREADS + 8];
+  AWAIT_INPUTS;
   const int id = THREAD;
   if (args.in_place) in = out;
   in += args.in + (size_t)GROUP_X * args.size;

@@ -9,7 +9,7 @@ struct AttentionBlock final : Block {
   Linear wq, wk, wv, wo;  // without `wk` it reads an earlier block's cache, and without `wv` values are keys
   bool gated = false;     // `wq` gives each head a query and then a gate for its result
   std::optional<Activation> clamp;  // of queries, keys and values
-  Norm q_norm, k_norm, v_norm;
+  Norm v_norm;
   Attention attention;
 
   std::vector<Stack> matrices() const override { return list({wq.weight, wk.weight, wv.weight, wo.weight}); }
@@ -26,7 +26,6 @@ struct AttentionBlock final : Block {
     for (const Rows each : {q, k, v}) p.apply(each, clamp);
     if (wk) {
       if (!wv) p.op->copy(v, k, 0);
-      p.norm(k, k_norm);
       p.norm(v, v_norm);
       p.op->store(attention, p.slots, k, v);
     }
@@ -40,7 +39,6 @@ struct AttentionBlock final : Block {
       p.op->copy(q.reshaped(size), both, 0);
       p.op->copy(gate.reshaped(size), both, size);
     }
-    p.norm(q, q_norm);
     p.op->attend(out, attention, p.slots, q);
     if (gated) p.op->modulate(out, {Activation::kSigmoid, 0}, gate);
     p.add_to_stream(wo, out);

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import ctypes
 import os
 import re
 import sys
 import warnings
 from collections.abc import Callable
 from contextlib import suppress
+from functools import cache
+from importlib.util import find_spec
 from pathlib import Path
 from typing import NamedTuple
 
@@ -19,6 +22,7 @@ from llamacore.hardware.placement import Placement
 from llamacore.hardware.resources import available_memory, instruction_set, thread_count
 
 _GPU_NODES = ("nvidiactl", "kfd", "dxg", "mali*", "kgsl*", "dri/renderD*")
+_NVRTC_FILES = ("*/lib/libnvrtc-builtins.so.*", "*/lib/libnvrtc.so.*", "*/bin/**/nvrtc*64_*.dll")
 
 
 class Device(NamedTuple):
@@ -35,7 +39,7 @@ class Device(NamedTuple):
 
 
 def devices() -> list[Device]:
-    """The CPU, and then every Metal and OpenCL device, best first."""
+    """The CPU, and then every Metal, CUDA and OpenCL device, best first."""
     found = [Device("cpu", instruction_set(), "", False, available_memory())]
     for driver in _drivers():
         with suppress(DeviceError):
@@ -59,7 +63,20 @@ def _drivers() -> list[str]:
     return [name for name, may_exist in _core.drivers().items() if may_exist]
 
 
+@cache
+def _load_nvrtc() -> None:
+    """pip puts NVRTC where the system does not look. Once it is loaded, the engine finds it by its name."""
+    spec = find_spec("nvidia")
+    for folder in map(Path, (spec and spec.submodule_search_locations) or ()):
+        for pattern in _NVRTC_FILES:
+            for library in folder.glob(pattern):
+                with suppress(OSError):
+                    ctypes.CDLL(str(library))
+
+
 def _devices_of(driver: str) -> list[Device]:
+    if driver == "cuda":
+        _load_nvrtc()
     return [Device(f"{driver}:{index}", *facts) for index, facts in enumerate(_core.find_gpus(driver))]
 
 
@@ -70,12 +87,17 @@ def _may_have_gpu() -> bool:
     return sys.platform != "linux" or any(any(Path("/dev").glob(node)) for node in _GPU_NODES)
 
 
+def _has_nvidia_gpu() -> bool:
+    """WSL2 shows any GPU as dxg. It has no OpenCL for NVIDIA's, and neither have many containers."""
+    return sys.platform != "linux" or any(Path("/dev", node).exists() for node in ("nvidiactl", "dxg"))
+
+
 def _setting(name: str, choices: tuple[str, ...]) -> str:
     return one_of(name, os.environ.get(name) or "auto", ("auto", *choices))
 
 
 class DeviceChoice:
-    """The outcome of a `device` argument: a `gpu` or None. `auto` tries Metal, OpenCL and then the CPU."""
+    """The outcome of a `device` argument: a `gpu` or None. `auto` tries each driver, and then the CPU."""
 
     def __init__(
         self,
@@ -97,6 +119,7 @@ class DeviceChoice:
         self._device: Device | None = None
         self._problems: list[str] = []
         self._untried: list[str] = []
+        self._remedy = ""
         self._name, self._threads = device, threads
 
         if device == "cpu" and self.layers:
@@ -109,6 +132,7 @@ class DeviceChoice:
             self._untried = [device.partition(":")[0]]
         elif _may_have_gpu():
             self._untried = ["opencl"] if self._gemm == "clblast" else _drivers()
+            self._pass_over_cuda()
         elif self.layers:
             self._problems.append(f"gpu_layers={self.layers}, but this machine has no GPU")
         self._open_next()
@@ -145,9 +169,18 @@ class DeviceChoice:
             self._failed(placement.on_cpu[core.placement[-1][0] - 1])
         if self._problems:
             more = f" (and {len(self._problems) - 1} more)" if len(self._problems) > 1 else ""
-            outcome = placement if placement.gpu_layers else "the CPU"
+            outcome = placement if placement.gpu_layers else f"the CPU{self._remedy}"
             warnings.warn(f"{self._problems[0]}{more}: running on {outcome}", DeviceWarning, stacklevel=3)
         return placement
+
+    def _pass_over_cuda(self) -> None:
+        """Without NVIDIA's driver or NVRTC, OpenCL serves. What CUDA lacks matters only if that fails too."""
+        try:
+            if "cuda" in self._untried:
+                _devices_of("cuda")
+        except DeviceError as error:
+            self._untried.remove("cuda")
+            self._remedy = f"; {error}" if _has_nvidia_gpu() else ""
 
     def _failed(self, problem: str, *, fatal: bool = False) -> None:
         """Note what went wrong, or raise if the device was asked for by name. A forced CLBlast is `fatal`."""

@@ -5,42 +5,12 @@
 // tiles, which suits few tokens. Otherwise each has its own rows, and they share the input.
 #define WARPS (THREADS / 32)
 #define SIDE_ROWS ((SPLIT ? 1 : WARPS) * PAIRS * PANEL_ROWS)
-#include "matmul_common.cl"
+#include "half_weights.cl"
 
 #define GROUPS (TOKENS / 8)
 #define STAGE (4 * TOKENS)
 #define PITCH (2 * SIDE_ROWS + 4)
 #define BATCH (GROUPS / 4)
-
-typedef struct {
-  uint scale[PARTS], min[PARTS];
-} HalfScales;
-
-INLINE HalfScales half_scales(Chunk chunk, float factor) {
-  const Scales s = scales_of(chunk);
-  HalfScales out;
-  UNROLL
-  for (int part = 0; part < PARTS; ++part) {
-    out.scale[part] = pair_of(s.scale[part] * factor, s.scale[part] * factor);
-    out.min[part] = MINS ? pair_of(s.min[part] * factor, s.min[part] * factor) : 0;
-  }
-  return out;
-}
-
-// Columns 4j to 4j + 3.
-INLINE uint2 half_weights(Chunk chunk, HalfScales s, float factor, int j) {
-#if BITS == 16 && !BFLOAT
-  return (uint2)(chunk.words[2 * j], chunk.words[2 * j + 1]);
-#elif BITS > 8
-  const float4 w = codes(chunk, j) * factor;
-  return (uint2)(pair_of(w.x, w.y), pair_of(w.z, w.w));
-#else
-  // Under the byte 0x64, a code is the float16 1024 + code.
-  const uint q = four_codes(chunk, j), zero = 0x64006400U + ZERO * 0x10001U, part = j * PARTS / 8;
-  return (uint2)(pair_fma(pair_minus(permute(q, 0x64, 0x4140), zero), s.scale[part], s.min[part]),
-                 pair_fma(pair_minus(permute(q, 0x64, 0x4342), zero), s.scale[part], s.min[part]));
-#endif
-}
 
 INLINE void fill_stage(LOCAL uint4* stage, GLOBAL const uint4* in, int id) {
   UNROLL
@@ -68,6 +38,7 @@ KERNEL mma_matmul(MATMUL_BUFFERS, GLOBAL const uint4* in, GLOBAL const float* to
     panels[p] = panel_at(job, job.sides[p % 2], args, own_rows + p / 2 * PANEL_ROWS);
     next[p] = load_chunk(panels[p], min(first_tile, args.tiles - 1), lane);
   }
+  AWAIT_INPUTS;
 #if !SPLIT
   UNROLL
   for (int i = 0; i < 3; ++i) {
@@ -86,8 +57,7 @@ KERNEL mma_matmul(MATMUL_BUFFERS, GLOBAL const uint4* in, GLOBAL const float* to
     UNROLL
     for (int i = 0; i < 4; ++i) {
       UNROLL
-      for (int n = 0; n < GROUPS; ++n)
-        inputs[i][n] = load_once(in + (4 * tile + i) * in_step + n * LANES + lane);
+      for (int n = 0; n < GROUPS; ++n) inputs[i][n] = in[(4 * tile + i) * in_step + n * LANES + lane];
     }
 #endif
     UNROLL

@@ -1,5 +1,5 @@
 // Flash attention for many queries, on the tensor cores. A warp has 16 queries, and a step takes one page.
-#include "kv_cache.cl"
+#include "half_cache.cl"
 
 // A spare unit in each row keeps the rows of a fragment in different banks.
 #define KEY_PITCH (KEY_UNITS + 1)
@@ -7,19 +7,12 @@
 #define KEY_LOADS (PAGE_TOKENS * KEY_UNITS / THREADS)
 #define VALUE_LOADS (PAGE_TOKENS * VALUE_UNITS / THREADS)
 
-INLINE uint4 unit_halves(uint4 unit, int bits) {
-  if (bits == 16) return unit;
-  const float4 a = unit_floats(unit, 0, bits), b = unit_floats(unit, 1, bits);
-  return UINT4(pair_of(a.x, a.y), pair_of(a.z, a.w), pair_of(b.x, b.y), pair_of(b.z, b.w));
-}
-
-INLINE float across_row(float x, int apart) { return AS_FLOAT(shuffle_xor(AS_UINT(x), apart)); }
-
 KERNEL mma_attend(GLOBAL float* out, GLOBAL const uchar* cache, GLOBAL const int* metadata,
                   GLOBAL const uint* queries, GLOBAL const float* slopes, GLOBAL const float* sinks,
-                  ARGS(AttentionArgs)) {
+                  GLOBAL const float* norm, ARGS(AttentionArgs)) {
   SHARED uint4 keys[PAGE_TOKENS * KEY_PITCH];
   SHARED uint4 values[PAGE_TOKENS * VALUE_PITCH];
+  AWAIT_INPUTS;
   const int id = THREAD, lane = id % LANES, t = lane % 4;
   const Tile tile = find_tile(metadata, args, GROUP_X);
   const HeadOffsets key_at = key_offsets(args, tile.kv_head), value_at = value_offsets(args, tile.kv_head);
@@ -101,15 +94,15 @@ KERNEL mma_attend(GLOBAL float* out, GLOBAL const uchar* cache, GLOBAL const int
           float most = top[r];
           UNROLL
           for (int n = 0; n < 4; ++n) most = fmax(most, fmax(scores[n][2 * r], scores[n][2 * r + 1]));
-          most = fmax(most, across_row(most, 1));
-          most = fmax(most, across_row(most, 2));
+          most = fmax(most, SIMD_SWAP(most, 1));
+          most = fmax(most, SIMD_SWAP(most, 2));
           const float rescale = native_exp(top[r] - most);
           top[r] = most, total[r] *= rescale;
           UNROLL
           for (int n = 0; n < 4; ++n) {
             const float a = native_exp(scores[n][2 * r] - most), b = native_exp(scores[n][2 * r + 1] - most);
             total[r] += a + b;
-            weights[n][r] = pair_of(a * 0x1p14F, b * 0x1p14F);  // so that float16 keeps the small ones
+            weights[n][r] = pair_of(a * WEIGHT_SCALE, b * WEIGHT_SCALE);
           }
           UNROLL
           for (int u = 0; u < VALUE_UNITS; ++u) sums[u][2 * r] *= rescale, sums[u][2 * r + 1] *= rescale;
@@ -139,10 +132,10 @@ KERNEL mma_attend(GLOBAL float* out, GLOBAL const uchar* cache, GLOBAL const int
 
   UNROLL
   for (int r = 0; r < 2; ++r) {
-    total[r] += across_row(total[r], 1);
-    total[r] += across_row(total[r], 2);
+    total[r] += SIMD_SWAP(total[r], 1);
+    total[r] += SIMD_SWAP(total[r], 2);
     if (own + 8 * r >= tile.count) continue;
-    const float inverse = 0x1p-14F / total[r];
+    const float inverse = 1 / (WEIGHT_SCALE * total[r]);
     GLOBAL float* to = out + args.out + heads[r] * args.value_size;
     UNROLL
     for (int i = 0; i < 2 * VALUE_UNITS; ++i) {
