@@ -19,7 +19,9 @@ def add_loading(parser: ArgumentParser) -> None:
     group = parser.add_argument_group("loading")
     group.add_argument("--quantize", metavar="MIX", help="what a checkpoint is converted to (Q8_0)")
     group.add_argument("--revision", help=REVISION_HELP)
-    group.add_argument("-dev", "--device", default="auto", help="auto, cpu, metal[:N] or opencl[:N]")
+    group.add_argument(
+        "-dev", "--device", default="auto", help="auto, cpu, cuda[:N], metal[:N] or opencl[:N]"
+    )
     group.add_argument(
         "-ngl", "--n-gpu-layers", "--gpu-layers", type=gpu_layers, metavar="N", help="layers on a GPU"
     )

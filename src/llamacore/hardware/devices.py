@@ -44,6 +44,8 @@ def devices() -> list[Device]:
     for driver in _drivers():
         with suppress(DeviceError):
             found += _devices_of(driver)
+    if not any(device.is_gpu for device in found) and (remedy := _nvidia_remedy()):
+        warnings.warn(f"this machine's GPU cannot be used: {remedy}", DeviceWarning, stacklevel=2)
     return found
 
 
@@ -74,6 +76,16 @@ def _load_nvrtc() -> None:
                     ctypes.CDLL(str(library))
 
 
+def _nvidia_remedy() -> str:
+    """What CUDA lacks, on a machine that may have a GPU for it."""
+    try:
+        if _has_nvidia_gpu():
+            _devices_of("cuda")
+    except DeviceError as error:
+        return str(error)
+    return ""
+
+
 def _devices_of(driver: str) -> list[Device]:
     if driver == "cuda":
         _load_nvrtc()
@@ -89,7 +101,7 @@ def _may_have_gpu() -> bool:
 
 def _has_nvidia_gpu() -> bool:
     """WSL2 shows any GPU as dxg. It has no OpenCL for NVIDIA's, and neither have many containers."""
-    return sys.platform != "linux" or any(Path("/dev", node).exists() for node in ("nvidiactl", "dxg"))
+    return any(Path("/dev", node).exists() for node in ("nvidiactl", "dxg"))
 
 
 def _setting(name: str, choices: tuple[str, ...]) -> str:
@@ -119,7 +131,6 @@ class DeviceChoice:
         self._device: Device | None = None
         self._problems: list[str] = []
         self._untried: list[str] = []
-        self._remedy = ""
         self._name, self._threads = device, threads
 
         if device == "cpu" and self.layers:
@@ -169,18 +180,18 @@ class DeviceChoice:
             self._failed(placement.on_cpu[core.placement[-1][0] - 1])
         if self._problems:
             more = f" (and {len(self._problems) - 1} more)" if len(self._problems) > 1 else ""
-            outcome = placement if placement.gpu_layers else f"the CPU{self._remedy}"
+            remedy = "" if placement.gpu_layers else _nvidia_remedy()
+            outcome = placement if placement.gpu_layers else "the CPU" + (remedy and f". {remedy}")
             warnings.warn(f"{self._problems[0]}{more}: running on {outcome}", DeviceWarning, stacklevel=3)
         return placement
 
     def _pass_over_cuda(self) -> None:
-        """Without NVIDIA's driver or NVRTC, OpenCL serves. What CUDA lacks matters only if that fails too."""
+        """Without NVIDIA's driver or NVRTC, OpenCL serves, which is no cause for a warning."""
         try:
             if "cuda" in self._untried:
                 _devices_of("cuda")
-        except DeviceError as error:
+        except DeviceError:
             self._untried.remove("cuda")
-            self._remedy = f"; {error}" if _has_nvidia_gpu() else ""
 
     def _failed(self, problem: str, *, fatal: bool = False) -> None:
         """Note what went wrong, or raise if the device was asked for by name. A forced CLBlast is `fatal`."""
