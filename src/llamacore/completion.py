@@ -12,7 +12,7 @@ FinishReason: TypeAlias = Literal["stop", "length", "tool_calls", "cancelled"]
 
 @dataclass(frozen=True, slots=True)
 class Token:
-    """A token that was drawn. Log-probabilities are the model's own, before bias, penalties and filters."""
+    """A sampled token. Log-probabilities are the model's own, before bias, penalties and filters."""
 
     id: int
     logprob: float | None = None
@@ -50,7 +50,7 @@ class Timings:
 class Completion:
     text: str
     tokens: list[int] = field(repr=False)
-    """What was drawn, without the token that ended the turn but with those that spell a stop string."""
+    """The sampled tokens, without the one that ended the turn but with those that spell a stop string."""
     finish_reason: FinishReason
     seed: int
     usage: Usage

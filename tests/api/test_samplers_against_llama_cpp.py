@@ -25,7 +25,7 @@ def owned():
 
 
 def apply(logits, *samplers):
-    """The distribution that the samplers leave, and the token that they drew, if any."""
+    """The distribution that the samplers leave, and the token that they sampled, if any."""
     data = (llama_cpp.llama_token_data * len(logits))(*((i, logit, 0) for i, logit in enumerate(logits)))
     array = llama_cpp.llama_token_data_array(data, len(logits), -1, False)
     for sampler in samplers:

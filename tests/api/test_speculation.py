@@ -12,7 +12,7 @@ TEXT = "".join(map(chr, range(48, 123)))
 
 @pytest.fixture(autouse=True)
 def single_steps(monkeypatch):
-    """A tiny model would otherwise draw dozens of tokens between two chances to guess."""
+    """A tiny model would otherwise sample dozens of tokens between two chances to propose draft tokens."""
     monkeypatch.setattr(engine, "_BURST_SECONDS", 0)
 
 

@@ -116,7 +116,7 @@ def test_keys_that_cannot_be_right(family, tmp_path, name, keys, fault, words):
 @pytest.mark.parametrize("name", DECODERS)
 @pytest.mark.parametrize("size", [512, 90])
 def test_every_way_to_a_text_gives_the_same_tokens(family, name, size, tmp_path, monkeypatch):
-    monkeypatch.setattr(engine, "_BURST_SECONDS", 0)  # or there would be no chance to guess
+    monkeypatch.setattr(engine, "_BURST_SECONDS", 0)  # or no draft tokens would be proposed
     path, prompt = family(name).path, TOKENS[:70]
     options = {"max_tokens": 80, "ignore_eos": True, "seed": 1, "logprobs": 0, "overflow": "shift"}
     options["logit_bias"] = dict.fromkeys(range(10, 12), 12)  # so that the text repeats itself

@@ -1,4 +1,4 @@
-"""Decoding and matrix products in every format, against `gguf.quants` and float64."""
+"""Decoding and matmuls in every format, against `gguf.quants` and float64."""
 
 import itertools
 

@@ -24,7 +24,7 @@ def gpu(request, monkeypatch):
     monkeypatch.setenv("LLAMACORE_KERNELS", "auto" if GPUS[request.param][1] else "portable")
     monkeypatch.setenv("LLAMACORE_GEMM", "own")
     # Keys and values are rounded to float16, 2^-11, in each of up to six layers. Tensor cores round the
-    # inputs and weights of each product likewise.
+    # inputs and weights of each matmul likewise.
     bound = 2**-7 if request.param in NVIDIA else 2**-9
     return SimpleNamespace(name=request.param, id=device_of(request.param).id, bound=bound)
 

@@ -28,7 +28,7 @@ def mean_kl(reference, logits):
 
 
 def rotate(x, positions, frequencies):
-    """Turn the leading pairs of `x[token, head, size]`."""
+    """Apply RoPE to the leading pairs of `x[token, head, size]`."""
     out, end = np.array(x, np.float64), 2 * len(frequencies)
     turned = (out[..., 0:end:2] + 1j * out[..., 1:end:2]) * np.exp(1j * np.outer(positions, frequencies))[
         :, None

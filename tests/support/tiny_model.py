@@ -101,7 +101,7 @@ class TinyModel:
         for block in (f"blk.{i}." for i in range(self.keys["llama.block_count"])):
             h = norm(x, block + "attn_norm")
             q, k, v = ((h @ weight(f"{block}attn_{n}").T).reshape(len(x), -1, head_size) for n in "qkv")
-            positions = np.arange(len(x))  # the cache holds values and turned keys in float16
+            positions = np.arange(len(x))  # the cache holds values and rotated keys in float16
             k = reference.rotate(
                 np.float16(reference.rotate(k, positions, frequencies)), -positions, frequencies
             )

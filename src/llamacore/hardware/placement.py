@@ -10,9 +10,10 @@ from llamacore._core import Engine
 class Placement(str):
     """`"cpu"`, or the device and what stays on the CPU, in words.
 
-    `backend` is "cpu", "metal" or "opencl". `gpu_layers` counts the layers on the device. `on_cpu` has the
-    reason for each part that is not there, under the layer's number, "embedding", "head" or "experts".
-    `cpu_experts` has the layers on the device whose routed experts are on the CPU, each with its reason.
+    `backend` is "cpu", "cuda", "metal" or "opencl". `gpu_layers` counts the layers on the device. `on_cpu`
+    has the reason for each part that is not there, under the layer's number, "embedding", "head" or
+    "experts". `cpu_experts` has the layers on the device whose routed experts are on the CPU, each with its
+    reason.
     """
 
     backend: str

@@ -21,7 +21,7 @@ def system_messages(messages: list[Message]) -> list[Message]:
 
 
 class ChatWindow:
-    """Forgets the oldest whole turns, and never the system messages or the turn at hand.
+    """Forgets the oldest whole turns, and never the system messages or the current turn.
 
     The choice depends on the messages alone, so a chat that is resumed or taken back answers as it did
     before. What is kept between calls only saves work.

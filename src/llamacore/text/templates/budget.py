@@ -175,7 +175,7 @@ def _bounded(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 class _Charging(NodeTransformer):
-    """Charges what neither a call, a filter nor an operator makes, and each turn of a loop."""
+    """Charges what neither a call, a filter nor an operator makes, and each iteration of a loop."""
 
     def generic_visit(self, node: nodes.Node, *arguments: Any, **named: Any) -> Any:
         super().generic_visit(node)
