@@ -241,7 +241,7 @@ def test_loading_reports_progress(tiny_file):
         ({"cache_type": "q3"}, ValueError, "cache_type"),
         ({"context_size": 0}, ValueError, "context_size"),
         ({"batch_size": "8"}, TypeError, "batch_size"),
-        ({"device": "cuda"}, ValueError, "device"),
+        ({"device": "vulkan"}, ValueError, "device"),
         ({"device": "cpu", "gpu_layers": 1}, ValueError, "gpu_layers"),
     ],
 )

@@ -109,10 +109,11 @@ def test_saved_contexts(tmp_path, tiny_file, family):
     paths += [family(name).path for name in ("gemma3", "qwen35", "gpt2")] if SECONDS else []
     seeds = []
     for path, size, kind, count in itertools.product(paths, (20, 64), ("f16", "q4_0"), (3, 130)):
-        context = Context(Model(path, threads=1, cache_bytes=1 << 26), size=size, cache_type=kind)
+        model = Model(path, threads=1, cache_bytes=1 << 26)
+        context = Context(model, size=size, cache_type=kind)
         context.eval([5 + i % 50 for i in range(count)])
         context.save(tmp_path / "seed")
-        seeds.append((context._model, (tmp_path / "seed").read_bytes()))
+        seeds.append((model, (tmp_path / "seed").read_bytes()))
 
     def make(rng):
         model, whole = rng.choice(seeds)

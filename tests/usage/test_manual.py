@@ -94,5 +94,7 @@ def test_shell_samples(page, folder, smol_id):
 
 
 def test_no_sample_hides_under_another_label():
+    """PowerShell is for the README's commands for Windows, which say that they have not been run."""
     labels = {label for page in PAGES for label in re.findall(r"^ *```\S+", page.read_text("utf-8"), re.M)}
-    assert not {label for label in labels if re.search("py|sh|console", label)} - {"```python", "```sh"}
+    runnable = {label for label in labels if re.search("py|sh|console", label)}
+    assert runnable == {"```python", "```sh", "```powershell"}
