@@ -9,7 +9,7 @@
 namespace llamacore::cuda {
 
 // Every object is an opaque pointer.
-using Handle = struct Object*;
+using Handle = struct CudaObject*;
 using Address = uint64_t;
 
 constexpr int kOutOfMemory = 2;
@@ -51,6 +51,8 @@ constexpr Edge kProgrammaticEdge{1, 0, 1, {}};
   F(EventSynchronize, Handle)                                                         \
   F(MemGetInfo_v2, size_t*, size_t*)                                                  \
   F(MemAlloc_v2, Address*, size_t)                                                    \
+  F(MemAllocHost_v2, uint8_t**, size_t)                                               \
+  F(MemFreeHost, void*)                                                               \
   F(MemFree_v2, Address)                                                              \
   F(MemcpyHtoDAsync_v2, Address, const void*, size_t, Handle)                         \
   F(MemcpyDtoHAsync_v2, void*, Address, size_t, Handle)                               \

@@ -46,19 +46,24 @@ void CudaDevice::after_launches(const char* doing, const Work& work) {
   check(work(), doing);
 }
 
+// Frees something once the queued work no longer needs it.
+void CudaDevice::release(const std::function<void()>& free) noexcept {
+  try {
+    after_launches(nullptr, [&] {
+      api().StreamSynchronize(stream_);
+      free();
+      return 0;
+    });
+  } catch (...) {  // NOLINT(bugprone-empty-catch): after a fork or a lost context, nothing can be freed
+  }
+}
+
 class CudaDevice::Buffer final : public DeviceMemory {
  public:
   Buffer(CudaDevice& device, Address start, size_t size)
       : DeviceMemory(size, device.used_), address(start), device_(device) {}
   ~Buffer() override {
-    try {
-      device_.after_launches(nullptr, [&] {
-        api().StreamSynchronize(device_.stream_);
-        api().MemFree_v2(address);
-        return 0;
-      });
-    } catch (...) {  // NOLINT(bugprone-empty-catch): after a fork or a lost context, nothing can be freed
-    }
+    device_.release([&] { api().MemFree_v2(address); });
   }
 
   const Address address;
@@ -95,6 +100,13 @@ std::shared_ptr<DeviceMemory> CudaDevice::allocate(size_t bytes) {
                            " in use");
   check(status, "allocating memory");
   return std::make_shared<Buffer>(*this, address, bytes);
+}
+
+std::shared_ptr<uint8_t> CudaDevice::allocate_pinned(size_t bytes) {
+  const InContext scope(context_);
+  uint8_t* start = nullptr;
+  if (api().MemAllocHost_v2(&start, bytes) != 0) return nullptr;
+  return {start, [this](uint8_t* pinned) { release([&] { api().MemFreeHost(pinned); }); }};
 }
 
 // The driver has copied pageable memory by the time that it returns.

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <deque>
+#include <functional>
 #include <mutex>
 #include <set>
 #include <thread>
@@ -26,6 +27,7 @@ class CudaDevice final : public Device {
 
   size_t free_memory() override;
   std::shared_ptr<DeviceMemory> allocate(size_t bytes) override;
+  std::shared_ptr<uint8_t> allocate_pinned(size_t bytes) override;
   void write(DeviceMemory& to, size_t offset, const void* from, size_t bytes) override;
   void read(void* to, const DeviceMemory& from, size_t offset, size_t bytes) override;
   void copy(DeviceMemory& to, size_t to_offset, const DeviceMemory& from, size_t offset,
@@ -42,6 +44,7 @@ class CudaDevice final : public Device {
   void* compile(const Program& program) override;
   template <class Work>
   void after_launches(const char* doing, const Work& work);
+  void release(const std::function<void()>& free) noexcept;
 
   const Found& found_;
   Handle context_ = nullptr, stream_ = nullptr;

@@ -36,7 +36,7 @@ struct Span {
   Output output = kLogits;
 };
 
-// For each kind of output: room for the rows of all spans that want it, in their order.
+// For each kind of output: a buffer for the rows of all spans that want it, in their order.
 using Results = std::array<float*, kOutputKinds>;
 
 // Not thread-safe: the caller lets one step run at a time.

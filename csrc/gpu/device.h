@@ -93,6 +93,8 @@ class Device {
   // What other programs and this one leave, as far as the driver can tell.
   virtual size_t free_memory() { return info_.memory; }
   virtual std::shared_ptr<DeviceMemory> allocate(size_t bytes) = 0;
+  // Memory on the host that `read` fills faster than any other. Null if the driver has none to give.
+  virtual std::shared_ptr<uint8_t> allocate_pinned(size_t /*bytes*/) { return nullptr; }
   // `from` is free again when this returns.
   virtual void write(DeviceMemory& to, size_t offset, const void* from, size_t bytes) = 0;
   virtual void read(void* to, const DeviceMemory& from, size_t offset, size_t bytes) = 0;

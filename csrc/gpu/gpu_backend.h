@@ -73,7 +73,8 @@ class GpuBackend final : public Accelerator {
   void add(Rows out, Rows in) override;
   void apply(Rows rows, Activation activation) override;
   void modulate(Rows rows, Activation activation, Rows by) override;
-  void norm(Rows out, const Norm& norm, Rows in) override;
+  void norm(Rows out, const Norm& norm, Rows in) override { normalize(out, norm, in, false); }
+  void add_normed(Rows out, const Norm& norm, Rows in) override { normalize(out, norm, in, true); }
 
   // gpu_linear.cpp
   void linear(std::initializer_list<Matmul> matmuls, Input in) override;
@@ -177,6 +178,7 @@ class GpuBackend final : public Accelerator {
   // The device's copy of a norm's weight or a bias, cached by its address. Null if empty.
   DeviceMemory* vector(const std::vector<float>& numbers);
   DeviceMemory* biases(const Experts& experts, Linear FeedForward::* part);
+  void normalize(Rows out, const Norm& norm, Rows in, bool add);
   void elementwise(Rows out, Rows in, int op, Activation activation = {Activation::kScale, 1},
                    DeviceMemory* list = nullptr);
   void fill(const Stack& stack, std::shared_ptr<DeviceMemory> memory, size_t offset);
@@ -231,6 +233,7 @@ class GpuBackend final : public Accelerator {
 
   std::array<DeviceBuffer, static_cast<size_t>(Scratch::kCount)> buffers_;
   std::array<DeviceBuffer, kTemporaries> temporaries_;
+  std::shared_ptr<uint8_t> staging_;
   std::deque<DeviceBuffer> lists_;
   size_t lists_used_ = 0;
   std::deque<AttentionMetadata> metadata_;

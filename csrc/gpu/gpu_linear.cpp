@@ -126,8 +126,8 @@ void GpuBackend::multiply(std::span<const Operand> operands, Prepared& prepared,
     DeviceMemory* scales = temporary(kScales, count, 1).memory;
     if (std::exchange(prepared.halves, variant.reads) != variant.reads) {
       const char* layout = variant.reads == MatmulVariant::kWarpgroupInput ? "#define WARPGROUPS 1\n" : "";
-      launch(device_.kernel({"mma_input", 256, layout, true}), count, 1,
-             {halves, scales, input, beside, routes}, args);
+      launch(device_.kernel({"mma_input", count <= kBucketTokens.back() ? 1024 : 256, layout, true}), count,
+             1, {halves, scales, input, beside, routes}, args);
     }
     input = halves, beside = scales;
   }

@@ -1,4 +1,5 @@
 // The GPU back end's scratch buffers, norms and elementwise operations.
+#include <cstring>
 #include <utility>
 
 #include "base/bits.h"
@@ -9,6 +10,7 @@ namespace llamacore {
 namespace {
 
 constexpr int kThreads = 256;
+constexpr size_t kStagingBytes = size_t{32} << 20, kPieceBytes = size_t{1} << 20;
 
 static_assert(+Activation::kScale == ACTIVATION_SCALE && +Activation::kClamp == ACTIVATION_CLAMP &&
               +Activation::kCap == ACTIVATION_CAP && +Activation::kSigmoid == ACTIVATION_SIGMOID &&
@@ -48,8 +50,19 @@ void GpuBackend::upload(Rows out, const float* in) {
   device_.write(*out.memory, sizeof(float) * out.offset, in, sizeof(float) * out.size());
 }
 
+// A driver copies to ordinary memory on one thread, which for a batch's logits takes as long as the model.
 void GpuBackend::download(float* out, Rows in) {
-  device_.read(out, *in.memory, sizeof(float) * in.offset, sizeof(float) * in.size());
+  const size_t offset = sizeof(float) * in.offset, bytes = sizeof(float) * in.size();
+  if (bytes > 2 * kPieceBytes && !staging_) staging_ = device_.allocate_pinned(kStagingBytes);
+  if (bytes <= 2 * kPieceBytes || !staging_) return device_.read(out, *in.memory, offset, bytes);
+  for (size_t first = 0; first < bytes; first += kStagingBytes) {
+    const size_t count = std::min(kStagingBytes, bytes - first);
+    device_.read(staging_.get(), *in.memory, offset + first, count);
+    pool_.run(static_cast<int>(ceil_div(count, kPieceBytes)), [&](int piece, int /*thread*/) {
+      const size_t at = piece * kPieceBytes;
+      std::memcpy(out + (first + at) / sizeof(float), staging_.get() + at, std::min(kPieceBytes, count - at));
+    });
+  }
 }
 
 void GpuBackend::begin() {
@@ -114,12 +127,15 @@ void GpuBackend::modulate(Rows rows, Activation activation, Rows by) {
   elementwise(rows, by, OP_MULTIPLY, activation);
 }
 
-void GpuBackend::norm(Rows out, const Norm& norm, Rows in) {
+void GpuBackend::normalize(Rows out, const Norm& norm, Rows in, bool add) {
   const auto size = static_cast<int>(norm.weight.size());
   const bool in_place = in.memory == out.memory;
-  const NormArgs args{at(out),      at(in),          size, norm.centered ? 1 : 0, norm.bias.empty() ? 0 : 1,
-                      norm.epsilon, in_place ? 1 : 0};
-  const int threads = info_.byte_dots && size <= kThreads ? LANES : kThreads;  // one warp for a head
+  const NormArgs args{
+      at(out),      at(in),           size,       norm.centered ? 1 : 0, norm.bias.empty() ? 0 : 1,
+      norm.epsilon, in_place ? 1 : 0, add ? 1 : 0};
+  const int threads = !info_.byte_dots   ? kThreads
+                      : size <= kThreads ? LANES
+                                         : 2 * kThreads;  // one warp for a head
   launch(device_.kernel({"norm", threads, {}, info_.byte_dots}), in.size() / size, 1,
          {out.memory, in_place ? nullptr : in.memory, vector(norm.weight), vector(norm.bias)}, args);
 }

@@ -116,7 +116,7 @@ std::vector<AttentionVariant> attention_variants(bool many, const HeadShape& sha
   };
   const bool on_tensor_cores = device.tensor_cores && shape.key_size <= 256 && shape.value_size <= 256;
   if (!many && on_tensor_cores)
-    return {{"tensor cores, 8 queries", {"mma_decode", 128, shape.defines(device), true}, 8, false, true, 3},
+    return {{"tensor cores, 8 queries", {"mma_decode", 128, shape.defines(device), true}, 8, false, true, 2},
             plain(shape.group),
             plain(1)};
   if (!many && device.simd_sums) return {across_simd(plain(shape.group)), plain(shape.group), plain(1)};

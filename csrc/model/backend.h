@@ -129,6 +129,11 @@ class Ops {
   virtual void modulate(Rows rows, Activation activation, Rows by) = 0;
   // `out` may be `in`.
   virtual void norm(Rows out, const Norm& norm, Rows in) = 0;
+  // out += norm(in). It may overwrite `in`.
+  virtual void add_normed(Rows out, const Norm& through, Rows in) {
+    norm(in, through, in);
+    add(out, in);
+  }
   // Several matrices on one input. Empty ones are passed over.
   virtual void linear(std::initializer_list<Matmul> matmuls, Input in) = 0;
   // activation(gate in), times (up in) if there is one.

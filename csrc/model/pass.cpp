@@ -120,8 +120,7 @@ void Pass::keep_parallel_input() {
 
 void Pass::add_to_stream(Rows result) {
   keep_parallel_input();
-  norm(result, block().post_norm);
-  op->add(x, result);
+  block().post_norm ? op->add_normed(x, block().post_norm, result) : op->add(x, result);
 }
 
 void Pass::add_to_stream(const Linear& projection, Rows in) {

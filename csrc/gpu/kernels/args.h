@@ -85,7 +85,7 @@ typedef struct {
   unsigned out, in;
   int size, centered, biased;
   float epsilon;
-  int in_place;
+  int in_place, add;
 } NormArgs;
 
 typedef struct {

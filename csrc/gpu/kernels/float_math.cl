@@ -42,6 +42,14 @@ INLINE float4 load4(GLOBAL const float* row, int at, int width) {
                 at + 3 < width ? row[at + 3] : 0);
 }
 
+INLINE void write_number(GLOBAL float* to, float number, int add) {
+  if (add) {
+    ADD_TO(*to, number);
+  } else {
+    *to = number;
+  }
+}
+
 // The sum and the largest of what the group's THREADS hold. They all call it, with scratch for THREADS + 8.
 INLINE float2 sum_and_max(float sum, float most, LOCAL float2* scratch, int id) {
 #if PTX

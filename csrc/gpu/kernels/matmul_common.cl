@@ -83,14 +83,6 @@ INLINE float gated(Gate gate, float g, float u) {
   return times_sigmoid(g, g * MAD(gate.cubic * g, g, gate.linear)) * (clamp_abs(u, gate.limit) + gate.shift);
 }
 
-INLINE void write_number(GLOBAL float* to, float number, int add) {
-  if (add) {
-    ADD_TO(*to, number);
-  } else {
-    *to = number;
-  }
-}
-
 // Takes row `at` of both sides, with their biases.
 INLINE void write_output(Job job, MatmulArgs args, int token, int at, float a, float b) {
   if (token >= job.end) return;

@@ -25,6 +25,6 @@ KERNEL norm(GLOBAL float* out, GLOBAL const float* in, GLOBAL const float* weigh
       rsqrt(sum_and_max(squares, 0, scratch, id).x / (float)args.size + args.epsilon * shrink * shrink);
   for (int i = id; i < args.size; i += THREADS) {
     const float x = (in[i] - mean) * shrink * scale * weight[i];
-    out[i] = args.biased ? x + bias[i] : x;
+    write_number(out + i, args.biased ? x + bias[i] : x, args.add);
   }
 }
