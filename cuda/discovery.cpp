@@ -29,8 +29,8 @@ DeviceInfo describe(int index) {
   info.largest_buffer = info.memory, info.units = attribute(kMultiprocessors);
   out.capability = 10 * attribute(kMajor) + attribute(kMinor);
   const char* older = std::getenv("LLAMACORE_CUDA_CAPABILITY");
-  info.allow_nvidia(older != nullptr ? std::clamp<int>(std::strtol(older, nullptr, 10), 0, out.capability)
-                                     : out.capability);
+  const long asked = older != nullptr ? std::strtol(older, nullptr, 10) : out.capability;
+  info.allow_nvidia(static_cast<int>(std::clamp<long>(asked, 0, out.capability)));
   info.warpgroups = info.ptx == 90 && out.capability == 90;
   return info;
 }

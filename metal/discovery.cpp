@@ -29,6 +29,7 @@ DeviceInfo describe(Id device) {
 std::vector<DeviceInfo> search() {
   const Owned devices(runtime().copy_all_devices());
   std::vector<DeviceInfo> all;
+  all.reserve(item_count(devices));
   for (Uint i = 0; i < item_count(devices); ++i) all.push_back(describe(item_at(devices, i)));
   return all;
 }

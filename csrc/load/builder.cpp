@@ -93,11 +93,15 @@ AttentionBlock& Builder::attention(Norm pre_norm, bool slides, bool gated) {
   const Attention& a = block.attention;
   const int q = a.heads * a.key_size * (gated ? 2 : 1), k = a.kv_heads * a.key_size,
             v = a.kv_heads * a.value_size;
-  const std::vector<Linear> parts =
-      has("attn_qkv") ? file.linears(name("attn_qkv"), {q, k, v}, spec.width)
-                      : std::vector{linear("attn_q", q, spec.width), linear("attn_k", k, spec.width),
-                                    linear("attn_v", v, spec.width)};
-  block.wq = parts[0], block.wk = parts[1], block.wv = parts[2], block.gated = gated;
+  if (has("attn_qkv")) {
+    const std::vector<Linear> parts = file.linears(name("attn_qkv"), {q, k, v}, spec.width);
+    block.wq = parts[0], block.wk = parts[1], block.wv = parts[2];
+  } else {
+    block.wq = linear("attn_q", q, spec.width);
+    block.wk = linear("attn_k", k, spec.width);
+    block.wv = linear("attn_v", v, spec.width);
+  }
+  block.gated = gated;
   block.wo = linear("attn_output", spec.width, a.heads * a.value_size);
   return block;
 }
