@@ -119,10 +119,13 @@ FeedForwardBlock& Builder::feed_forward(Norm pre_norm, FfnGate gate) {
     block.ffn = network("", hidden);
     return block;
   }
-  const std::vector<Linear> parts = gate == FfnGate::kFused
-                                        ? file.linears(name("ffn_up"), {hidden, hidden}, spec.width)
-                                        : std::vector{linear("ffn_up", hidden, spec.width), Linear()};
-  block.ffn = {parts[0], parts[1], linear("ffn_down", spec.width, hidden)};
+  if (gate == FfnGate::kFused) {
+    const std::vector<Linear> parts = file.linears(name("ffn_up"), {hidden, hidden}, spec.width);
+    block.ffn.gate = parts[0], block.ffn.up = parts[1];
+  } else {
+    block.ffn.gate = linear("ffn_up", hidden, spec.width);
+  }
+  block.ffn.down = linear("ffn_down", spec.width, hidden);
   return block;
 }
 
