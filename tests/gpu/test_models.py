@@ -39,8 +39,12 @@ def on_cpu(path, tokens, **options):
     return Context(Model(path, device="cpu"), **options).eval(tokens, all_logits=True)
 
 
-# Emulation is slow, so it gets one family for each kind of block.
-FAMILY_CASES = [(gpu, name) for gpu in GPUS for name in (REPRESENTATIVES if is_emulated(gpu) else DECODERS)]
+# Emulation and PoCL are slow, so they get one family for each kind of block.
+FAMILY_CASES = [
+    (gpu, name)
+    for gpu in GPUS
+    for name in (REPRESENTATIVES if is_emulated(gpu) or gpu == "opencl" else DECODERS)
+]
 
 
 @pytest.mark.parametrize(("gpu", "name"), FAMILY_CASES, indirect=["gpu"])
