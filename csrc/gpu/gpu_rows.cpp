@@ -50,7 +50,7 @@ void GpuBackend::upload(Rows out, const float* in) {
   device_.write(*out.memory, sizeof(float) * out.offset, in, sizeof(float) * out.size());
 }
 
-// A driver copies to ordinary memory on one thread, which for a batch's logits takes as long as the model.
+// A driver copies to ordinary memory on one thread, which is slow for the logits of a whole batch.
 void GpuBackend::download(float* out, Rows in) {
   const size_t offset = sizeof(float) * in.offset, bytes = sizeof(float) * in.size();
   if (bytes > 2 * kPieceBytes && !staging_) staging_ = device_.allocate_pinned(kStagingBytes);

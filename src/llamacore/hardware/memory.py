@@ -11,7 +11,7 @@ from typing import Protocol
 from llamacore.hardware.resources import available_memory
 
 SHARE = 0.8  # of what is free, for a model's weights, and then for all KV caches together
-_READING_SECONDS = 0.25  # how long a reading of the free memory is used
+_READING_SECONDS = 1  # how long a reading of the free memory is used, since one takes about 2 ms
 
 
 class Cache(Protocol):
