@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "base/error.h"
+#include "kv/draft_cache.h"
 
 namespace llamacore {
 namespace {
@@ -32,24 +33,30 @@ size_t Sequence::bytes_for(int tokens) const {
 
 Sequence Sequence::fork() const {
   Sequence twin = *this;
-  twin.states_.drop_next();
+  twin.states_.drop_spare(0);
+  if (draft_cache) twin.draft_cache = std::make_shared<DraftCache>(*draft_cache);
   return twin;
 }
 
-void Sequence::reserve(int count) {
+void Sequence::reserve(int count, int drafts) {
   if (count < 0 || count > kMaxLength - length_)
     fail<std::invalid_argument>("a sequence is limited to ", kMaxLength, " tokens");
-  size_t missing = states_.missing_bytes();
+  if (drafts < 0 || drafts > count)
+    fail<std::invalid_argument>(count, " tokens cannot hold ", drafts, " drafts");
+  size_t missing = states_.missing_bytes(1 + drafts);
   for (PageTable& table : page_tables_) {
     table.forget(length_);
     missing += table.missing_bytes(length_, length_ + count);
   }
   if (missing != 0) budget_->check(missing);
   for (PageTable& table : page_tables_) table.take(budget_, length_, length_ + count);
-  states_.take(budget_);
+  states_.take(budget_, 1 + drafts);
 }
 
-void Sequence::commit(int count) { states_.commit(length_ += count, count); }
+void Sequence::commit(int count, int rejected) {
+  states_.commit(length_ += count - rejected, rejected, /*decoded=*/count == states_.wanted());
+  if (rejected > 0) truncate(length_);
+}
 
 int Sequence::reach(int length) const {
   length = std::clamp(length, 0, length_);
@@ -63,6 +70,8 @@ int Sequence::truncate(int length) {
   length_ = reach(length);
   for (PageTable& table : page_tables_) table.truncate(length_);
   states_.truncate(length_);
+  if (length_ == 0) draft_cache = nullptr;
+  if (draft_cache) draft_cache->truncate(length_);
   return length_;
 }
 
@@ -96,7 +105,7 @@ void Sequence::restore(int length, std::array<int, 2> gap_ends) {
     table.take(budget_, table.gap().end, length);
   }
   if (length > 0) {
-    fresh.states_.take(budget_);
+    fresh.states_.take(budget_, 1);
     fresh.commit(length);
   }
   *this = std::move(fresh);

@@ -11,6 +11,7 @@
 namespace llamacore {
 
 struct Adapter;
+class DraftCache;
 
 struct Lora {
   std::shared_ptr<const Adapter> adapter;
@@ -50,9 +51,12 @@ class Sequence {
 
   Sequence fork() const;
   // Takes the pages for `count` more tokens, and gives back those that the windows have left behind.
-  void reserve(int count);
-  // Counts reserved tokens whose keys, values and state have been written.
-  void commit(int count);
+  // The last `drafts` of the tokens may be rejected.
+  void reserve(int count, int drafts = 0);
+  // Counts reserved tokens whose keys, values and state have been written, but not the last `rejected`.
+  void commit(int count, int rejected = 0);
+  // Gives back the recurrent states that were taken for draft tokens.
+  void drop_spare_states() { states_.drop_spare(1); }
   // The longest prefix, up to `length`, from which it could go on.
   int reach(int length) const;
   // Keeps that prefix, and returns its length.
@@ -62,6 +66,9 @@ class Sequence {
   void adopt(const Sequence& other, int length);
   // Takes the pages of a sequence with that length and ends of its page tables' gaps, for the caller to fill.
   void restore(int length, std::array<int, 2> gap_ends);
+
+  // Null until a draft head first runs on it. A fork gets a copy.
+  std::shared_ptr<DraftCache> draft_cache;
 
  private:
   std::shared_ptr<Budget> budget_;

@@ -1,25 +1,40 @@
 #include "kv/snapshots.h"
 
+#include <algorithm>
+
 namespace llamacore {
 
-void Snapshots::take(const std::shared_ptr<Budget>& budget) {
-  if (missing_bytes() == 0) return;
+size_t Snapshots::missing_bytes(int wanted) const {
+  return bytes() * std::max<ptrdiff_t>(0, wanted - std::ssize(spare_));
+}
+
+void Snapshots::take(const std::shared_ptr<Budget>& budget, int wanted) {
+  if (bytes() == 0) return;
   kept_.reserve(kMost);
-  if (shape_.pool) shape_.pool->reserve(1);
-  next_ = std::make_shared<Page>(budget, shape_);
+  const int missing = wanted - static_cast<int>(spare_.size());
+  if (shape_.pool && missing > 0) shape_.pool->reserve(missing);
+  while (std::ssize(spare_) < wanted) spare_.push_back(std::make_shared<Page>(budget, shape_));
+  wanted_ = wanted;
+}
+
+// A state that nobody shares can be overwritten, which saves the page faults of a new one.
+void Snapshots::recycle(std::shared_ptr<Page> state) {
+  if (state.use_count() == 1 && spare_.size() < spare_.capacity()) spare_.push_back(std::move(state));
 }
 
 // Earlier states stay a page apart, so that a caller can take back that many tokens at little cost. The one
-// before several tokens stays in any case, since they may be a draft.
-void Snapshots::commit(int length, int count) {
+// before a chunk of a prompt stays in any case.
+void Snapshots::commit(int length, int back, bool decoded) {
   if (bytes() == 0) return;
-  kept_.push_back({length, std::move(next_)});
+  kept_.push_back({length, std::move(spare_[back])});
+  spare_.erase(spare_.begin() + back);
+  wanted_ = 0;
   if (kept_.size() < kMost) return;
   const auto crowded = [&](int i) { return kept_[i].length - kept_[i - 1].length < kPageTokens; };
-  int spare = count == 1 && crowded(2) ? 2 : 0;
-  if (crowded(1)) spare = 1;
-  if (kept_[spare].state.use_count() == 1) next_ = std::move(kept_[spare].state);
-  kept_.erase(kept_.begin() + spare);
+  int dropped = decoded && crowded(2) ? 2 : 0;
+  if (crowded(1)) dropped = 1;
+  recycle(std::move(kept_[dropped].state));
+  kept_.erase(kept_.begin() + dropped);
 }
 
 int Snapshots::reach(int length) const {
@@ -32,9 +47,14 @@ int Snapshots::reach(int length) const {
 
 void Snapshots::truncate(int length) {
   for (; !kept_.empty() && kept_.back().length > length; kept_.pop_back()) {
-    if (kept_.back().state.use_count() == 1) next_ = std::move(kept_.back().state);
+    if (spare_.empty()) recycle(std::move(kept_.back().state));
   }
-  if (length == 0) drop_next();
+  if (length == 0) drop_spare(0);
+}
+
+void Snapshots::drop_spare(size_t left) {
+  spare_.resize(std::min(left, spare_.size()));
+  wanted_ = 0;
 }
 
 void Snapshots::drop_earlier() {
