@@ -77,7 +77,9 @@ void Pass::linear(std::initializer_list<Matmul> matmuls, Input in) const {
       const auto found = lora.adapter->matmuls.find(matmul.linear.weight);
       if (found == lora.adapter->matmuls.end()) continue;
       const Rows inner = rows(Scratch::kRank, found->second.rank()).part(0, end - first);
-      op->linear({{inner, found->second.a}}, in.rows.part(first, end));
+      Input own = in;
+      own.rows = in.rows.part(first, end);
+      op->linear({{inner, found->second.a}}, own);
       add_low_rank(matmul.out.part(first, end), found->second, lora.scale, inner);
     }
   });
@@ -106,11 +108,11 @@ Rows Pass::normed(const Norm& norm) const {
   return h;
 }
 
-// An adapter or an observer needs the normed rows too.
+// An observer needs the normed rows too.
 Input Pass::input(const Norm& other) const {
   if (block().parallel && !other) return parallel_input_;
   const Norm& through = other ? other : block().pre_norm;
-  return batch.adapted || batch.observed ? normed(through) : Input(through, x);
+  return batch.observed ? normed(through) : Input(through, x);
 }
 
 void Pass::keep_parallel_input() {
