@@ -163,13 +163,12 @@ Floats delta_rule(Unit& unit, const std::array<Floats, 4>& inputs, const Floats&
   const DeltaInputs in{rows_of(inputs[0]), rows_of(inputs[1]), rows_of(inputs[2]), rows_of(inputs[3])};
   const int size = static_cast<int>(norm.size()), heads = in.beta.width;
   require(size > 0 && size % 2 == 0 && size <= kMaxHeadSize, "a head's size must be even, and not too large");
-  const DeltaRule net{(in.qkv.width / size - heads) / 2,
+  const DeltaRule net{{extent(filter, 0), 0, {filter.data(), filter.data() + filter.size()}, {}},
+                      (in.qkv.width / size - heads) / 2,
                       heads,
                       size,
-                      extent(filter, 0),
-                      0,
+                      false,
                       epsilon,
-                      {filter.data(), filter.data() + filter.size()},
                       std::move(decay),
                       std::move(alpha_bias),
                       {std::move(norm), epsilon, false, {}}};

@@ -135,7 +135,7 @@ void CpuBackend::store(const Attention& a, std::span<const Slot> slots, Rows key
 void CpuBackend::attend(Rows out, const Attention& a, std::span<const Slot> slots, Rows queries) {
   if (a.q_norm) norm(queries, a.q_norm, queries);
   const int group = a.heads / a.kv_heads;
-  const size_t key_size = a.key_size, value_size = a.value_size;
+  const size_t query_size = a.query_size(), value_size = a.value_size;
   const std::vector<Run> runs = tile_runs(a, slots, pool_.threads());
   const auto tiles = static_cast<int>(runs.size());
 
@@ -150,8 +150,8 @@ void CpuBackend::attend(Rows out, const Attention& a, std::span<const Slot> slot
     const Head cached(a, *leader.sequence, kv_head);
     const size_t key_stride = cached.keys.size, stride = cached.values.size;
 
-    auto* sums = scratch_[thread].floats.get<float>(kMaxQueries * (stride + key_stride));
-    float* q = sums + kMaxQueries * stride;
+    auto* sums = scratch_[thread].floats.get<float>(kMaxQueries * (2 * stride + key_stride));
+    float *q = sums + kMaxQueries * stride, *latent_q = a.latent ? q + kMaxQueries * key_stride : nullptr;
     std::fill_n(sums, run.count * stride, 0.0F);
     std::array<Query, kMaxQueries> states{};
     for (int r = 0; r < run.count; ++r) {
@@ -163,14 +163,24 @@ void CpuBackend::attend(Rows out, const Attention& a, std::span<const Slot> slot
     const auto pass = [&](bool prefix) {
       for (int r = 0; r < run.count; ++r) {
         const Slot& slot = slots[token(r)];
-        prepare_key(q + r * key_stride, cached.keys, a, queries[token(r)] + head(r) * key_size,
-                    prefix ? slot.prefix_rope : slot.rope, a.scale);
+        const float* query = queries[token(r)] + head(r) * query_size;
+        const float scale = slot.query_scale(a);
+        prepare_key(q + r * key_stride, cached.keys, a, query + query_size - a.key_size,
+                    prefix ? slot.prefix_rope : slot.rope, scale);
+        if (a.latent) {
+          kernels_.activate(latent_q + r * stride, query, nullptr, {Activation::kScale, scale}, a.value_size);
+          std::fill_n(latent_q + r * stride + value_size, stride - value_size, 0.0F);
+        }
         const int end = a.causal ? slot.position + 1 : slot.end;
         states[r].position = prefix ? window.size - 1 : slot.position;
         states[r].first = prefix ? 0 : window.start(slot.position);
         states[r].end = prefix ? window.keep : end;
+        if (a.reach != 0) {
+          states[r].first = std::max(slot.position - a.reach, 0);
+          states[r].end = slot.position + 1 + std::min(a.reach, end - slot.position - 1);
+        }
       }
-      kernels_.attend({run.count, states.data(), q, sums, cached.keys.size, cached.values.size,
+      kernels_.attend({run.count, states.data(), q, latent_q, sums, cached.keys.size, cached.values.size,
                        leader.sequence->layout().types, table.pages(), cached.key_offset, cached.value_offset,
                        a.cap});
     };

@@ -41,6 +41,7 @@ class CpuBackend final : public Host {
 
   // cpu_linear.cpp
   void linear(std::initializer_list<Matmul> matmuls, Input in) override;
+  void linear_heads(Rows out, std::span<const Linear> heads, Rows in) override;
   void glu(Rows out, const FeedForward& ffn, Activation activation, Input in) override;
 
   // cpu_experts.cpp
@@ -50,6 +51,8 @@ class CpuBackend final : public Host {
   void expert_sum(Rows out, const Experts& experts, Rows in, bool add) override;
 
   // cpu_recurrence.cpp
+  void convolve(Rows out, const Convolution& convolution, std::span<const Slot> slots, Rows in) override;
+  void scan(Rows out, const StateSpace& net, std::span<const Slot> slots, ScanInputs in) override;
   void delta_rule(Rows out, const DeltaRule& net, std::span<const Slot> slots, DeltaInputs in) override;
 
   // cpu_attention.cpp
@@ -74,6 +77,7 @@ class CpuBackend final : public Host {
     uint8_t* input = nullptr;
   };
   // The first matmul, through an activation if there is one, and times the second if there is one.
+  // It fills as many columns of `out` as the matrix has rows.
   struct Task {
     Rows out;
     Operand first, second;
@@ -95,9 +99,10 @@ class CpuBackend final : public Host {
   }
   void prepare(std::span<Task> tasks, Rows in);
   void run_tasks(std::span<const Task> tasks, const Activation* activation);
-  template <class RowOf>
-  void multiply_experts(std::span<Task> tasks, const Activation* activation, const RowOf& row_of);
+  void multiply_apart(std::span<Task> tasks, const Activation* activation,
+                      const std::function<const float*(int)>& row_of);
   void multiply(float* out, const Operand& operand, Group group, int tokens, int thread);
+  void convolve_row(float* out, const Convolution& convolution, const Slot& slot, Rows in, int token) const;
 
   const KernelSet& kernels_;
   ThreadPool pool_;

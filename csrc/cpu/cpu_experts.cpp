@@ -1,30 +1,80 @@
 // The CPU back end's mixtures of experts. Each expert multiplies all of its tokens at once.
 #include <algorithm>
 #include <cmath>
+#include <limits>
 #include <numeric>
 
-#include "base/bits.h"
 #include "cpu/cpu_backend.h"
 
 namespace llamacore {
+namespace {
+
+// Fills `best` with the places of the largest values, in falling order.
+void find_best(std::span<int> best, std::span<const float> values) {
+  for (size_t i = 0; i < values.size(); ++i) {
+    size_t place = std::min(i, best.size());
+    for (; place > 0 && values[i] > values[best[place - 1]]; --place) {
+      if (place < best.size()) best[place] = best[place - 1];
+    }
+    if (place < best.size()) best[place] = static_cast<int>(i);
+  }
+}
+
+// Takes the experts outside the best groups out of the running. `scores` has room for those of the groups.
+void drop_worst_groups(std::span<float> merits, const Router& router, float* scores) {
+  const size_t size = merits.size() / router.groups;
+  for (int group = 0; group < router.groups; ++group) {
+    const std::span<float> members = merits.subspan(group * size, size);
+    std::array<int, 2> best{};
+    find_best(std::span(best).first(router.group_best), members);
+    scores[group] = members[best[0]] + (router.group_best == 2 ? members[best[1]] : 0);
+  }
+  for (int group = 0; group < router.groups; ++group) {
+    int better = 0;
+    for (int other = 0; other < router.groups; ++other)
+      better += scores[other] > scores[group] || (scores[other] == scores[group] && other < group) ? 1 : 0;
+    if (better >= router.used_groups)
+      std::ranges::fill(merits.subspan(group * size, size), -std::numeric_limits<float>::infinity());
+  }
+}
+
+// Picks and weighs one token's experts. `room` holds three numbers for each expert.
+void route_token(std::span<int> best, float* weights, const Router& router, std::span<const float> scores,
+                 float* room, const KernelSet& kernels) {
+  if (router.is_plain()) {  // then the other experts' weights do not matter
+    find_best(best, scores);
+    for (const int expert : best) *weights++ = std::exp(scores[expert] - scores[best[0]]);
+    return;
+  }
+  const std::span<float> all(room, scores.size()), merits(room + scores.size(), scores.size());
+  if (router.sigmoid) {
+    kernels.activate(room, scores.data(), nullptr, {Activation::kSigmoid, 0}, static_cast<int>(all.size()));
+  } else {
+    const float largest = std::ranges::max(scores);
+    float sum = 0;
+    for (size_t i = 0; i < all.size(); ++i) sum += all[i] = std::exp(scores[i] - largest);
+    for (float& weight : all) weight /= sum;
+  }
+  for (size_t i = 0; i < all.size(); ++i) merits[i] = all[i] + (router.bias.empty() ? 0 : router.bias[i]);
+  if (router.used_groups < router.groups) drop_worst_groups(merits, router, room + 2 * all.size());
+  find_best(best, merits);
+  for (const int expert : best) *weights++ = all[expert];
+}
+
+}  // namespace
 
 void CpuBackend::route(const Experts& experts, Rows scores) {
   const size_t used = experts.used, all = used * scores.count;
   routes_.assignments.resize(all);
   routes_.weights.resize(all);
-  pool_.run(scores.count, [&](int token, int /*thread*/) {
-    const float* score = scores[token];
-    int* best = &routes_.assignments[token * used];  // for now, the experts
-    for (size_t expert = 0; expert < experts.each.size(); ++expert) {
-      size_t place = std::min(expert, used);
-      for (; place > 0 && score[expert] > score[best[place - 1]]; --place) {
-        if (place < used) best[place] = best[place - 1];
-      }
-      if (place < used) best[place] = static_cast<int>(expert);
-    }
+  pool_.run(scores.count, [&](int token, int thread) {
+    const size_t count = experts.each.size();
+    const std::span best(&routes_.assignments[token * used], used);  // for now, the experts
     float* weights = &routes_.weights[token * used];
-    float sum = 0;
-    for (size_t i = 0; i < used; ++i) sum += weights[i] = std::exp(score[best[i]] - score[best[0]]);
+    route_token(best, weights, experts.router, {scores[token], count},
+                scratch_[thread].floats.get<float>(3 * count), kernels_);
+    // Sigmoids may all be 0.
+    const float sum = experts.router.normalized ? std::accumulate(weights, weights + used, 1e-20F) : 1;
     for (size_t i = 0; i < used; ++i)
       weights[i] *= (experts.scales.empty() ? 1 : experts.scales[best[i]]) / sum;
   });
@@ -48,42 +98,14 @@ std::vector<Assignment> CpuBackend::assignments() {
   return all;
 }
 
-// Each expert gets an input of its own, with just its tokens. `row_of` gives an assignment's input row.
-template <class RowOf>
-void CpuBackend::multiply_experts(std::span<Task> tasks, const Activation* activation, const RowOf& row_of) {
-  const int cols = tasks[0].first.linear->weight->cols;
-  const MatmulKernel* first = kernel_for(tasks[0].first);
-  const MatmulKernel* second = tasks[0].second.linear != nullptr ? kernel_for(tasks[0].second) : first;
-  const size_t first_bytes = round_up<size_t>(first->input_bytes(cols), 64);
-  const size_t second_bytes = second != first ? round_up<size_t>(second->input_bytes(cols), 64) : 0;
-  std::vector<int> starts{0};
-  for (const Task& task : tasks) starts.push_back(starts.back() + task.out.count);
-
-  auto* next = inputs_.get<uint8_t>(starts.back() * (first_bytes + second_bytes));
-  for (Task& task : tasks) {
-    task.first.kernel = first, task.second.kernel = second;
-    task.first.input = next;
-    task.second.input = second != first ? next + task.out.count * first_bytes : next;
-    next += task.out.count * (first_bytes + second_bytes);
-  }
-  pool_.run(starts.back(), [&](int assignment, int /*thread*/) {
-    const size_t index = std::ranges::upper_bound(starts, assignment) - starts.begin() - 1;
-    const Task& task = tasks[index];
-    const int token = assignment - starts[index];
-    first->prepare(task.first.input, token, task.out.count, row_of(assignment), cols);
-    if (second != first) second->prepare(task.second.input, token, task.out.count, row_of(assignment), cols);
-  });
-  run_tasks(tasks, activation);
-}
-
 void CpuBackend::expert_glu(Rows out, const Experts& experts, Activation activation, Input in) {
   std::vector<Task> tasks;
   for (size_t e = 0; const FeedForward& expert : experts.each) {
     const Rows part = out.part(routes_.starts[e], routes_.starts[e + 1]);
-    if (++e, part.count > 0) tasks.push_back({part, {&expert.gate}, {&expert.up}});
+    if (++e, part.count > 0) tasks.push_back({part, {&expert.gate}, {expert.up ? &expert.up : nullptr}});
   }
   const Rows rows = normed(in);
-  multiply_experts(tasks, &activation, [&](int assignment) { return rows[routes_.tokens[assignment]]; });
+  multiply_apart(tasks, &activation, [&](int assignment) { return rows[routes_.tokens[assignment]]; });
 }
 
 void CpuBackend::expert_sum(Rows out, const Experts& experts, Rows in, bool add) {
@@ -94,7 +116,7 @@ void CpuBackend::expert_sum(Rows out, const Experts& experts, Rows in, bool add)
     const Rows part = results.part(routes_.starts[e], routes_.starts[e + 1]);
     if (++e, part.count > 0) tasks.push_back({part, {&expert.down}, {}});
   }
-  multiply_experts(tasks, nullptr, [&](int assignment) { return in[assignment]; });
+  multiply_apart(tasks, nullptr, [&](int assignment) { return in[assignment]; });
   pool_.run(out.count, [&](int token, int thread) {
     float* sum = add ? scratch_[thread].floats.get<float>(out.width) : out[token];
     std::fill_n(sum, out.width, 0.0F);

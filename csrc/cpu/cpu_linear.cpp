@@ -23,7 +23,7 @@ void for_groups(int first, int end, PrefetchPattern pattern, const Visitor& visi
 }
 
 // Moves results, [panel][token][kPanelRows], to their columns of `out`.
-void write_output(Rows out, Group group, const float* results, bool add) {
+void write_output(Rows out, int columns, Group group, const float* results, bool add) {
   for (int token = 0; token < out.count; ++token) {
     for (int p = 0; p < group.count; ++p) {
       const int first = group.index(p) * kPanelRows;
@@ -32,8 +32,7 @@ void write_output(Rows out, Group group, const float* results, bool add) {
       const auto move = [&](auto count) {
         for (int i = 0; i < count; ++i) to[i] = add ? to[i] + from[i] : from[i];
       };
-      out.width - first < kPanelRows ? move(out.width - first)
-                                     : move(std::integral_constant<int, kPanelRows>());
+      columns - first < kPanelRows ? move(columns - first) : move(std::integral_constant<int, kPanelRows>());
     }
   }
 }
@@ -109,7 +108,7 @@ void CpuBackend::run_tasks(std::span<const Task> tasks, const Activation* activa
         if (factors != nullptr) multiply(factors, task.second, group, tokens, thread);
         if (activation != nullptr)
           kernels_.activate(results, results, factors, *activation, group.count * tokens * kPanelRows);
-        write_output(task.out, group, results, task.add);
+        write_output(task.out, task.first.linear->rows(), group, results, task.add);
       };
       if (most > kStreams && tokens > kFewTokens) {
         for (int i = from; i < to; i += most) work(Group{i, 1, std::min(most, to - i), 0});
@@ -125,6 +124,34 @@ void CpuBackend::run_tasks(std::span<const Task> tasks, const Activation* activa
     tuner.record(bytes, std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count());
 }
 
+// Each task gets an input of its own. `row_of` gives the input for each row of the tasks' outputs in turn.
+void CpuBackend::multiply_apart(std::span<Task> tasks, const Activation* activation,
+                                const std::function<const float*(int)>& row_of) {
+  const int cols = tasks[0].first.linear->weight->cols;
+  const MatmulKernel* first = kernel_for(tasks[0].first);
+  const MatmulKernel* second = tasks[0].second.linear != nullptr ? kernel_for(tasks[0].second) : first;
+  const size_t first_bytes = round_up<size_t>(first->input_bytes(cols), 64);
+  const size_t second_bytes = second != first ? round_up<size_t>(second->input_bytes(cols), 64) : 0;
+  std::vector<int> starts{0};
+  for (const Task& task : tasks) starts.push_back(starts.back() + task.out.count);
+
+  auto* next = inputs_.get<uint8_t>(starts.back() * (first_bytes + second_bytes));
+  for (Task& task : tasks) {
+    task.first.kernel = first, task.second.kernel = second;
+    task.first.input = next;
+    task.second.input = second != first ? next + task.out.count * first_bytes : next;
+    next += task.out.count * (first_bytes + second_bytes);
+  }
+  pool_.run(starts.back(), [&](int row, int /*thread*/) {
+    const size_t index = std::ranges::upper_bound(starts, row) - starts.begin() - 1;
+    const Task& task = tasks[index];
+    const int token = row - starts[index];
+    first->prepare(task.first.input, token, task.out.count, row_of(row), cols);
+    if (second != first) second->prepare(task.second.input, token, task.out.count, row_of(row), cols);
+  });
+  run_tasks(tasks, activation);
+}
+
 void CpuBackend::linear(std::initializer_list<Matmul> matmuls, Input in) {
   std::vector<Task> tasks;
   tasks.reserve(matmuls.size());
@@ -133,6 +160,17 @@ void CpuBackend::linear(std::initializer_list<Matmul> matmuls, Input in) {
   }
   prepare(tasks, normed(in));
   run_tasks(tasks, nullptr);
+}
+
+void CpuBackend::linear_heads(Rows out, std::span<const Linear> heads, Rows in) {
+  const auto count = static_cast<int>(heads.size());
+  const Rows to = out.reshaped(out.width / count), from = in.reshaped(in.width / count);
+  std::vector<Task> tasks;
+  for (int head = 0; head < count; ++head)
+    tasks.push_back({{to[head], out.count, out.width}, {&heads[head]}, {}});
+  multiply_apart(tasks, nullptr, [&](int row) { return from[row % in.count * count + row / in.count]; });
+  const Matrix& shape = *heads[0].weight;
+  for (int i = 0; i < to.count; ++i) std::copy(from[i] + shape.cols, from[i + 1], to[i] + shape.rows);
 }
 
 void CpuBackend::glu(Rows out, const FeedForward& ffn, Activation activation, Input in) {

@@ -72,6 +72,7 @@ struct AttentionTile {
   int count;
   Query* queries;
   const float* q;            // [count][key_size], after RoPE and scaling
+  const float* latent_q;     // [count][value_size], whose product with the values adds to a score; or null
   float* out;                // [count][value_size], starts at 0 and is left to be divided by `sum`
   int key_size, value_size;  // padded
   CacheTypes types;
@@ -94,6 +95,30 @@ struct DeltaStrip {
   float* out;  // [token][heads][size]
 };
 
+// The same for Mamba-2.
+struct ScanStrip {
+  int tokens, size, columns;
+  const float *x, *b, *c;
+  int stride;                 // between tokens, in those three
+  const float *decay, *step;  // [token][heads]
+  int heads;
+  float skip;
+  const float* before;
+  float* after;
+  float* out;
+  int out_stride;
+};
+
+constexpr int kMostTaps = 16;
+
+// One token's row of a convolution.
+struct Taps {
+  int count, channels;
+  const float* filter;             // [count][channels]
+  const float* inputs[kMostTaps];  // for each tap, or null for zeros
+  const float* bias;               // or null
+};
+
 struct KernelSet {
   const char* name;
   const MatmulKernel* (*matmul)(Type type);
@@ -101,13 +126,14 @@ struct KernelSet {
   // `count` is a multiple of kCacheBlock.
   void (*to_cache_blocks)(uint8_t* out, CacheType type, const float* in, int count);
   void (*delta_rule)(const DeltaStrip& strip);
+  void (*scan)(const ScanStrip& strip);
+  void (*convolve)(float* out, const Taps& taps);
   // In these three, `out` may be an input.
   void (*rms_norm)(float* out, const float* in, const float* weight, float epsilon, int count);
   void (*center)(float* out, const float* in, int count);
   // out = activation(in), times `factor` unless that is null.
   void (*activate)(float* out, const float* in, const float* factor, Activation activation, int count);
   void (*add_scaled)(float* out, const float* in, float scale, int count);
-  void (*add_product)(float* out, const float* a, const float* b, int count);
   // Rounds to float16, saturating. `count` is a multiple of kPanelRows.
   void (*to_halves)(uint8_t* out, const float* in, int count);
   void (*from_halves)(float* out, const uint8_t* in, int count);

@@ -102,6 +102,16 @@ class ObservedOps final : public Ops {
     note_inputs(tensors, in.rows);
     time(roles(tensors), [&] { inner_.linear(matmuls, in); });
   }
+  void linear_heads(Rows out, std::span<const Linear> heads, Rows in) override {
+    if (seen_.wants_inputs) {
+      const Rows all = on_the_host(in).reshaped(in.width / static_cast<int>(heads.size()));
+      for (int i = 0; i < all.count; ++i) {
+        const Matrix& matrix = *heads[i % heads.size()].weight;
+        note_inputs({matrix.name}, {all[i], 1, matrix.cols});
+      }
+    }
+    time(role(heads[0].weight->name), [&] { inner_.linear_heads(out, heads, in); });
+  }
   void glu(Rows out, const FeedForward& ffn, Activation activation, Input in) override {
     note_inputs(tensors_of(ffn), in.rows);
     time(roles(tensors_of(ffn)), [&] { inner_.glu(out, ffn, activation, in); });
@@ -135,6 +145,12 @@ class ObservedOps final : public Ops {
         note_inputs({experts.each[assignment.expert].down.weight->name}, all.part(row, row + 1)), ++row;
     }
     time(role(experts.each[0].down.weight->name), [&] { inner_.expert_sum(out, experts, in, add); });
+  }
+  void convolve(Rows out, const Convolution& convolution, std::span<const Slot> slots, Rows in) override {
+    time("recurrence", [&] { inner_.convolve(out, convolution, slots, in); });
+  }
+  void scan(Rows out, const StateSpace& net, std::span<const Slot> slots, ScanInputs in) override {
+    time("recurrence", [&] { inner_.scan(out, net, slots, in); });
   }
   void delta_rule(Rows out, const DeltaRule& net, std::span<const Slot> slots, DeltaInputs in) override {
     time("recurrence", [&] { inner_.delta_rule(out, net, slots, in); });

@@ -221,7 +221,7 @@ class Placer {
       }
       candidates.push_back({block, bytes_for(gpu, stacks)});
       wanted += asked ? candidates.back().bytes : 0;
-      for (size_t i = 0; i < staging.size(); ++i) staging[i] = std::max(staging[i], gpu.bytes_for(stacks[i]));
+      for (size_t i = 0; i < stacks.size(); ++i) staging[i] = std::max(staging[i], gpu.bytes_for(stacks[i]));
     }
 
     // Experts that all fit make way for nothing.

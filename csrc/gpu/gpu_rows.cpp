@@ -16,7 +16,8 @@ static_assert(+Activation::kScale == ACTIVATION_SCALE && +Activation::kClamp == 
               +Activation::kCap == ACTIVATION_CAP && +Activation::kSigmoid == ACTIVATION_SIGMOID &&
               +Activation::kSilu == ACTIVATION_SILU && +Activation::kGelu == ACTIVATION_GELU &&
               +Activation::kExactGelu == ACTIVATION_EXACT_GELU &&
-              +Activation::kClampedSilu == ACTIVATION_CLAMPED_SILU);
+              +Activation::kClampedSilu == ACTIVATION_CLAMPED_SILU &&
+              +Activation::kReluSquared == ACTIVATION_RELU_SQUARED);
 
 }  // namespace
 
@@ -104,7 +105,8 @@ void GpuBackend::elementwise(Rows out, Rows in, int op, Activation activation, D
                              activation.kind,
                              activation.c,
                              in_place ? 1 : 0};
-  launch(device_.kernel({"elementwise", kThreads}), ceil_div<size_t>(out.size(), kThreads), 1,
+  const char* option = activation.kind == Activation::kReluSquared ? "#define RELU_SQUARED 1\n" : "";
+  launch(device_.kernel({"elementwise", kThreads, option}), ceil_div<size_t>(out.size(), kThreads), 1,
          {out.memory, in_place ? nullptr : in.memory, list}, args);
 }
 

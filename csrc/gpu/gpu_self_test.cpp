@@ -143,6 +143,8 @@ std::optional<Obstacle> GpuBackend::obstacle(const Format& format) {
 }
 
 std::optional<Obstacle> GpuBackend::obstacle(const Attention& attention, CacheTypes types) {
+  if (attention.reach != 0 || attention.temperature != 0 || attention.latent)
+    return as_obstacle("the GPU has no kernel for this kind of attention");
   const std::scoped_lock lock(mutex_);
   if (!row_fault().empty()) return as_obstacle(row_fault());
   const HeadShape shape(attention, types);
@@ -150,7 +152,9 @@ std::optional<Obstacle> GpuBackend::obstacle(const Attention& attention, CacheTy
   return as_obstacle(heads_[shape].fault);
 }
 
-std::optional<Obstacle> GpuBackend::obstacle(const Experts& /*experts*/) {
+std::optional<Obstacle> GpuBackend::obstacle(const Experts& experts) {
+  if (!experts.router.is_plain() || (!experts.each.empty() && !experts.each[0].up))
+    return as_obstacle("the GPU has no kernel for this kind of experts");
   const std::scoped_lock lock(mutex_);
   if (std::optional<Obstacle> found = obstacle(format_named("F32"))) return found;
   if (!expert_fault_)
@@ -159,6 +163,7 @@ std::optional<Obstacle> GpuBackend::obstacle(const Experts& /*experts*/) {
 }
 
 std::optional<Obstacle> GpuBackend::obstacle(const DeltaRule& net) {
+  if (net.grouped) return as_obstacle("the GPU has no kernel for this kind of delta net");
   const std::scoped_lock lock(mutex_);
   const std::pair shape(net.head_size, net.taps);
   const auto test = [&](bool whole_heads) {

@@ -88,7 +88,7 @@ void check_rows(Backend& tested, Backend& reference) {
     t.norm(out, head_norm);
     t.apply(out, {Activation::kCap, 0.7F});
   });
-  for (uint8_t kind = 0; kind <= Activation::kClampedSilu; ++kind) {
+  for (uint8_t kind = 0; kind <= Activation::kReluSquared; ++kind) {
     const Activation activation{static_cast<Activation::Kind>(kind), 0.7F};
     p.compare(tested, reference, 3, 300, kFloatError,
               [&](const SingleOps& t, Rows out) { t.modulate(out, activation, in); });

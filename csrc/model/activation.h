@@ -16,6 +16,7 @@ struct Activation {
     kGelu,  // in its tanh form
     kExactGelu,
     kClampedSilu,  // g sigmoid(1.702 g) with g = min(x, c). What it multiplies is held within ±c, plus 1.
+    kReluSquared,
   };
   Kind kind;
   float c;

@@ -1,11 +1,14 @@
 // The coarse operations that a device provides to the forward pass. Outputs come first.
 #pragma once
 
+#include <algorithm>
 #include <array>
+#include <cmath>
 #include <functional>
 #include <initializer_list>
 #include <optional>
 #include <span>
+#include <stdexcept>
 #include <vector>
 
 #include "kv/sequence.h"
@@ -83,6 +86,14 @@ struct Slot {
   // position, so for that prefix the query is rotated as if it stood at the window's end.
   RopeTables prefix_rope;
 
+  // Where recurrent layers leave their state after this token, or null if nobody wants it.
+  const Page* state_after() const { return sequence->states().next(end - 1 - position); }
+  // After a context shift, a query counts as standing at the window's end.
+  float query_scale(const Attention& a) const {
+    if (a.temperature == 0) return a.scale;
+    const int periods = std::min(position, sequence->window().size - 1) / a.temperature_length;
+    return a.scale * static_cast<float>(1 + a.temperature * std::log1p(periods));
+  }
   bool meets_prefix(const Attention& attention) const {
     const Window window = sequence->page_table(attention).window();
     return window.keep > 0 && window.shifted(position);
@@ -97,6 +108,11 @@ struct Assignment {
 // A delta net's projections. The operation may overwrite them.
 struct DeltaInputs {
   Rows qkv, gate, beta, alpha;
+};
+
+// Likewise for Mamba-2. `mixed` goes through the convolution.
+struct ScanInputs {
+  Rows mixed, gate, step;
 };
 
 class Ops {
@@ -136,23 +152,37 @@ class Ops {
   }
   // Several matrices on one input. Empty ones are passed over.
   virtual void linear(std::initializer_list<Matmul> matmuls, Input in) = 0;
+  // Cuts the rows of `in` and `out` into a head for each matrix, which multiplies the start of its own head.
+  // The rest of the head is copied after the product. The matrices have no biases.
+  virtual void linear_heads(Rows /*out*/, std::span<const Linear> /*heads*/, Rows /*in*/) { missing(); }
   // activation(gate in), times (up in) if there is one.
   virtual void glu(Rows out, const FeedForward& ffn, Activation activation, Input in) = 0;
   // Returns whether this back end runs these experts for so many tokens. A GPU may first copy their weights.
   virtual bool fetch(const Experts& /*experts*/, int /*tokens*/) { return true; }
-  // Picks each token's best experts, and weighs them by a softmax. The next three go by that choice.
+  // Picks each token's best experts, and weighs them. The next three go by that choice.
   virtual void route(const Experts& experts, Rows scores) = 0;
   virtual std::vector<Assignment> assignments() = 0;
   // `glu` for each assignment.
   virtual void expert_glu(Rows out, const Experts& experts, Activation activation, Input in) = 0;
   // For each token, the weighted sum of `down` over its assignments. It may be added to `out`.
   virtual void expert_sum(Rows out, const Experts& experts, Rows in, bool add) = 0;
-  // Goes from each sequence's state to its next one.
+  // These three start from each sequence's current state, and write each slot's `state_after`.
+  virtual void convolve(Rows /*out*/, const Convolution& /*convolution*/, std::span<const Slot> /*slots*/,
+                        Rows /*in*/) {
+    missing();
+  }
+  virtual void scan(Rows /*out*/, const StateSpace& /*net*/, std::span<const Slot> /*slots*/,
+                    ScanInputs /*in*/) {
+    missing();
+  }
   virtual void delta_rule(Rows out, const DeltaRule& net, std::span<const Slot> slots, DeltaInputs in) = 0;
   // Applies their norm and RoPE to the keys, and writes them and the values to their slots' pages.
   virtual void store(const Attention& attention, std::span<const Slot> slots, Rows keys, Rows values) = 0;
   // softmax(scale RoPE(q) Kᵀ) V, over each slot's window in the cache. Both may overwrite their inputs.
   virtual void attend(Rows out, const Attention& attention, std::span<const Slot> slots, Rows queries) = 0;
+
+ private:
+  [[noreturn]] static void missing() { throw std::logic_error("the back end lacks an operation"); }
 };
 
 // Some consecutive positions of one layer, in the form that saved contexts have on every device
@@ -195,8 +225,17 @@ class Accelerator : public Backend {
   virtual std::optional<Obstacle> obstacle(const Attention& attention, CacheTypes types) = 0;
   virtual std::optional<Obstacle> obstacle(const Experts& experts) = 0;
   virtual std::optional<Obstacle> obstacle(const DeltaRule& net) = 0;
+  virtual std::optional<Obstacle> obstacle(const Convolution& /*convolution*/) {
+    return Obstacle{Obstacle::kFaultyKernel, "the GPU has no kernel for convolutions"};
+  }
+  virtual std::optional<Obstacle> obstacle(const StateSpace& /*net*/) {
+    return Obstacle{Obstacle::kFaultyKernel, "the GPU has no kernel for Mamba-2"};
+  }
   // The kernels that failed so far, whether or not another took their place.
   virtual std::vector<std::string> faults() const = 0;
+  // Why a token's last bits depend on the rest of its batch, with the kernels chosen so far. Empty if they do
+  // not.
+  virtual std::string batch_dependence() const { return {}; }
 
   virtual size_t bytes_for(const Stack& stack) const = 0;
   // Whether what it takes is taken from the host.

@@ -26,7 +26,8 @@ struct Matrix {
   const uint8_t* packed = nullptr;   // the CPU's own copy, which then replaces the source
   int first_row = 0;                 // within the tensor, of which this may be a part
   bool is_table = false;             // of embeddings, whose rows are looked up
-  mutable std::shared_ptr<const Resident> resident = nullptr;  // a GPU's copy
+  mutable std::shared_ptr<const Resident> resident = nullptr;     // a GPU's copy
+  std::shared_ptr<const std::vector<uint8_t>> storage = nullptr;  // of a `source` that was made while loading
 
   size_t row_bytes() const { return format->bytes(cols); }
   size_t bytes() const { return rows * row_bytes(); }
@@ -89,32 +90,70 @@ struct Attention {
   std::vector<float> slopes;  // of each head: ALiBi's penalty for each position of distance
   std::vector<float> sinks;   // of each head: one more score, which has no value
   Norm q_norm, k_norm;        // of each head, before RoPE
+  int reach = 0;              // unless 0, a query that is not causal sees only so many positions on each side
+  // A query is also scaled by 1 + temperature ln(1 + floor(position / temperature_length)).
+  float temperature = 0;
+  int temperature_length = 1;
+  // In latent attention the values serve as keys too. A query has `value_size` numbers that multiply the
+  // values, and then those that multiply the keys. RoPE and a quantized cache's transform touch only these.
+  bool latent = false;
+
+  int query_size() const { return latent ? value_size + key_size : key_size; }
 };
 
-// A causal convolution, the gated delta rule, and then each head's norm and gate.
+// A causal convolution of each channel on its own, with which every recurrent layer begins.
 //
-// Its state is float32, and alike on every device and in saved contexts: the convolution's last taps - 1
-// inputs, and then each value head's matrix, as strips of [key dimension][kStrip]. All padding is zeros.
-struct DeltaRule {
+// A layer's state is float32, and alike on every device and in saved contexts. It starts with the
+// convolution's tail: its last taps - 1 inputs, oldest first. The heads' matrices follow, if there are any,
+// each as strips of kStrip columns. All padding is zeros.
+struct Convolution {
   static constexpr int kStrip = 32;
+  static constexpr int kMostTaps = 16;
 
+  int taps = 0;
+  int owner = 0;              // the block whose recurrent state it updates
+  std::vector<float> filter;  // [tap][channel]
+  std::vector<float> bias;    // may be empty
+  bool silu = true;           // of the result
+
+  size_t tail_floats() const { return round_up<size_t>(filter.size() / taps * (taps - 1), kStrip); }
+};
+
+// A convolution without bias, the gated delta rule, and then each head's norm and gate.
+// A value head's strips are [key dimension][kStrip].
+struct DeltaRule : Convolution {
   int key_heads = 0;
   int value_heads = 0;
   int head_size = 0;
-  int taps = 0;
-  int owner = 0;              // the block whose recurrent state it updates
-  float epsilon = 0;          // of the L2 norm of queries and keys
-  std::vector<float> filter;  // [tap][channel]
+  bool grouped = false;  // value heads that share a key head are neighbours, and not `key_heads` apart
+  float epsilon = 0;     // of the L2 norm of queries and keys
   std::vector<float> decay, alpha_bias;
   Norm norm;  // an RMS norm
 
   int channels() const { return (2 * key_heads + value_heads) * head_size; }
   int strips() const { return ceil_div(head_size, kStrip); }  // of one head
   size_t strip_floats() const { return static_cast<size_t>(head_size) * kStrip; }
-  size_t tail_floats() const { return round_up<size_t>(static_cast<size_t>(taps - 1) * channels(), kStrip); }
   size_t state_bytes() const {
     return sizeof(float) * (tail_floats() + strip_floats() * value_heads * strips());
   }
+};
+
+// Mamba-2. The convolution gives each head's x, then each group's B, then each group's C. Neighbouring heads
+// form a group. With d = softplus(step + step_bias), a head computes S = exp(d decay) S + B (d x)ᵀ and
+// y = SᵀC + skip x. The result is norm(y silu(gate)). A head's strips are [state dimension][kStrip].
+struct StateSpace : Convolution {
+  int heads = 0;
+  int head_size = 0;
+  int groups = 0;
+  int state_size = 0;
+  std::vector<float> decay, step_bias, skip;  // of each head
+  Norm norm;                                  // an RMS norm of each group, with weights for the whole row
+
+  int inner() const { return heads * head_size; }
+  int channels() const { return inner() + 2 * groups * state_size; }
+  int strips() const { return ceil_div(head_size, kStrip); }  // of one head
+  size_t strip_floats() const { return static_cast<size_t>(state_size) * kStrip; }
+  size_t state_bytes() const { return sizeof(float) * (tail_floats() + strip_floats() * heads * strips()); }
 };
 
 // down(activation(gate x) * up x), or down(activation(gate x)) without `up`
@@ -122,15 +161,30 @@ struct FeedForward {
   Linear gate, up, down;
 };
 
+// How a token's experts are picked and weighed. Their weights are the softmax of all of the router's scores,
+// or each score's sigmoid. Of two that are equally good, the earlier one is picked.
+struct Router {
+  bool sigmoid = false;
+  bool normalized = true;   // the weights of those that are picked are divided by their sum
+  std::vector<float> bias;  // of each expert: added to its weight for the picking alone
+  // Neighbouring experts form groups, and only the `used_groups` best groups are picked from. A group's
+  // score is the sum of its `group_best` largest biased weights, which is 1 or 2.
+  int groups = 1, used_groups = 1, group_best = 2;
+
+  bool is_plain() const { return !sigmoid && normalized && bias.empty() && used_groups == groups; }
+};
+
 struct Experts {
   int used = 0;  // by each token
+  Router router;
   std::vector<FeedForward> each;
   std::vector<float> scales;  // of each one's output
 
-  // The gate, up and down matrices.
+  // The gate, up and down matrices. The experts may have no `up`.
   std::vector<Stack> stacks() const {
     std::vector<Stack> all;
     for (const auto part : {&FeedForward::gate, &FeedForward::up, &FeedForward::down}) {
+      if (!(each[0].*part)) continue;
       Stack& stack = all.emplace_back();
       for (const FeedForward& expert : each) stack.push_back((expert.*part).weight);
     }

@@ -7,6 +7,8 @@
 namespace llamacore {
 
 class SingleOps {
+  using Steps = std::vector<std::vector<int>>;
+
   // Calls body(out as the back end has it).
   template <class Body>
   void run(Rows out, bool has_input, const Body& body) const {
@@ -29,6 +31,30 @@ class SingleOps {
 
   PageShape shape_of(size_t bytes) const {
     return gpu_ == nullptr ? PageShape{bytes} : PageShape{0, bytes, gpu_->page_pool({bytes})};
+  }
+
+  // Calls body(out, slots, own) for each step, where own(scratch, rows) copies the step's share of the rows.
+  // A step has a number of tokens for each of some new sequences, which take the next rows in turn.
+  template <class Body>
+  void recur(Rows out, size_t state_bytes, const Steps& steps, const Body& body) const {
+    const Spec spec;
+    const CacheLayout layout{
+        .offsets = {0}, .pages = {}, .sliding_pages = {}, .state = shape_of(state_bytes)};
+    std::vector sequences(steps[0].size(), Sequence(std::make_shared<Budget>(), layout, {INT_MAX, 0}));
+    for (int first = 0; const std::vector<int>& counts : steps) {
+      Batch batch(spec, 0);
+      for (size_t i = 0; i < counts.size(); ++i) {
+        sequences[i].reserve(counts[i]);
+        batch.add(sequences[i], std::vector<int32_t>(counts[i]), 0);
+      }
+      const int end = first + static_cast<int>(batch.slots.size());
+      const auto own = [&](Scratch scratch, Rows rows) { return copied(scratch, rows.part(first, end)); };
+      run(out.part(first, end), false, [&](Rows to) { body(to, batch.slots, own); });
+      for (size_t i = 0; i < counts.size(); ++i) {
+        if (counts[i] != 0) sequences[i].commit(counts[i]);
+      }
+      first = end;
+    }
   }
 
   Backend& op_;
@@ -64,15 +90,19 @@ class SingleOps {
       op_.linear({{to, linear, add}}, in);
     });
   }
+  void linear_heads(Rows out, std::span<const Linear> heads, Rows in) const {
+    run(out, false, [&](Rows to) { op_.linear_heads(to, heads, sent(Scratch::kX, in)); });
+  }
   void glu(Rows out, const FeedForward& ffn, Activation activation, Rows in) const {
     run(out, false, [&](Rows to) { op_.glu(to, ffn, activation, sent(Scratch::kX, in)); });
   }
   // Adds to `out`.
-  void experts(Rows out, const Experts& experts, Rows scores, Rows in) const {
+  void experts(Rows out, const Experts& experts, Rows scores, Rows in,
+               Activation activation = {Activation::kSilu, 0}) const {
     run(out, true, [&](Rows to) {
       const Rows hidden = op_.rows(Scratch::kF, in.count * experts.used, experts.each[0].gate.rows());
       op_.route(experts, sent(Scratch::kGate, scores));
-      op_.expert_glu(hidden, experts, {Activation::kSilu, 0}, sent(Scratch::kX, in));
+      op_.expert_glu(hidden, experts, activation, sent(Scratch::kX, in));
       op_.expert_sum(to, experts, hidden, true);
     });
   }
@@ -91,31 +121,24 @@ class SingleOps {
       op_.attend(to, attention, batch.output_slots, sent(Scratch::kQ, q));
     });
   }
-  // Each step has a number of tokens for each of some new sequences, which take the next rows in turn.
-  void delta_rule(Rows out, const DeltaRule& net, const std::vector<std::vector<int>>& steps,
-                  DeltaInputs in) const {
-    const Spec spec;
-    const CacheLayout layout{
-        .offsets = {0}, .pages = {}, .sliding_pages = {}, .state = shape_of(net.state_bytes())};
-    std::vector sequences(steps[0].size(), Sequence(std::make_shared<Budget>(), layout, {INT_MAX, 0}));
-    for (int first = 0; const std::vector<int>& counts : steps) {
-      Batch batch(spec, 0);
-      for (size_t i = 0; i < counts.size(); ++i) {
-        sequences[i].reserve(counts[i]);
-        batch.add(sequences[i], std::vector<int32_t>(counts[i]), 0);
-      }
-      const int end = first + static_cast<int>(batch.slots.size());
-      const auto own = [&](Scratch scratch, Rows rows) { return copied(scratch, rows.part(first, end)); };
-      run(out.part(first, end), false, [&](Rows to) {
-        using enum Scratch;
-        op_.delta_rule(to, net, batch.slots,
-                       {own(kQ, in.qkv), own(kGate, in.gate), own(kK, in.beta), own(kV, in.alpha)});
-      });
-      for (size_t i = 0; i < counts.size(); ++i) {
-        if (counts[i] != 0) sequences[i].commit(counts[i]);
-      }
-      first = end;
-    }
+  void convolve(Rows out, const Convolution& convolution, const Steps& steps, Rows in) const {
+    recur(out, sizeof(float) * convolution.tail_floats(), steps,
+          [&](Rows to, const auto& slots, const auto& own) {
+            op_.convolve(to, convolution, slots, own(Scratch::kQ, in));
+          });
+  }
+  void scan(Rows out, const StateSpace& net, const Steps& steps, ScanInputs in) const {
+    recur(out, net.state_bytes(), steps, [&](Rows to, const auto& slots, const auto& own) {
+      op_.scan(to, net, slots,
+               {own(Scratch::kQ, in.mixed), own(Scratch::kGate, in.gate), own(Scratch::kK, in.step)});
+    });
+  }
+  void delta_rule(Rows out, const DeltaRule& net, const Steps& steps, DeltaInputs in) const {
+    recur(out, net.state_bytes(), steps, [&](Rows to, const auto& slots, const auto& own) {
+      op_.delta_rule(to, net, slots,
+                     {own(Scratch::kQ, in.qkv), own(Scratch::kGate, in.gate), own(Scratch::kK, in.beta),
+                      own(Scratch::kV, in.alpha)});
+    });
   }
 };
 

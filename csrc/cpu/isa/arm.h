@@ -3,7 +3,7 @@
 
 #include <arm_neon.h>
 
-#include "cpu/kernels/vector.h"
+#include "cpu/isa/four_lanes.h"
 
 namespace llamacore {
 namespace {
@@ -56,13 +56,6 @@ LLAMACORE_INLINE U32 spread_byte(U32 x, uint32_t i) {
 
 LLAMACORE_INLINE U32 translate(const LevelTable& table, U32 codes) {
   return shuffled(load<U32>(table.of), codes);
-}
-
-template <class Book>
-LLAMACORE_INLINE Pair look_up(const Book& book, U32 numbers) {
-  const U16 n = as<U16>(numbers);
-  return {U32{book.of[n[0]], book.of[n[2]], book.of[n[4]], book.of[n[6]]},
-          U32{book.of[n[1]], book.of[n[3]], book.of[n[5]], book.of[n[7]]}};
 }
 
 }  // namespace

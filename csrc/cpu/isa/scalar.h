@@ -1,4 +1,5 @@
-// The primitives in portable C++, for any processor. This file also states what each primitive must do.
+// The primitives in portable C++, for any processor. With four_lanes.h, it states what each primitive must
+// do.
 #pragma once
 
 #include "cpu/kernel_set.h"
@@ -8,7 +9,7 @@ constexpr int kLanes = 4;
 constexpr Dots kDots = Dots::kPairs;
 }  // namespace llamacore
 
-#include "cpu/kernels/vector.h"
+#include "cpu/isa/four_lanes.h"
 
 namespace llamacore {
 namespace {
@@ -82,14 +83,6 @@ LLAMACORE_INLINE U32 spread_byte(U32 x, uint32_t i) { return (x >> 8 * i & 255) 
   U8 bytes = as<U8>(codes);
   for (int i = 0; i < 4 * kLanes; ++i) bytes[i] = table.of[bytes[i]];
   return as<U32>(bytes);
-}
-
-// The entries of a Codebook that the low and the high 16 bits of each lane name.
-template <class Book>
-LLAMACORE_INLINE Pair look_up(const Book& book, U32 numbers) {
-  const U16 n = as<U16>(numbers);
-  return {U32{book.of[n[0]], book.of[n[2]], book.of[n[4]], book.of[n[6]]},
-          U32{book.of[n[1]], book.of[n[3]], book.of[n[5]], book.of[n[7]]}};
 }
 
 }  // namespace

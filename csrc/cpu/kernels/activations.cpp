@@ -63,6 +63,8 @@ void LLAMACORE_FLOAT_ISA::activate(float* out, const float* in, const float* fac
           [](F32 x) { return times_sigmoid(x, x * fma(x * x, splat(0.071354816F), splat(1.5957691F))); });
     case Activation::kExactGelu:
       return each([](F32 x) { return exact_gelu(x); });
+    case Activation::kReluSquared:
+      return each([](F32 x) { return x < 0.0F ? F32{} : x * x; });
     case Activation::kClampedSilu:
       return for_vectors(
           out, in, factor, count,

@@ -30,6 +30,10 @@ class Attender {
         for (int page = first_page; page <= last_page; ++page)
           score<Codes>(page, page < last_page ? keys(page + 1) : values(first_page));
       });
+      with_codes(tile_.types.values, [&]<class Codes>(Codes) {
+        for (int page = first_page; page <= last_page && tile_.latent_q != nullptr; ++page)
+          score_values<Codes>(page, values(lesser(page + 1, last_page)));
+      });
       for (int r = 0; r < Queries; ++r) weigh(r);
       with_codes(tile_.types.values, [&]<class Codes>(Codes) {
         for (int page = first_page; page <= last_page; ++page)
@@ -76,6 +80,44 @@ class Attender {
           store(to, fma(sums[r][v], S::scales(square, lane + v * kLanes), i == 0 ? F32{} : load<F32>(to)));
         }
       }
+    }
+  }
+
+  // Latent attention's second share of the scores. A value lies along the lanes, so each ends in their sum.
+  template <class Codes>
+  void score_values(int page, const uint8_t* next) {
+    using S = Square<Codes>;
+    constexpr int kPlaces = Queries <= 3 || kManyRegisters || kLanes == 16 ? 4 : 2;  // taken together
+    const size_t ahead = as<uintptr_t>(next) - as<uintptr_t>(values(page)), size = tile_.value_size;
+    const int start = page * kPageTokens, end = lesser(end_ - start, kPageTokens);
+    for (int place = greater(first_ - start, 0) / kPlaces * kPlaces; place < end; place += kPlaces) {
+      F32 sums[Queries][kPlaces] = {};
+      const uint8_t* square = values(page);
+      for (size_t column = 0; column < size; column += kCacheBlock, square += S::kBytes) {
+        for (size_t at = 0; at < kPlaces * S::kRowBytes; at += 64)
+          prefetch_at(S::row(square, place), ahead + at);
+        F32 scales[kPlaces] = {};
+        for (int p = 0; p < kPlaces && S::kScaled; ++p) scales[p] = splat(S::scales(square, place + p)[0]);
+        LLAMACORE_UNROLL
+        for (int lane = 0; lane < kCacheBlock; lane += kLanes) {
+          F32 value[kPlaces];
+          LLAMACORE_UNROLL
+          for (int p = 0; p < kPlaces; ++p) {
+            value[p] = Codes::read(S::row(square, place + p), lane);
+            if constexpr (S::kScaled) value[p] *= scales[p];
+          }
+          LLAMACORE_UNROLL
+          for (int r = 0; r < Queries; ++r) {
+            const F32 q = load<F32>(tile_.latent_q + r * size + column + lane);
+            LLAMACORE_UNROLL
+            for (int p = 0; p < kPlaces; ++p) sums[r][p] = fma(value[p], q, sums[r][p]);
+          }
+        }
+      }
+      LLAMACORE_UNROLL
+      for (int n = 0; n < Queries * kPlaces; ++n)
+        weights_[n / kPlaces][start - base_ + place + n % kPlaces] +=
+            fold_lanes(sums[n / kPlaces][n % kPlaces]);
     }
   }
 

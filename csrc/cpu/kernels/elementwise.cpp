@@ -55,11 +55,6 @@ void LLAMACORE_FLOAT_ISA::add_scaled(float* __restrict out, const float* __restr
   for (int i = 0; i < count; ++i) out[i] += in[i] * scale;
 }
 
-void LLAMACORE_FLOAT_ISA::add_product(float* __restrict out, const float* __restrict a,
-                                      const float* __restrict b, int count) {
-  for (int i = 0; i < count; ++i) out[i] += a[i] * b[i];
-}
-
 void LLAMACORE_FLOAT_ISA::center(float* out, const float* in, int count) {
   F32 sums{};
   int i = 0;

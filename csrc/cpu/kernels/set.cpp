@@ -15,8 +15,8 @@ const MatmulKernel* matmul(Type type) {
 template <bool Amx>
 constexpr KernelSet kernel_set(const char* name) noexcept {
   using namespace LLAMACORE_FLOAT_ISA;
-  return {name,     matmul<Amx>, attend,      to_cache_blocks, delta_rule,  rms_norm, center,
-          activate, add_scaled,  add_product, to_halves,       from_halves, fit};
+  return {name,     matmul<Amx>, attend,   to_cache_blocks, delta_rule, scan,        convolve,
+          rms_norm, center,      activate, add_scaled,      to_halves,  from_halves, fit};
 }
 
 }  // namespace

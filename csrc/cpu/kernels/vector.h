@@ -73,6 +73,19 @@ LLAMACORE_INLINE float sum_lanes(F32 x) {
   return sum;
 }
 
+// The same in another order, which takes fewer instructions.
+LLAMACORE_INLINE float fold_lanes(F32 x) {
+  using Four = float __attribute__((vector_size(16)));
+  struct Fours {
+    Four of[kLanes / 4];
+  };
+  const auto fours = as<Fours>(x);
+  Four sum = fours.of[0];
+  for (int i = 1; i < kLanes / 4; ++i) sum += fours.of[i];
+  sum += Four{sum[2], sum[3], sum[2], sum[3]};
+  return sum[0] + sum[1];
+}
+
 // Bytes 0 and 2, and bytes 1 and 3, of each lane as signed int16.
 LLAMACORE_INLINE U32 even_bytes(U32 x) { return as<U32>(as<I16>(as<U16>(x) << 8) >> 8); }
 LLAMACORE_INLINE U32 odd_bytes(U32 x) { return as<U32>(as<I16>(x) >> 8); }

@@ -11,6 +11,9 @@ INLINE float exact_gelu(float x) {
 }
 
 INLINE float activation(int kind, float c, float x) {
+#if RELU_SQUARED
+  if (kind == ACTIVATION_RELU_SQUARED) return x < 0 ? 0 : x * x;
+#endif
   switch (kind) {
     case ACTIVATION_SCALE:
       return c * x;

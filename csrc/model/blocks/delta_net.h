@@ -6,6 +6,7 @@
 namespace llamacore {
 
 struct DeltaNetBlock final : Block {
+  // Without `alpha`, `beta` gives for each key head the betas of its value heads, and then their alphas.
   Linear qkv, gate, beta, alpha, out;
   DeltaRule rule;
 
@@ -20,9 +21,15 @@ struct DeltaNetBlock final : Block {
   void forward(Pass& p) const override {
     using enum Scratch;
     const Rows u = p.rows(kQ, qkv.rows()), z = p.rows(kGate, gate.rows());
-    const Rows b = p.rows(kK, beta.rows()), a = p.rows(kV, alpha.rows());
+    const Rows b = p.rows(kK, rule.value_heads), a = p.rows(kV, rule.value_heads);
+    const Rows both = alpha ? b : p.rows(kUp, beta.rows());
     Rows y = p.rows(kA, z.width);
-    p.linear({{u, qkv}, {z, gate}, {b, beta}, {a, alpha}}, p.input());
+    p.linear({{u, qkv}, {z, gate}, {both, beta}, {a, alpha}}, p.input());
+    if (!alpha) {
+      const int group = rule.value_heads / rule.key_heads;
+      p.op->copy(b.reshaped(group), both.reshaped(2 * group), 0);
+      p.op->copy(a.reshaped(group), both.reshaped(2 * group), group);
+    }
     p.op->delta_rule(y, rule, p.slots, {u, z, b, a});
     if (p.drop_finished_tokens(y)) p.add_to_stream(out, y);
   }

@@ -14,10 +14,11 @@ struct ExpertsBlock final : Block {
   Activation activation{};
   // Gemma 4's. The first two take the place of `pre_norm`, and the last two act on each result.
   Norm router_norm, routed_input_norm, routed_norm, shared_norm;
+  Linear latent_down, latent_up;  // to and from the routed experts, if they are narrower than the stream
 
   std::vector<Stack> matrices() const override {
-    return list(
-        {shared.gate.weight, shared.up.weight, shared.down.weight, shared_gate.weight, router.weight});
+    return list({shared.gate.weight, shared.up.weight, shared.down.weight, shared_gate.weight, router.weight,
+                 latent_down.weight, latent_up.weight});
   }
   const Experts* routed_experts() const override { return &experts; }
 
@@ -26,8 +27,8 @@ struct ExpertsBlock final : Block {
     const std::optional<Choice> sent =
         p.op->fetch(experts, p.x.count) ? std::nullopt : std::optional(send_to_host(p));
     const Rows sum = shared.gate ? shared_expert(p) : p.x;
-    const bool adds = !sent && !routed_norm;
-    const Rows out = adds ? sum : p.rows(Scratch::kZ, sum.width);
+    const bool adds = !sent && !routed_norm && !latent_up;
+    const Rows out = adds ? sum : p.rows(Scratch::kZ, routed_width());
     if (sent) {
       const Rows results = p.host.rows(Scratch::kZ, out.count, out.width);
       run(p.host, results, *sent, false);
@@ -36,7 +37,7 @@ struct ExpertsBlock final : Block {
       run(*p.op, out, choose(p, p.rows(Scratch::kGate, router.rows())), adds);
     }
     p.norm(out, routed_norm);
-    if (!adds) p.op->add(sum, out);
+    if (!adds) latent_up ? p.linear({{sum, latent_up, true}}, out) : p.op->add(sum, out);
     if (shared.gate) p.add_to_stream(sum);
   }
 
@@ -50,20 +51,25 @@ struct ExpertsBlock final : Block {
     Input in;
   };
 
+  int routed_width() const { return experts.each[0].down.rows(); }
+
   Choice choose(Pass& p, Rows scores) const {
     p.linear({{scores, router}}, p.input(router_norm));
-    return {scores, p.input(routed_input_norm)};
+    if (!latent_down) return {scores, p.input(routed_input_norm)};
+    const Rows latent = p.rows(Scratch::kA, routed_width());
+    p.linear({{latent, latent_down}}, p.input());
+    return {scores, latent};
   }
 
   // The normed input and the scores share a buffer, so that one transfer takes both.
   Choice send_to_host(Pass& p) const {
     const auto split = [&](Rows both) {
       const Rows all = both.reshaped(1);
-      const auto inputs = static_cast<int>(p.x.size());
+      const auto inputs = p.x.count * routed_width();
       return Choice{all.part(inputs, all.count).reshaped(router.rows()),
-                    all.part(0, inputs).reshaped(p.x.width)};
+                    all.part(0, inputs).reshaped(routed_width())};
     };
-    const Rows from = p.rows(Scratch::kGate, p.x.width + router.rows());
+    const Rows from = p.rows(Scratch::kGate, routed_width() + router.rows());
     const Rows to = p.host.rows(Scratch::kGate, from.count, from.width);
     const Choice parts = split(from);
     const Input in = choose(p, parts.scores).in;
