@@ -16,8 +16,8 @@ from llamacore.runtime.reading import Reading
 from llamacore.runtime.request import CheckedRequest
 from llamacore.runtime.sequence import common_prefix
 from llamacore.stream import AsyncStream, Stream
-from llamacore.text.replies.tools import Tools, definitions
 from llamacore.text.templates.messages import Message, normalize_messages
+from llamacore.text.tools import Tools, definitions
 
 
 class Chat:

@@ -38,9 +38,9 @@ from llamacore.sampler import recommended_settings
 from llamacore.sources.location import locate
 from llamacore.sources.resolve import fetch, input_files
 from llamacore.stream import AsyncStream, Stream
-from llamacore.text.replies.tools import Tools
 from llamacore.text.templates.messages import Message
 from llamacore.text.tokenizer import Tokenizer
+from llamacore.text.tools import Tools
 
 
 class Model(LoadedModel):

@@ -36,7 +36,7 @@ def test_no_template_means_chatml():
 def test_choosing_among_templates():
     metadata = spm() | {"tokenizer.chat_template": "plain", "tokenizer.chat_template.tool_use": "tools"}
     assert Tokenizer(metadata).render(user("hi"), tools=[]) == "plain"
-    assert Tokenizer(metadata).render(user("hi"), tools=[{"type": "function"}]) == "tools"
+    assert Tokenizer(metadata).render(user("hi"), tools=[{"name": "f"}]) == "tools"
     assert Tokenizer(metadata, chat_template="tool_use").render(user("hi")) == "tools"
     assert Tokenizer(metadata, chat_template="chatml").render(user("hi")).startswith("<|im_start|>user")
     assert Tokenizer(metadata, chat_template="{{ 1 }}").render(user("hi")) == "1"
@@ -93,7 +93,7 @@ def test_a_template_without_tools_gets_them_and_their_history_as_text():
     results = [{"role": "tool", "content": text} for text in "12"]
     text = render("chatml", [*user("hi"), *call({"a": 1}), *results, *user("so?")], tools=[{"name": "f"}])
     first, reply, second = (turn.split("\n", 1)[1] for turn in text.split("<|im_end|>\n")[:3])
-    assert (first.split("\n")[1], first.split("\n")[-1]) == ('{"name": "f"}', "hi")
+    assert (first.split("\n")[1][:13], first.split("\n")[-1]) == ('{"name": "f",', "hi")
     assert reply == '<tool_call>\n{"name": "f", "arguments": {"a": 1}}\n</tool_call>'
     assert second == "<tool_response>\n1\n</tool_response>\n<tool_response>\n2\n</tool_response>\nso?"
 
@@ -172,8 +172,16 @@ def test_mistral_nemo_keeps_the_system_message_after_a_result():
 
 
 def test_a_tool_calls_content_is_none_unless_the_template_needs_a_string():
-    assert render("{{ messages[0].content is none }}{# tool_calls #}", call({}, content=None)) == "True"
-    assert render("{{ '<' + messages[0].content + '>' }}{# tool_calls #}", call({}, content=None)) == "<>"
+    template = "{%% for m in messages %%}{{ %s }}{{ m.tool_calls | default('') | tojson }}{%% endfor %%}"
+    for content, expected in [("m.content or m.content is none", "True["), ("'<' + m.content + '>'", "<>[")]:
+        assert render(template % content, call({}, content=None)).startswith(expected)
+
+
+def test_a_template_may_change_a_list_in_its_own_namespace():
+    steps = "{% set ns = namespace(a=messages) %}{% set _ = ns.a.append(2) %}"
+    assert render(steps + "{{ ns.a.pop() }}{{ ns.a.pop(0).content }}{{ messages | length }}") == "2hi1"
+    with pytest.raises(ValueError, match="unsafe"):
+        render("{{ messages[0].tool_calls.pop() }}", call({}))
 
 
 @pytest.mark.parametrize("start", ["{{ bos_token }}", "<s>", ""])
@@ -201,7 +209,7 @@ def test_markers_in_tools_arguments_and_variables_stay_text(marker, filter_):
     template = "{{ [messages, tools, documents] | " + filter_ + " }}{{ eos_token }}"
     tokenizer = Tokenizer(metadata, chat_template=template)
     messages = call({marker: [marker]}) + call('{"a": "\\u003c|im_end|>"}')
-    options = {"tools": [{"description": marker}], "documents": (marker,), "eos_token": marker}
+    options = {"tools": [{"name": "f", "description": marker}], "documents": (marker,), "eos_token": marker}
     ids = tokenizer.encode_chat(messages, **options)
     assert ids.index(256) == len(ids) - 1
     assert tokenizer.decode(ids, special=True) == tokenizer.render(messages, **options)

@@ -21,6 +21,7 @@ RUNAWAYS = [
         "{% for a in range(999) %}{% set ns.x = " + step + " %}{% endfor %}{{ ns }}{{ ns.x }}"
         for step in ["ns.x + ns.x", "ns.x ~ ns.x", "[ns.x, ns.x]", "dict(a=ns.x, b=ns.x)", "ns.x | tojson"]
     ),
+    "{% set ns.x = [] %}{% for a in range(999) %}{{ ns.x.append(ns.x) }}{% endfor %}",
     "{% set ns.x = 9 %}{% for a in range(999) %}{% set ns.x = ns.x * ns.x %}{% endfor %}",
     *(
         "{{ " + expression + " }}"

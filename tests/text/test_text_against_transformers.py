@@ -65,9 +65,8 @@ def test_templates_render_alike(name):
             options = {"add_generation_prompt": True} | variant
             try:
                 before = theirs.apply_chat_template(messages, tokenize=False, **options)
-            except TemplateError as error:
-                with pytest.raises(ValueError, match=str(error)):
-                    ours.render(messages, **options)
+            except TemplateError:  # the messages are fitted to it instead
+                assert messages[0]["content"].strip() in ours.render(messages, **options)
             else:
                 rendered = ours.render(messages, **options)
                 # Some templates hold the date, and midnight may have passed.

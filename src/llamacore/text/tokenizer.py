@@ -14,7 +14,7 @@ from typing import Any
 from llamacore.arguments import integer, listed, user_path
 from llamacore.errors import ContextOverflowError, UnsupportedModelError
 from llamacore.text.templates.chat_template import ChatTemplate
-from llamacore.text.templates.messages import Message, normalize_messages, normalize_tools
+from llamacore.text.templates.messages import Message, normalize_messages
 from llamacore.text.tokenizers.bpe import ByteLevelBpe, CharacterBpe
 from llamacore.text.tokenizers.encoder import Encoder
 from llamacore.text.tokenizers.scheme import Scheme
@@ -22,6 +22,7 @@ from llamacore.text.tokenizers.specials import Specials
 from llamacore.text.tokenizers.spm import SentencePiece, Unigram
 from llamacore.text.tokenizers.vocabulary import BYTE, NORMAL, UNUSED, USER_DEFINED, Keys
 from llamacore.text.tokenizers.wordpiece import WordPiece
+from llamacore.text.tools import Tools, definitions
 
 _SCHEMES: dict[str, Callable[[Keys], Scheme]] = {
     "llama": SentencePiece,
@@ -59,8 +60,12 @@ class Tokenizer:
         self._metadata, self._override = dict(metadata), chat_template
         self._scheme = _SCHEMES[kind](keys)
         self._vocabulary = self._scheme.vocabulary
-        self._template = ChatTemplate(metadata, chat_template)
         self._specials = Specials(self._vocabulary, str(metadata.get("general.name", "")))
+        tokens, ids = self._vocabulary.tokens, self._vocabulary.ids
+        spellings = {
+            name: tokens[ids[role]] if role in ids else "" for name, role in _TEMPLATE_TOKENS.items()
+        }
+        self._template = ChatTemplate(metadata, chat_template, spellings, self._specials.ids)
         self._scheme.composes = keys.scalar("normalizer.nfc", self._scheme.composes)
         self._encoder = Encoder(self._scheme, self._specials)
 
@@ -205,26 +210,33 @@ class Tokenizer:
 
     def template_source(self, *, tools: bool = False) -> str:
         """The Jinja source of the chat template that is used with or without `tools`."""
-        return self._template.source(tools=tools)
+        return self._template.chosen(tools=tools).source
 
     def render(
         self,
         messages: Sequence[Message],
         *,
-        tools: Sequence[Mapping[str, Any]] | None = None,
+        tools: "Tools | None" = None,
         add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
         **variables: Any,
     ) -> str:
-        """The prompt that the chat template makes of OpenAI-style messages and any further `variables`."""
-        variables = self._variables(add_generation_prompt) | variables
-        return self._template.render(normalize_messages(messages), normalize_tools(tools), variables)
+        """The prompt that the chat template makes of OpenAI-style messages and any further `variables`.
+
+        It is what `Model.generate` sends for the same messages, `tools` and `continue_final_message`.
+        """
+        variables["add_generation_prompt"] = add_generation_prompt
+        return self._template.render(
+            normalize_messages(messages), definitions(tools), variables, continues=continue_final_message
+        )
 
     def encode_chat(
         self,
         messages: Sequence[Message],
         *,
-        tools: Sequence[Mapping[str, Any]] | None = None,
+        tools: "Tools | None" = None,
         add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
         limit: int | None = None,
         **variables: Any,
     ) -> list[int]:
@@ -232,18 +244,19 @@ class Tokenizer:
 
         With a `limit`, ContextOverflowError is raised as soon as there must be more ids than that.
         """
-        messages, tools = normalize_messages(messages), normalize_tools(tools)
-        variables = self._variables(add_generation_prompt) | variables
-        length = sum(len(message.get("content") or "") for message in messages)
+        turns, functions = normalize_messages(messages), definitions(tools)
+        variables["add_generation_prompt"] = add_generation_prompt
+        render = partial(self._template.render, continues=continue_final_message)
+        length = sum(len(message["content"] or "") for message in turns)
         if limit is not None and length > 8 * integer("limit", limit, 0, sys.maxsize):
             # Quoting is slow, and only the template knows which parts of the messages it leaves out.
-            self._refuse_early(self._template.render(messages, tools, variables), limit)
+            self._refuse_early(render(turns, functions, variables), limit)
         quote = self._specials.quote
         quoted = {
             name: value if name.endswith("_token") else quote(value) for name, value in variables.items()
         }
         # Quote after normalizing: joining text parts or parsing arguments can complete a spelling.
-        text = self._template.render(quote(messages), quote(tools), quoted)
+        text = render(quote(turns), quote(functions), quoted)
         return self._encode_framed(self._vocabulary.opening, text, [], True, limit)
 
     def _encode_form(self, form: str, query: str, document: str, limit: int | None) -> list[int]:
@@ -254,13 +267,6 @@ class Tokenizer:
         whole, end = self._encoder.encode((text, parts[-1]), controls=True)
         ids, closing = list(islice(whole, None if limit is None else limit + 1)), list(end)
         return ids if limit is None or len(ids) <= limit else ids[: _room(limit, len(closing))] + closing
-
-    def _variables(self, add_generation_prompt: bool) -> dict[str, Any]:
-        tokens, ids = self._vocabulary.tokens, self._vocabulary.ids
-        spellings = {
-            name: tokens[ids[role]] if role in ids else "" for name, role in _TEMPLATE_TOKENS.items()
-        }
-        return {"add_generation_prompt": add_generation_prompt, "documents": None, **spellings}
 
     def _refuse_early(self, text: str, limit: int | None) -> None:
         if limit is not None and self._encoder.exceeds(text, integer("limit", limit, 0, sys.maxsize)):

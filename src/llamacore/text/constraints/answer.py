@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 from llamacore.text.constraints.gbnf import is_gbnf
 from llamacore.text.constraints.lark import json_expression
 from llamacore.text.constraints.lexemes import lark_from_gbnf
-from llamacore.text.constraints.schema import MOST_DEFINITIONS, closed
+from llamacore.text.constraints.schema import MOST_DEFINITIONS
 from llamacore.text.guard import guarded
+from llamacore.text.schemas.typed import typed_schema
 
 _MOST_CHARACTERS = 100_000
 
@@ -44,17 +45,3 @@ def answer_of(options: Mapping[str, Any]) -> Answer | None:
     if len(re.findall(r'[\w\]]\s*:|"\$ref"', given)) > MOST_DEFINITIONS:
         raise ValueError(f"the grammar has more than {MOST_DEFINITIONS} rules")
     return Answer(name, given, given)
-
-
-@guarded
-def typed_schema(typed: Any, what: str) -> dict[str, Any]:
-    """Of a class's fields or a function's arguments."""
-    from pydantic import BaseModel, PydanticUndefinedAnnotation, PydanticUserError, TypeAdapter
-
-    if typed is BaseModel:
-        raise TypeError(f"{what} must be a subclass of pydantic.BaseModel with fields, not BaseModel itself")
-    try:
-        own = getattr(typed, "model_json_schema", None)
-        return closed(own() if own else TypeAdapter(typed).json_schema())
-    except (PydanticUserError, PydanticUndefinedAnnotation, NameError) as error:
-        raise TypeError(f"the types of {what} have no JSON Schema: {str(error).splitlines()[0]}") from None

@@ -5,7 +5,8 @@ from functools import lru_cache
 from typing import Any
 
 from llamacore.text.constraints.matcher import matches_schema
-from llamacore.text.constraints.schema import NOTES, rooted, subschemas
+from llamacore.text.constraints.schema import NOTES
+from llamacore.text.schemas.parts import rooted, subschemas
 
 # These can be enforced whenever the schemas within them can.
 _STRUCTURE = {

@@ -2,11 +2,12 @@
 
 import json
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
+from llamacore.text.schemas.parts import subschemas, values_in
+
 MOST_DEFINITIONS = 4096  # rules of a grammar, or targets of a schema's references
-_MOST_DEPTH = 64
 _MOST_EXACT = 2**53 - 1
 
 # A space, or a new line with its indent. Given any whitespace, a model may never write anything else.
@@ -14,8 +15,6 @@ SPACE = r"\x20|\x0A[\x20\x09]{0,24}"
 
 NOTES = {"title", "description", "default", "examples", "deprecated", "nullable", "readOnly", "writeOnly"}
 NOTES |= {"$schema", "$comment", "$defs", "definitions"}
-_DATA = {"const", "enum", "default", "examples", "discriminator"}
-_BY_NAME = {"properties", "patternProperties", "dependentSchemas", "$defs", "definitions"}
 
 # llguidance's formats give every year a 29 February, and every minute a leap second.
 _FOURS = "(0[48]|[2468][048]|[13579][26])"
@@ -30,7 +29,7 @@ def enforceable(schema: Any) -> dict[str, Any]:
     schema = {} if schema is True else schema
     if not isinstance(schema, Mapping):
         raise TypeError(f"a schema must be a dict or a pydantic class, not {schema!r}")
-    targets = {str(each.get("$ref")) for each in _values_in(schema) if isinstance(each, Mapping)}
+    targets = {str(each.get("$ref")) for each in values_in(schema) if isinstance(each, Mapping)}
     if len(targets) > MOST_DEFINITIONS:
         raise ValueError(f"the schema refers to more than {MOST_DEFINITIONS} definitions")
     copy: dict[str, Any] = json.loads(json.dumps(dict(schema), allow_nan=False))
@@ -48,42 +47,6 @@ def enforceable(schema: Any) -> dict[str, Any]:
     return copy | {"x-guidance": options}
 
 
-def closed(schema: dict[str, Any]) -> dict[str, Any]:
-    """A class drops the keys that it does not know, so a model is kept from writing any."""
-    for part in list(subschemas(schema)):
-        if part.get("type") == "object" and "properties" in part:
-            part.setdefault("additionalProperties", False)
-    return schema
-
-
-def rooted(schema: Any, root: Mapping[str, Any]) -> Any:
-    """A part of `root`, whose references still hold."""
-    definitions = {key: root[key] for key in ("$defs", "definitions") if key in root}
-    return {**schema, **definitions} if isinstance(schema, Mapping) else schema
-
-
-def subschemas(schema: Any) -> Iterator[dict[str, Any]]:
-    """Itself and those within it, but not the dicts that are data, such as a default."""
-    if isinstance(schema, dict):
-        yield schema
-        schema = [
-            list(value.values()) if key in _BY_NAME and isinstance(value, dict) else value
-            for key, value in schema.items()
-            if key not in _DATA
-        ]
-    for each in schema if isinstance(schema, list) else ():
-        yield from subschemas(each)
-
-
-def _values_in(value: Any, depth: int = 0) -> Iterator[Any]:
-    if depth > _MOST_DEPTH:
-        raise ValueError(f"the schema is nested more than {_MOST_DEPTH} deep")
-    yield value
-    items = value.values() if isinstance(value, Mapping) else value if isinstance(value, list | tuple) else ()
-    for item in items:
-        yield from _values_in(item, depth + 1)
-
-
 def _narrow_bounds(part: dict[str, Any]) -> None:
     """Schemas made from 64-bit types state bounds that would be rounded. The nearest exact ones serve."""
     for sign, keywords in ((-1, ("minimum", "exclusiveMinimum")), (1, ("maximum", "exclusiveMaximum"))):
@@ -99,7 +62,7 @@ def _check(part: dict[str, Any]) -> None:
             "minProperties cannot be enforced, since a key may be repeated. Name them in required"
         )
     for keyword in ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "const", "enum"):
-        for value in _values_in(part.get(keyword)):
+        for value in values_in(part.get(keyword)):
             if isinstance(value, int | float) and abs(value) > _MOST_EXACT:
                 raise ValueError(
                     f"{keyword} cannot be enforced with {value}, since numbers of 2**53 or more are rounded"

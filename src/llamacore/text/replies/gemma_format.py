@@ -6,10 +6,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from llamacore.text.constraints.lark import ANY, Lark, either, literal
-from llamacore.text.constraints.schema import rooted
 from llamacore.text.replies import shapes
 from llamacore.text.replies.format import Format, ReplySpec, run_of
 from llamacore.text.replies.reply import Reading, Reply
+from llamacore.text.schemas.parts import rooted
 
 _QUOTE = '<|"|>'
 _MOST_DEPTH = 4  # below this, and wherever a schema asks for more than this form can promise, values are JSON

@@ -11,8 +11,8 @@ from llamacore.text.constraints.relax import relaxed
 from llamacore.text.replies.format import ReplySpec
 from llamacore.text.replies.formats import asks_for_unknown_calls, format_of
 from llamacore.text.replies.reply import Reply
-from llamacore.text.replies.tools import choose, definitions, schema_of
 from llamacore.text.tokenizer import Tokenizer
+from llamacore.text.tools import choose, definitions, schema_of
 
 CHAT_OPTIONS = ("tools", "tool_choice", "parallel_tool_calls", "thinking", "template_variables")
 OPTIONS = ("schema", "regex", "grammar", *CHAT_OPTIONS)

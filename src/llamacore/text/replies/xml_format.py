@@ -6,11 +6,11 @@ from typing import Any
 
 from llamacore.text.constraints.lark import ANY, Lark, either, literal
 from llamacore.text.constraints.matcher import matches_schema
-from llamacore.text.constraints.schema import rooted
 from llamacore.text.replies import shapes
 from llamacore.text.replies.format import ReplySpec, run_of
 from llamacore.text.replies.json_formats import Hermes, object_rule
 from llamacore.text.replies.reply import Reading, Reply, loads
+from llamacore.text.schemas.parts import rooted
 
 _END = "\n</parameter>"
 

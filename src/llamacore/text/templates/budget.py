@@ -25,6 +25,9 @@ _PERCENT = re.compile(r"%(\([^()]*\))?[-#0 +]*(\*|[0-9]*)(?:\.(\*|[0-9]*))?(.?)"
 _FLOAT_CHARACTERS = 320
 
 
+class LimitError(TemplateError): ...
+
+
 class Budget:
     """Every value that the template makes is charged, as is any whose size is known before it is made."""
 
@@ -39,18 +42,18 @@ class Budget:
         self._left -= max(amount, 0)
         self._charges += 1 + amount // 1024
         if self._left < 0:
-            raise TemplateError("it makes too much text")
+            raise LimitError("it makes too much text")
         if self._charges >= 256:
             self._charges = 0
             if time.thread_time() > self._end:
-                raise TemplateError("it runs for too long")
+                raise LimitError("it runs for too long")
 
     def weight(self, value: Any, depth: int = 0) -> int:
         """About the length of its text."""
         if isinstance(value, str | bytes):
             return len(value) + 2
         if isinstance(value, int) and value.bit_length() > _INTEGER_BITS:
-            raise TemplateError("it makes too large a number")
+            raise LimitError("it makes too large a number")
         if not isinstance(value, dict | list | tuple):
             return 32
         total = 32
@@ -111,6 +114,16 @@ class _Namespace(Namespace):
         return "<Namespace>"  # its values were charged once, and may be shown any number of times
 
 
+def _changed(owner: Any, name: str, method: str, *arguments: Any) -> Any:
+    """`namespace.name.append(x)` or `.pop()`, on a copy, so that no value changes after it was charged."""
+    if not isinstance(owner, Namespace) or not isinstance(items := getattr(owner, name, None), list):
+        raise TemplateError(f"{method} is unsafe, except on a list in a namespace")
+    items = list(items)
+    result = getattr(items, method)(*arguments)
+    owner[name] = _charged(items)
+    return result
+
+
 class _Rehearsal(SandboxedFormatter):
     """Charges each field of `str.format` before it is made, once any width within its spec is filled in."""
 
@@ -126,7 +139,7 @@ class BoundedEnvironment(ImmutableSandboxedEnvironment):
     def __init__(self, filters: Mapping[str, Callable[..., Any]], **options: Any) -> None:
         super().__init__(optimized=False, **options)
         self.filters = {name: _bounded(name, each) for name, each in {**self.filters, **filters}.items()}
-        self.filters["charged"] = _charged
+        self.filters |= {"charged": _charged, "changed": _changed}
         self.globals["namespace"] = _Namespace
         del self.globals["lipsum"]
 
@@ -141,7 +154,7 @@ class BoundedEnvironment(ImmutableSandboxedEnvironment):
             count, repeated = (left, right) if isinstance(left, int) else (right, left)
             own.charge(count * own.weight(repeated) if isinstance(repeated, Sequence) else 0)
         elif operator == "**" and isinstance(right, int) and right > 64:
-            raise TemplateError("it makes too large a number")
+            raise LimitError("it makes too large a number")
         elif operator == "%" and isinstance(left, str | bytes):
             own.foresee("format", left, right if isinstance(right, tuple) else [right])
         return _charged(super().call_binop(context, operator, left, right))
@@ -166,7 +179,7 @@ def _bounded(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
 
     @wraps(function)
     def bounded(*arguments: Any, **named: Any) -> Any:
-        if name in ("join", "sum"):
+        if name in ("join", "sum") or (name == "tojson" and isinstance(arguments[first], Iterator)):
             arguments = (*arguments[:first], list(arguments[first]), *arguments[first + 1 :])
         _BUDGET.get().foresee(name, arguments[first], [*arguments[first + 1 :], *named.values()])
         return _charged(function(*arguments, **named))
@@ -186,9 +199,19 @@ class _Charging(NodeTransformer):
             node.body.insert(
                 0, nodes.ExprStmt(_wrapped(nodes.Const(0, lineno=node.lineno)), lineno=node.lineno)
             )
+        elif isinstance(node, nodes.Call):
+            return _on_a_copy(node)
         is_slice = isinstance(node, nodes.Getitem) and isinstance(node.arg, nodes.Slice)
         is_tuple = isinstance(node, nodes.Tuple) and node.ctx == "load"
         return _wrapped(node) if is_slice or is_tuple or isinstance(node, nodes.List | nodes.Dict) else node
+
+
+def _on_a_copy(call: nodes.Call) -> nodes.Expr:
+    match call.node:
+        case nodes.Getattr(node=nodes.Getattr(node=owner, attr=name), attr="append" | "pop" as method):
+            arguments = [nodes.Const(name), nodes.Const(method), *call.args]
+            return nodes.Filter(owner, "changed", arguments, [], None, None, lineno=call.lineno)
+    return call
 
 
 def _wrapped(node: nodes.Node) -> nodes.Expr:

@@ -10,7 +10,8 @@ from jinja2 import Template, TemplateError, TemplateSyntaxError, nodes
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 
-from llamacore.text.templates.budget import BoundedEnvironment, budget
+from llamacore.text.templates.budget import BoundedEnvironment, LimitError, budget
+from llamacore.text.templates.probes import UnusableTemplateError
 
 _MOST_SOURCE = 200_000
 _MOST_OWN_TEXT = 1 << 20  # of a prompt, beside some times what the template was given
@@ -59,19 +60,28 @@ _ENVIRONMENT.globals.update(raise_exception=_raise_exception, strftime_now=_strf
 @lru_cache(maxsize=32)
 def compile_template(source: str) -> Template:
     if len(source) > _MOST_SOURCE:
-        raise ValueError(f"the chat template has {len(source)} characters, and may have {_MOST_SOURCE}")
+        raise UnusableTemplateError(
+            f"the chat template has {len(source)} characters, and may have {_MOST_SOURCE}"
+        )
     try:
         return _ENVIRONMENT.from_string(_ENVIRONMENT.parse_bounded(source))
     except TemplateSyntaxError as error:
         fault = f"line {error.lineno}: {error.message}"
     except (SyntaxError, RecursionError) as error:  # Jinja leaves a stray `break` or deep nesting to Python
         fault = str(error)
-    raise ValueError(f"the chat template has a syntax error ({fault}); pass a sound one as chat_template")
+    raise UnusableTemplateError(
+        f"the chat template has a syntax error ({fault}); pass a sound one as chat_template"
+    )
 
 
-def run(template: Template, variables: Mapping[str, Any]) -> str:
-    with budget(dict(variables), len(variables["messages"])) as own:
-        text = template.render(variables)
-    if len(text) > _MOST_OWN_TEXT + 16 * own.given:
-        raise TemplateError("it makes too much text")
+def run(source: str, variables: Mapping[str, Any]) -> str:
+    template = compile_template(source)
+    try:
+        with budget(dict(variables), len(variables["messages"])) as own:
+            text = template.render(variables)
+        if len(text) > _MOST_OWN_TEXT + 16 * own.given:
+            raise LimitError("it makes too much text")
+    except Exception as error:  # a template is a program, and can fail in any way
+        kind = UnusableTemplateError if isinstance(error, LimitError) else ValueError
+        raise kind(f"the chat template failed on these messages: {error}") from error
     return text

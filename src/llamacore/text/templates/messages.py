@@ -3,44 +3,46 @@
 import json
 import re
 from collections.abc import Mapping, Sequence
+from itertools import groupby
+from operator import itemgetter
 from typing import Any
 
 Message = Mapping[str, Any]
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 # The second row tells a model nothing that it needs, but clients send it back with a reply.
-_KEYS = {"role", "content", "name", "tool_calls", "tool_call_id", "reasoning", "reasoning_content"}
+_KEYS = {"role", "content", "name", "tool_calls", "tool_call_id", "reasoning_content"}
 _KEYS |= {"id", "annotations", "parsed", "cache_control", "provider_specific_fields", "metadata"}
+_REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")  # also the types of a content's parts
 _MEDIA_KEYS = ("images", "audio")  # a template that reads these writes only a placeholder
 
 
 def normalize_messages(messages: Sequence[Message]) -> list[dict[str, Any]]:
-    """Copies, with text parts joined and tool-call arguments parsed."""
+    """Copies in one form: text in `content` and `reasoning_content`, and whole calls and results."""
     # Templates ask whether a key is there, and clients send None or [] for what a message does not have.
     copies = [
-        {key: value for key, value in message.items() if key == "content" or not _is_blank(value)}
+        {key: value for key, value in message.items() if not _is_blank(value)}
         for message in _dicts(messages, "messages")
     ]
     if not copies:
         raise ValueError("messages is empty; give at least one, such as {'role': 'user', 'content': 'Hi'}")
-    for index, message in enumerate(copies):
-        where = f"messages[{index}]"
-        if refusal := message.pop("refusal", None):
-            message["content"] = message.get("content") or refusal
-        if "reasoning" in message:
-            message.setdefault("reasoning_content", message["reasoning"])
-        role, content = message.get("role"), message.get("content")
+    for index, (message, given) in enumerate(zip(copies, messages, strict=True)):
+        where, role = f"messages[{index}]", message.get("role")
         if not isinstance(role, str) or not role:
             raise ValueError(f"{where} needs a 'role', such as 'system', 'user', 'assistant' or 'tool'")
+        refusal, content = message.pop("refusal", None), given.get("content")
+        if role == "assistant":
+            content = _without_reasoning(message, content or refusal or content, where)
         if content is not None:
             message["content"] = _text(content, f"{where}['content']")
-        elif role != "assistant":
-            raise ValueError(f"{where} has no 'content'; only an assistant's message may go without")
-        if calls := message.get("tool_calls"):
-            message["tool_calls"] = [
-                _parse_arguments(call) for call in _dicts(calls, f"{where}['tool_calls']")
-            ]
-    return copies
+        elif role in ("assistant", "tool"):
+            message["content"] = None if "tool_calls" in message else ""
+        else:
+            raise ValueError(f"{where} has no 'content'; only an assistant's or a tool's may go without")
+        if "tool_calls" in message:
+            calls = enumerate(_dicts(message["tool_calls"], f"{where}['tool_calls']"))
+            message["tool_calls"] = [_whole_call(call, index, place) for place, call in calls]
+    return _with_matched_results(copies)
 
 
 def check_known(messages: Sequence[Message], source: str) -> None:
@@ -61,11 +63,6 @@ def knows_role(source: str, role: str) -> bool:
         "role" in statement and (f"'{role}'" in statement or f'"{role}"' in statement)
         for statement in re.split("{%|%}", source)
     )
-
-
-def normalize_tools(tools: Sequence[Mapping[str, Any]] | None) -> list[dict[str, Any]] | None:
-    """None for no tools, since some templates announce tools whenever they are `not none`."""
-    return None if tools is None else _dicts(tools, "tools") or None
 
 
 def _is_blank(value: object) -> bool:
@@ -95,13 +92,55 @@ def _text(content: object, where: str) -> str:
     return "".join(part["text"] for part in parts)
 
 
-def _parse_arguments(call: dict[str, Any]) -> dict[str, Any]:
+def _without_reasoning(message: dict[str, Any], content: Any, where: str) -> Any:
+    """The rest of the content, once the reasoning has moved to `reasoning_content` from wherever it was."""
+    thoughts = [message.pop(key, "") for key in _REASONING_KEYS]
+    if isinstance(content, list | tuple):
+        parts = _dicts(content, f"{where}['content']")
+        content = [part for part in parts if part.get("type") not in _REASONING_KEYS]
+        kinds = ((part, part["type"]) for part in parts if part.get("type") in _REASONING_KEYS)
+        thoughts.append("".join(_text(part.get(kind, part.get("text", "")), where) for part, kind in kinds))
+    if thought := next(filter(None, thoughts), None):
+        message["reasoning_content"] = _text(thought, f"the reasoning of {where}")
+    return content
+
+
+def _whole_call(call: dict[str, Any], index: int, place: int) -> dict[str, Any]:
+    function = call.pop("function", None) or {key: call.pop(key, None) for key in ("name", "arguments")}
+    if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
+        raise ValueError(f"messages[{index}]['tool_calls'][{place}] needs a 'function' with a 'name'")
+    own = {"id": str(call.get("id") or f"c{index:05}{place:03}"), "type": "function"}
+    return (
+        call | own | {"function": {"name": function["name"], "arguments": _parsed(function.get("arguments"))}}
+    )
+
+
+def _parsed(arguments: Any) -> dict[str, Any] | str:
     """OpenAI sends the arguments as JSON text, which a template would encode a second time."""
-    function = call.get("function")
-    if not isinstance(function, Mapping) or not isinstance(function.get("arguments"), str):
-        return call
+    if isinstance(arguments, Mapping):
+        return dict(arguments)
+    text = arguments if isinstance(arguments, str) else json.dumps(arguments, default=str)
     try:
-        arguments = json.loads(function["arguments"])
-    except ValueError:  # a model may have written it, and the history should show what it wrote
-        return call
-    return call | {"function": {**function, "arguments": arguments}} if isinstance(arguments, dict) else call
+        value = json.loads(text.strip() or "null")
+    except (ValueError, RecursionError):  # a model may have written it, and the history should show that
+        return text
+    return value if isinstance(value, dict) else text if value else {}
+
+
+def _with_matched_results(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Results get their calls' ids and names, and their order, since templates go by any one of the three."""
+    out: list[dict[str, Any]] = []
+    for are_results, group in groupby(messages, lambda message: message["role"] == "tool"):
+        run = list(group)
+        if are_results and out and (calls := out[-1].get("tool_calls")):
+            places = {call["id"]: place for place, call in enumerate(calls)}
+            places = places if len(places) == len(calls) else {}
+            known = [places.get(str(result.get("tool_call_id"))) for result in run]
+            free = iter(sorted(set(range(len(calls))).difference(known)))
+            order = [next(free, len(calls) - 1) if place is None else place for place in known]
+            run = [
+                {"name": calls[place]["function"]["name"]} | result | {"tool_call_id": calls[place]["id"]}
+                for place, result in sorted(zip(order, run, strict=True), key=itemgetter(0))
+            ]
+        out += run
+    return out

@@ -7,8 +7,8 @@ from functools import partial
 from typing import Any, TypeAlias
 
 from llamacore.arguments import listed
-from llamacore.text.constraints.answer import typed_schema
-from llamacore.text.constraints.schema import subschemas
+from llamacore.text.schemas.parts import subschemas
+from llamacore.text.schemas.typed import typed_schema
 
 Tools: TypeAlias = "Sequence[Mapping[str, Any] | Callable[..., Any]]"
 

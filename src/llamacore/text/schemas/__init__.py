@@ -1,0 +1,1 @@
+"""JSON Schemas: their parts, and those of Python's types."""
