@@ -76,10 +76,9 @@ class AsyncStream:
 
     async def __anext__(self) -> str:
         self._reading.held()
-        while (event := await self._next_event()) is not None:
-            if isinstance(event, Text):
-                return event.text
-        raise StopAsyncIteration
+        if (piece := await self._next_piece()) is None:
+            raise StopAsyncIteration
+        return piece
 
     def events(self) -> AsyncIterator[Event]:
         """Like `Stream.events`."""
@@ -111,13 +110,18 @@ class AsyncStream:
         self.close()
 
     async def _pieces(self) -> AsyncIterator[str]:
-        while (event := await self._next_event()) is not None:
-            if isinstance(event, Text):
-                yield event.text
+        while (piece := await self._next_piece()) is not None:
+            yield piece
 
     async def _events(self) -> AsyncIterator[Event]:
         while (event := await self._next_event()) is not None:
             yield event
+
+    async def _next_piece(self) -> str | None:
+        while (event := await self._next_event()) is not None:
+            if isinstance(event, Text):
+                return event.text
+        return None
 
     async def _next_event(self) -> Event | None:
         await self._reading.advance_async(to_end=False)

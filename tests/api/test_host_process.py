@@ -1,6 +1,5 @@
 """Living inside someone else's program: threads, signals, forks, exits and limits."""
 
-import contextlib
 import shutil
 import signal
 import sys
@@ -61,9 +60,9 @@ def test_another_thread_closes_a_stream_in_mid_prompt(smol):
 
 @pytest.fixture
 def alarm():
-    def set_alarm(handler):
+    def set_alarm(handler, delay=0.2):
         signal.signal(signal.SIGALRM, lambda *_: handler())
-        signal.setitimer(signal.ITIMER_REAL, 0.2)
+        signal.setitimer(signal.ITIMER_REAL, delay)
 
     yield set_alarm
     signal.setitimer(signal.ITIMER_REAL, 0)
@@ -261,14 +260,22 @@ def test_a_forked_child_cannot_hang_on_another_threads_stream(tiny_file):
     assert "forked" in script(code, tiny_file)
 
 
-def test_an_interrupt_at_any_moment_leaves_the_context_usable(tiny):
+def test_an_interrupt_at_any_moment_leaves_the_context_usable(tiny, alarm):
     context, expected = Context(tiny), Context(tiny).generate("ab", seed=1, max_tokens=3)
-    previous = signal.signal(signal.SIGALRM, signal.default_int_handler)
+    armed, interrupts = [], 0
+
+    def interrupt():  # Python may run a handler well after its signal, when the calls below are over
+        if armed:
+            raise armed.pop()
+
     for delay in np.linspace(1e-6, 1e-3, 400):
-        with contextlib.suppress(KeyboardInterrupt):
-            signal.setitimer(signal.ITIMER_REAL, delay)
+        try:
+            armed.append(KeyboardInterrupt)
+            alarm(interrupt, delay)
             context.eval([1])
             context.generate("abc", max_tokens=2)
-            signal.setitimer(signal.ITIMER_REAL, 0)
+            armed.clear()
+        except KeyboardInterrupt:
+            interrupts += 1
         assert context.generate("ab", seed=1, max_tokens=3).tokens == expected.tokens
-    signal.signal(signal.SIGALRM, previous)
+    assert interrupts
