@@ -117,7 +117,7 @@ void bind_sequence(py::module_& module) {
       .def_property_readonly("state_bytes", &Sequence::state_bytes)
       .def("bytes_for", &Sequence::bytes_for, py::arg("tokens"))
       .def("fork", &Sequence::fork)
-      .def("reserve", &Sequence::reserve, py::arg("count"))
+      .def("reserve", &Sequence::reserve, py::arg("count"), py::arg("drafts") = 0)
       .def("reach", &Sequence::reach, py::arg("length"))
       .def("truncate", &Sequence::truncate, py::arg("length"))
       .def("adopt", &Sequence::adopt, py::arg("other"), py::arg("length"))
