@@ -10,9 +10,10 @@ namespace llamacore {
 constexpr int kMaxLayers = 512;
 constexpr int kMaxExperts = 1024;
 
-Builder::Builder(Loader& loader, Spec& model, Norms norms)
+Builder::Builder(Loader& loader, Spec& model, Norms norms, bool draft_head)
     : file(loader),
       spec(model),
+      drafting(draft_head),
       embedding(add<EmbeddingBlock>()),
       norms_(norms),
       epsilon_(static_cast<float>(file.number(norms == Norms::kRms ? "attention.layer_norm_rms_epsilon"
@@ -25,7 +26,8 @@ Builder::Builder(Loader& loader, Spec& model, Norms norms)
 
   // The last layers may be a draft head for speculation, which no result depends on.
   const int all = file.count("block_count", kMaxLayers);
-  spec.layers = all - file.count_or_none("nextn_predict_layers", all - 1);
+  spec.layers = all - file.count_or_none("nextn_predict_layers", drafting ? all : all - 1);
+  if (drafting) layer = spec.layers - 1, spec.layers = all;
   for (int i = spec.layers; i < all; ++i) file.skip(text("blk.", i, "."));
 }
 
@@ -40,7 +42,10 @@ Norm Builder::norm(const std::string& tensor, int size) {
   return out;
 }
 
-FeedForward Builder::network(const std::string& suffix, int hidden) {
+FeedForward Builder::network(const std::string& suffix, int hidden, bool gated) {
+  if (!gated)
+    return {
+        linear("ffn_up" + suffix, hidden, spec.width), {}, linear("ffn_down" + suffix, spec.width, hidden)};
   return {linear("ffn_gate" + suffix, hidden, spec.width), linear("ffn_up" + suffix, hidden, spec.width),
           linear("ffn_down" + suffix, spec.width, hidden)};
 }
@@ -115,34 +120,30 @@ FeedForwardBlock& Builder::feed_forward(Norm pre_norm, FfnGate gate) {
   auto& block = add<FeedForwardBlock>(std::move(pre_norm));
   block.activation = activation;
   const int hidden = file.count("feed_forward_length", kMaxWidth, {}, layer);
-  if (gate == FfnGate::kApart) {
-    block.ffn = network("", hidden);
-    return block;
-  }
   if (gate == FfnGate::kFused) {
     const std::vector<Linear> parts = file.linears(name("ffn_up"), {hidden, hidden}, spec.width);
-    block.ffn.gate = parts[0], block.ffn.up = parts[1];
+    block.ffn = {parts[0], parts[1], linear("ffn_down", spec.width, hidden)};
   } else {
-    block.ffn.gate = linear("ffn_up", hidden, spec.width);
+    block.ffn = network("", hidden, gate == FfnGate::kApart);
   }
-  block.ffn.down = linear("ffn_down", spec.width, hidden);
   return block;
 }
 
-ExpertsBlock& Builder::experts(Norm pre_norm) {
+ExpertsBlock& Builder::experts(Norm pre_norm, bool gated, int width) {
+  if (width == 0) width = spec.width;
   auto& block = add<ExpertsBlock>(std::move(pre_norm));
-  const int count = file.count("expert_count", kMaxExperts), width = spec.width;
+  const int count = file.count("expert_count", kMaxExperts);
   const int hidden = file.cols_of(name("ffn_down_exps.weight"), kMaxWidth);
   block.activation = activation;
   block.experts.used = file.count("expert_used_count", count);
-  block.router = linear("ffn_gate_inp", count, width);
+  block.router = linear("ffn_gate_inp", count, spec.width);
   const auto stack = [&](const char* tensor, std::initializer_list<int> rows, int cols) {
     return file.linears(name(tensor), rows, cols, count);
   };
-  const bool fused = has("ffn_gate_up_exps");
-  const auto gates =
-      fused ? stack("ffn_gate_up_exps", {hidden, hidden}, width) : stack("ffn_gate_exps", {hidden}, width);
-  const auto ups = fused ? gates : stack("ffn_up_exps", {hidden}, width);
+  const bool fused = gated && has("ffn_gate_up_exps");
+  const auto gates = fused ? stack("ffn_gate_up_exps", {hidden, hidden}, width)
+                           : stack(gated ? "ffn_gate_exps" : "ffn_up_exps", {hidden}, width);
+  const auto ups = fused ? gates : gated ? stack("ffn_up_exps", {hidden}, width) : std::vector<Linear>(count);
   const auto downs = stack("ffn_down_exps", {width}, hidden);
   for (size_t e = 0; e < downs.size(); ++e)
     block.experts.each.push_back({gates[fused ? 2 * e : e], ups[fused ? 2 * e + 1 : e], downs[e]});
@@ -156,8 +157,15 @@ Block& Builder::dense_or_experts(Norm pre_norm) {
   return feed_forward(std::move(pre_norm));
 }
 
-HeadBlock& Builder::head(bool logits) {
-  auto& block = add<HeadBlock>(logits ? norm("output_norm") : Norm());
+void Builder::shared_expert(Block& block) {
+  auto* routed = dynamic_cast<ExpertsBlock*>(&block);
+  if (routed == nullptr || !has("ffn_down_shexp")) return;
+  const bool gated = static_cast<bool>(routed->experts.each[0].up);
+  routed->shared = network("_shexp", file.cols_of(name("ffn_down_shexp.weight"), kMaxWidth), gated);
+}
+
+HeadBlock& Builder::head(bool logits, const std::string& final_norm) {
+  auto& block = add<HeadBlock>(logits ? norm(final_norm) : Norm());
   if (logits)
     block.logits =
         has("output") ? linear("output", spec.vocab_size, spec.width) : Linear{embedding.tokens, {}};

@@ -23,11 +23,13 @@ struct RopeStyle {
   bool yarn_truncate = true;   // the ends of YaRN's ramp are rounded, unless the file says otherwise
 };
 
+inline Activation times(double factor) { return {Activation::kScale, static_cast<float>(factor)}; }
+
 // Tensor names are those within the current layer, and whole names before the first and after the last.
 class Builder {
  public:
   // Reads the sizes and the embedding.
-  Builder(Loader& loader, Spec& model, Norms norms);
+  Builder(Loader& loader, Spec& model, Norms norms, bool draft_head = false);
 
   // Moves on to the next layer. False after the last.
   bool next_layer() { return ++layer < spec.layers; }
@@ -40,8 +42,8 @@ class Builder {
   Linear linear(const std::string& tensor, int rows, int cols) {
     return file.linear(name(tensor), rows, cols);
   }
-  FeedForward network(const std::string& suffix, int hidden);
-  // A clamp or a soft cap, with the key's constant. Nothing if that is 0.
+  FeedForward network(const std::string& suffix, int hidden, bool gated = true);
+  // A scale, a clamp or a soft cap, with the key's constant. Nothing if that is 0.
   std::optional<Activation> limit(Activation::Kind kind, const std::string& key, double otherwise = 0) const;
 
   // These precede the layers. GELU has the form of the family's published models, unless the file has
@@ -65,16 +67,20 @@ class Builder {
   AttentionBlock& attention(Norm pre_norm, bool slides = false, bool gated = false);
   void query_key_norms(AttentionBlock& block);
   FeedForwardBlock& feed_forward(Norm pre_norm, FfnGate gate = FfnGate::kApart);
-  ExpertsBlock& experts(Norm pre_norm);
+  // The routed experts are as wide as the model, unless `width` is given.
+  ExpertsBlock& experts(Norm pre_norm, bool gated = true, int width = 0);
   // Experts if the file has any.
   Block& dense_or_experts(Norm pre_norm);
+  // Adds the expert that every token uses, if the block has experts and the file has that one.
+  void shared_expert(Block& block);
 
   // These follow the layers. A head without logits has only hidden states and a reranker's scores.
   void rope(const RopeStyle& style = {});
-  HeadBlock& head(bool logits = true);
+  HeadBlock& head(bool logits = true, const std::string& final_norm = "output_norm");
 
   Loader& file;
   Spec& spec;
+  const bool drafting;  // it builds the file's draft head, whose layers always have full attention
   int layer = -1;
   Activation activation{Activation::kSilu, 0};  // of the blocks that follow
   EmbeddingBlock& embedding;

@@ -8,6 +8,10 @@ namespace {
 
 void check_is_model(const Gguf& file) {
   const std::string_view kind = file.string("general.type").value_or("model");
+  const auto has_tensor = [&](std::string_view part) {
+    return std::ranges::any_of(file.tensors(),
+                               [&](const Tensor& each) { return each.name.find(part) != std::string::npos; });
+  };
   const char* what = nullptr;
   if (kind == "adapter") {
     what =
@@ -17,6 +21,9 @@ void check_is_model(const Gguf& file) {
     what = "is an importance matrix, not a model. Give the model that it was made from";
   } else if (kind == "mmproj" || file.string("general.architecture") == "clip") {
     what = "is an image or audio projector, not a language model. Give the model's main file";
+  } else if (file.string("general.architecture") == "gemma4-assistant" ||
+             (has_tensor(".nextn.") && !has_tensor("blk.0."))) {
+    what = "is a draft head, not a model. Give the model's main file, and this one as its draft_head";
   } else if (file.tensors().empty()) {
     what =
         "has no weights: it holds a vocabulary at most. Open it with Tokenizer.load, or give the whole model";

@@ -94,14 +94,18 @@ void Builder::rope(const RopeStyle& style) {
   for (AttentionBlock* block : attention_blocks) {
     Attention& a = block->attention;
     a.split_pairs = style.pairs == Pairs::kHalves;
-    a.rope = style.sliding_apart && a.slides ? 1 : 0;
+    if (const char* key = "attention.rope_pattern"; file.is_array(key) && !style.sliding_apart)
+      block->rotates = file.flag(key, true, block->layer);
+    a.rope = !block->rotates || (style.sliding_apart && a.slides) ? 1 : 0;
+    if (!block->rotates) continue;  // the second RoPE is then empty
     if (head_sizes[a.rope] != 0 && head_sizes[a.rope] != a.key_size) file.invalid("its head sizes differ");
     head_sizes[a.rope] = a.key_size;
   }
   spec.ropes = {head_sizes[0] != 0
                     ? scaled_rope(file, head_sizes[0], spec.context_length, style.yarn_truncate)
                     : Rope()};
-  if (head_sizes[1] != 0) spec.ropes.push_back({plain_frequencies(file, head_sizes[1], "_swa"), 1, {}});
+  spec.ropes.push_back(head_sizes[1] != 0 ? Rope{plain_frequencies(file, head_sizes[1], "_swa"), 1, {}}
+                                          : Rope());
   // A RoPE that no layer uses has no effect.
   if (head_sizes[0] == 0) file.skip_keys({"rope."});
   if (style.sliding_apart)

@@ -78,6 +78,7 @@ def test_a_short_text_reuses_nothing_that_longrope_gave_its_long_factors(family)
         ("qwen35", "ssm_beta_alpha", ["ssm_beta", "ssm_alpha"]),
         ("qwen3moe", "ffn_gate_up_exps", ["ffn_gate_exps", "ffn_up_exps"]),
         ("qwen3", "attn_qkv", ["attn_q", "attn_k", "attn_v"]),
+        ("gemma4", "attn_qkv", ["attn_q", "attn_k", "attn_v"]),
     ],
 )
 def test_fused_tensors(family, tmp_path, name, fused, parts):

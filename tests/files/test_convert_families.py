@@ -56,10 +56,10 @@ def edit_config(folder, *removed, **changes):
     (folder / "config.json").write_text(json.dumps(kept | changes))
 
 
-@pytest.mark.parametrize("name", DECODERS + ENCODERS + RERANKERS)
+@pytest.mark.parametrize("name", [*DECODERS, "granite4", "granite4-moe", *ENCODERS, *RERANKERS])
 def test_llama_cpp_gets_the_results_of_transformers(family, name):
     case = family(name)
-    output = "logits" if name in DECODERS else "states" if name in ENCODERS else "pooled"
+    output = "pooled" if name in RERANKERS else "states" if name in ENCODERS else "logits"
     assert error(llama_cpp_output(case.path, case.tokens, output), case.expected) < bound(name)
 
 
@@ -75,6 +75,7 @@ def test_llama_cpp_gets_the_results_of_transformers(family, name):
             {"layer_types": ["linear_attention", "full_attention", "full_attention", "linear_attention"]},
         ),
         ("gemma2", {"num_hidden_layers": 46}),  # the depth at which engines take another scale
+        ("muse-glimmer", {"num_hidden_layers": 3}),
         ("gpt-oss", {"tie_word_embeddings": True}),
         ("phi3-longrope", {"original_max_position_embeddings": 256}),  # which takes the short factors
     ],

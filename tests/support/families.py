@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
+import more_families
 import numpy as np
 import pytest
 from reference import error
@@ -81,6 +82,10 @@ _GPT_OSS = _GEMMA | {"num_local_experts": 6, "num_experts_per_tok": 3, "rope_par
 _SIX_HEADS = {"hidden_size": 96, "num_attention_heads": 6}  # not a power of two, which ALiBi treats apart
 _BERT = _LONG | {"intermediate_size": 96, "bos_token_id": None, "eos_token_id": None, "pad_token_id": 0}
 _ROBERTA = {"max_position_embeddings": 514, "intermediate_size": 96, "pad_token_id": 1, "type_vocab_size": 1}
+_GRANITE = _DECODER | {"embedding_multiplier": 3.0, "attention_multiplier": 0.2, "logits_scaling": 2.0}
+_GRANITE |= {"residual_multiplier": 0.4, "rms_norm_eps": 0.01}  # an epsilon that matters
+_GRANITE4 = _GRANITE | {"layer_types": [_FULL, _FULL], "shared_intermediate_size": 64}
+_GRANITE4 |= {"position_embedding_type": "rope"}
 
 _DECODERS = {
     "mixtral": ("mixtral", _DECODER | {"num_local_experts": 4}),
@@ -139,7 +144,16 @@ _DECODERS = {
     "gpt2": ("gpt2", _LONG),
     "mpt": ("mpt", _SIX_HEADS | {"max_seq_len": 512, "attn_config": {"clip_qkv": 2.0}}),
     "bloom": ("bloom", _SIX_HEADS),
-}
+    "smollm3": ("smollm3", _DECODER | {"num_hidden_layers": 4}),
+    "granite": ("granite", _GRANITE),
+    "granitemoe": ("granitemoe", _GRANITE | {"num_local_experts": 4}),
+    "muse-glimmer": (
+        "muse_glimmer",
+        _GEMMA
+        | {"num_hidden_layers": 4, "qk_scale_factor": 1.3}
+        | {"output_multiplier": 1.5, "final_logit_softcapping": 5.0},
+    ),
+} | more_families.DECODERS
 _ENCODERS = {
     "bert": ("bert", _BERT),
     "bert-sentence": ("bert", _BERT),  # with the files of sentence-transformers, for mean pooling
@@ -163,6 +177,7 @@ REPRESENTATIVES = [
     "falcon-40b",  # attention and the FFN in parallel
     "gpt2",  # learned positions and LayerNorm
     "mpt",  # ALiBi and clamped projections
+    *more_families.REPRESENTATIVES,
 ]
 
 # A family with other settings.
@@ -175,6 +190,11 @@ _VARIANTS = {
         "qwen35",
         {"linear_key_head_dim": 40, "linear_value_head_dim": 40, "linear_conv_kernel_dim": 3},
     ),
+} | more_families.VARIANTS
+# Other model types that give one of the families.
+_KINDS = {
+    "granite4": ("granitemoehybrid", _GRANITE4 | {"num_local_experts": 0}),
+    "granite4-moe": ("granitemoehybrid", _GRANITE4 | {"num_local_experts": 2}),
 }
 _SCALED = {"factor": 4.0, "original_max_position_embeddings": 64}
 _LLAMA3 = _SCALED | {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
@@ -186,7 +206,7 @@ _LLAMAS = {
     "llama-yarn": {"rope_scaling": _SCALED | {"rope_type": "yarn"}},
     "llama-llama3": {"rope_scaling": _LLAMA3, "rope_theta": 500000.0},
 }
-VARIANTS = [*_LLAMAS, *_VARIANTS]
+VARIANTS = [*_LLAMAS, *_VARIANTS, *_KINDS]
 
 # Texts in which no router comes close to a tie, where rounding would pick another expert.
 _TEXT_SEEDS = {
@@ -196,7 +216,8 @@ _TEXT_SEEDS = {
     "gemma4-moe": 64,
     "gpt-oss": 21,
     "gpt-oss-mxfp4": 33,
-}
+    "granitemoe": 4,
+} | more_families.TEXT_SEEDS
 
 
 @dataclass(frozen=True)
@@ -255,19 +276,31 @@ def settings_of(name):
     if name in _LLAMAS:
         return "llama", _LLAMAS[name]
     base, changes = _VARIANTS.get(name, (name, {}))
-    kind, settings = (_DECODERS | _ENCODERS | _RERANKERS)[base]
+    kind, settings = (_DECODERS | _ENCODERS | _RERANKERS | _KINDS)[base]
     return kind, _COMMON | settings | changes
 
 
 def make_config(name, **changes):
     transformers = pytest.importorskip("transformers")
     kind, settings = settings_of(name)
-    return transformers.AutoConfig.for_model(kind, **json.loads(json.dumps(settings | changes)))
+    settings = json.loads(json.dumps(settings | changes))
+    if kind == "muse_glimmer":  # transformers has its head only in the model with vision
+        vision = {
+            "hidden_size": 16,
+            "intermediate_size": 16,
+            "num_hidden_layers": 1,
+            "num_attention_heads": 2,
+        }
+        settings = {"text_config": settings, "vision_config": vision, "projector_hidden_size": 16}
+        settings["out_hidden_size"] = 64
+    return transformers.AutoConfig.for_model(kind, **settings)
 
 
 def _auto_class(name):
     pytest.importorskip("torch")
     transformers = pytest.importorskip("transformers")
+    if settings_of(name)[0] == "muse_glimmer":
+        return transformers.AutoModelForImageTextToText
     if name in RERANKERS:
         return transformers.AutoModelForSequenceClassification
     return transformers.AutoModel if name in ENCODERS else transformers.AutoModelForCausalLM
@@ -399,7 +432,7 @@ def _random_weights(kind, tensors):
             values *= 8  # Gemma 4 divides by the root of the width
         if kind == "gpt_oss" and "experts" in name:
             values *= 3 if "gate_up" in name else 1 / 4  # so that the clamp at 7 matters
-        weights[name] = np.float32(values)
+        weights[name] = np.float32(more_families.adjust(kind, name, values))
     return weights
 
 

@@ -10,9 +10,12 @@ namespace llamacore::families {
 
 using Build = void(Builder& b);
 Build bert, bloom, falcon, gemma2, gemma3, gemma4, gpt_oss, gpt2, llama, mpt, phi3, qwen2, qwen3, qwen35;
+Build granite, muse_glimmer, smollm3;
 
 // GPT-2's layers and head, with ALiBi unless `max_bias` is 0.
 void gpt2_layers(Builder& b, double max_bias);
+// What follows Granite's layers: RoPE or none, the head, and its scales.
+void granite_end(Builder& b);
 
 struct Family {
   std::string_view name;  // its general.architecture
@@ -29,14 +32,18 @@ constexpr auto kAll = std::to_array<Family>({
     {"gemma4", gemma4},
     {"gpt-oss", gpt_oss},
     {"gpt2", gpt2, Norms::kLayer},
+    {"granite", granite},
+    {"granitemoe", granite},
     {"llama", llama},
     {"mpt", mpt, Norms::kLayer},
+    {"muse-glimmer", muse_glimmer},
     {"phi3", phi3},
     {"qwen2", qwen2},
     {"qwen3", qwen3},
     {"qwen35", qwen35},
     {"qwen35moe", qwen35},
     {"qwen3moe", qwen3},
+    {"smollm3", smollm3},
 });
 
 }  // namespace llamacore::families

@@ -6,8 +6,6 @@
 namespace llamacore::families {
 namespace {
 
-Activation times(double factor) { return {Activation::kScale, static_cast<float>(factor)}; }
-
 void gemma_start(Builder& b) {
   b.embedding.scale = times(std::sqrt(b.spec.width));
   b.gelu();
@@ -24,18 +22,31 @@ AttentionBlock& gemma_layer(Builder& b, bool slides, int layers_of_27b) {
   return block;
 }
 
+// Fused or not, they may lack the values, which are then the keys. A layer that owns no cache needs neither.
+void gemma4_projections(Builder& b, AttentionBlock& block, bool owns_cache) {
+  const Attention& a = block.attention;
+  const int q = a.heads * a.key_size, k = a.kv_heads * a.key_size, v = a.kv_heads * a.value_size;
+  const std::string qkv = b.name("attn_qkv.weight");
+  const bool fused = b.file.has(qkv);
+  const bool has_values = v != k || (fused ? b.file.rows_of(qkv) != q + k : b.has("attn_v"));
+  const auto part = [&](const char* tensor, int first, int rows) {
+    if (!fused) return b.linear(tensor, rows, b.spec.width);
+    return Linear{b.file.part(qkv, q + k + (has_values ? v : 0), b.spec.width, first, rows), {}};
+  };
+  block.wq = part("attn_q", 0, q);
+  if (owns_cache) block.wk = part("attn_k", q, k);
+  if (owns_cache && has_values) block.wv = part("attn_v", q + k, v);
+  block.wo = b.linear("attn_output", b.spec.width, a.heads * a.value_size);
+}
+
 // The layers from `owners` on read the cache of the last one before them of their own kind.
 void gemma4_attention(Builder& b, int owners) {
   const bool slides = b.slides(6);
   AttentionBlock& block = b.heads(b.norm("attn_norm"), slides, slides ? "_swa" : "");
   Attention& a = block.attention;
   if (b.file.number("attention.scale", 0) == 0) a.scale = 1;
-  block.wq = b.linear("attn_q", a.heads * a.key_size, b.spec.width);
-  block.wo = b.linear("attn_output", b.spec.width, a.heads * a.value_size);
+  gemma4_projections(b, block, b.layer < owners);
   if (b.layer < owners) {
-    block.wk = b.linear("attn_k", a.kv_heads * a.key_size, b.spec.width);
-    if (b.has("attn_v") || a.value_size != a.key_size)
-      block.wv = b.linear("attn_v", a.kv_heads * a.value_size, b.spec.width);
     block.v_norm = b.uniform_norm(a.value_size);
   } else {
     for (const char* unused : {"attn_k.", "attn_v.", "attn_k_norm."}) b.file.skip(b.name(unused));

@@ -56,7 +56,8 @@ void qwen3(Builder& b) { qwen(b, /*head_norms=*/true); }
 void qwen35(Builder& b) {
   const int interval = b.file.count("full_attention_interval", INT_MAX, 4);
   while (b.next_layer()) {
-    if (b.file.flag("attention.recurrent_layers", (b.layer + 1) % interval != 0, b.layer)) {
+    const bool usual = (b.layer + 1) % interval != 0;
+    if (!b.drafting && b.file.flag("attention.recurrent_layers", usual, b.layer)) {
       delta_net(b);
     } else {
       AttentionBlock& block = b.attention(b.norm("attn_norm"), /*slides=*/false, /*gated=*/true);

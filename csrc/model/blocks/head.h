@@ -9,11 +9,17 @@ struct HeadBlock final : Block {
   static constexpr int kMostResults = 1 << 25;  // that a device holds at once
 
   Linear logits;
-  std::optional<Activation> logit_cap;
-  Linear pooler, classifier;  // a reranker's scores are classifier(tanh(pooler x))
+  std::optional<Activation> logit_scale, logit_cap;
+  // A hidden state passes through both, if the model has them. They are linear, so they may precede pooling.
+  Linear dense_up, dense_down;
+  // A reranker's scores are classifier(pooler_norm(pooler_activation(pooler x))).
+  Linear pooler, classifier;
+  Activation pooler_activation{Activation::kCap, 1};
+  Norm pooler_norm;
+  bool pools_mean = false;  // x is the mean over the sequence's rows
 
   std::vector<Stack> matrices() const override {
-    return list({logits.weight, pooler.weight, classifier.weight});
+    return list({logits.weight, dense_up.weight, dense_down.weight, pooler.weight, classifier.weight});
   }
 
   void forward(Pass& p) const override {
@@ -36,15 +42,39 @@ struct HeadBlock final : Block {
   void compute(Pass& p, Rows out, Output kind) const {
     if (kind == kLogits) {
       p.linear({{out, logits}}, p.input());
+      p.apply(out, logit_scale);
       return p.apply(out, logit_cap);
     }
+    const Linear &first = kind == kScores ? pooler : dense_up,
+                 &last = kind == kScores ? classifier : dense_down;
     Rows h = p.normed_input();
-    if (kind == kScores && pooler) {
-      const Rows pooled = p.rows(Scratch::kF, pooler.rows());
-      p.linear({{pooled, pooler}}, h);
-      p.op->apply(h = pooled, {Activation::kCap, 1});
+    if (kind == kScores && pools_mean) average(p, h);
+    if (first) {
+      const Rows inner = p.rows(Scratch::kF, first.rows());
+      p.linear({{inner, first}}, h);
+      h = inner;
     }
-    (kind == kScores && classifier) ? p.linear({{out, classifier}}, h) : p.op->copy(out, h, 0);
+    if (kind == kScores && pooler) {
+      p.op->apply(h, pooler_activation);
+      p.norm(h, pooler_norm);
+    }
+    last ? p.linear({{out, last}}, h) : p.op->copy(out, h, 0);
+  }
+
+  // Gives every row the mean of its sequence's rows. This happens once in a pass, so the host does it.
+  static void average(Pass& p, Rows rows) {
+    const Rows copy = p.host.rows(Scratch::kZ, rows.count, rows.width);
+    p.op->download(copy.data, rows);
+    for (int first = 0, end = 0; first < rows.count; first = end) {
+      std::vector<double> sums(rows.width);
+      for (; end < rows.count && p.slots[end].sequence == p.slots[first].sequence; ++end) {
+        for (int i = 0; i < rows.width; ++i) sums[i] += copy[end][i];
+      }
+      for (int row = first; row < end; ++row) {
+        for (int i = 0; i < rows.width; ++i) copy[row][i] = static_cast<float>(sums[i] / (end - first));
+      }
+    }
+    p.op->upload(rows, copy.data);
   }
 };
 

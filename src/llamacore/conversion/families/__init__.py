@@ -6,7 +6,9 @@ from llamacore.conversion.families.gemma import Gemma2, Gemma3
 from llamacore.conversion.families.gemma4 import Gemma4, Gemma4Unified
 from llamacore.conversion.families.gpt import Bloom, Falcon, Gpt2, Mpt
 from llamacore.conversion.families.gpt_oss import GptOss
-from llamacore.conversion.families.llama import Llama, Mistral, Mixtral
+from llamacore.conversion.families.granite import Granite, Granite4, GraniteMoe
+from llamacore.conversion.families.llama import Llama, Mistral, Mixtral, SmolLm3
+from llamacore.conversion.families.muse import MuseGlimmer
 from llamacore.conversion.families.phi3 import Phi3
 from llamacore.conversion.families.qwen import Qwen2, Qwen3, Qwen3Moe
 from llamacore.conversion.families.qwen35 import Qwen35, Qwen35Moe
@@ -26,10 +28,15 @@ FAMILIES: dict[str, type[Family]] = {
     "gemma4_unified_text": Gemma4Unified,
     "gpt2": Gpt2,
     "gpt_oss": GptOss,
+    "granite": Granite,
+    "granitemoe": GraniteMoe,
+    "granitemoehybrid": Granite4,
+    "granitemoeshared": GraniteMoe,
     "llama": Llama,
     "mistral": Mistral,
     "mixtral": Mixtral,
     "mpt": Mpt,
+    "muse_glimmer": MuseGlimmer,
     "phi3": Phi3,
     "qwen2": Qwen2,
     "qwen3": Qwen3,
@@ -39,5 +46,6 @@ FAMILIES: dict[str, type[Family]] = {
     "qwen3_5_text": Qwen35,
     "qwen3_moe": Qwen3Moe,
     "roberta": Roberta,
+    "smollm3": SmolLm3,
     "xlm-roberta": Roberta,
 }

@@ -30,14 +30,17 @@ class Experts:
     def router(self, at: Scope, name: str, *, bias: bool = False) -> None:
         at.copy(name, "ffn_gate_inp", self.count, self._width, bias=bias)
 
+    def stacks(self, at: Scope, gate_up: str, down: str) -> None:
+        both = at.take(gate_up, self.count, 2 * self.inner, self._width)
+        at.put("ffn_gate_exps.weight", both.select(slice(self.inner)))
+        at.put("ffn_up_exps.weight", both.select(slice(self.inner, None)))
+        at.put("ffn_down_exps.weight", at.take(down, self.count, self._width, self.inner))
+
     def matrices(self, at: Scope, names: Sequence[str] = ("gate_proj", "up_proj", "down_proj")) -> None:
         """From two stacks, as transformers holds them, or from each expert's three `names`."""
         inner, width = self.inner, self._width
         if "experts.gate_up_proj" in at:
-            both = at.take("experts.gate_up_proj", self.count, 2 * inner, width)
-            at.put("ffn_gate_exps.weight", both.select(slice(inner)))
-            at.put("ffn_up_exps.weight", both.select(slice(inner, None)))
-            at.put("ffn_down_exps.weight", at.take("experts.down_proj", self.count, width, inner))
+            self.stacks(at, "experts.gate_up_proj", "experts.down_proj")
             return
         for old, new in zip(names, ("gate", "up", "down"), strict=True):
             shape = (width, inner) if new == "down" else (inner, width)

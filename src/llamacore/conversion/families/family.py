@@ -35,7 +35,7 @@ class Family(ABC):
         self.config = config = self.defaults | config | renamed
         for key, allowed in self.only.items():
             self.require(config, key, *allowed)
-        self.header = gguf.GGUFWriter(None, self.arch)
+        self.header = gguf.GGUFWriter(None, self.architecture())
         self.constants: list[Tensor] = []  # tensors that follow from the config alone
         self.vocab_size = count(config, "vocab_size")
         self.layers = count(config, "num_hidden_layers")
@@ -55,6 +55,10 @@ class Family(ABC):
             }
             | self.keys,
         )
+
+    def architecture(self) -> str:
+        """`arch`, unless the config decides among several."""
+        return self.arch
 
     @abstractmethod
     def describe(self) -> None:
@@ -89,7 +93,7 @@ class Family(ABC):
         embeddings = top.take(last if only_last else first, *shape)
         top.put("token_embd.weight", embeddings)
         # A model for embeddings may be saved without the matrix.
-        if last in top or not (tied or f"{self.arch}.pooling_type" in self.header.kv_data[0]):
+        if last in top or not (tied or f"{self.header.arch}.pooling_type" in self.header.kv_data[0]):
             output = top.take(last, *shape)
             if not (tied and all(map(np.array_equal, embeddings.chunks(), output.chunks()))):
                 top.put("output.weight", output)
@@ -102,7 +106,7 @@ class Family(ABC):
             raise self.unsupported(f"sets {key} to {fields[key]!r}", f"has only {allowed[0]!r}")
 
     def unsupported(self, setting: str, limit: str) -> UnsupportedModelError:
-        return UnsupportedModelError(f"{CONFIG} {setting}; the {self.arch} architecture {limit}")
+        return UnsupportedModelError(f"{CONFIG} {setting}; the {self.architecture()} architecture {limit}")
 
     def gelu(self, key: str) -> None:
         """GGUF's GELU is the tanh form. A key of our own, which llama.cpp ignores, asks for the exact one."""

@@ -1,8 +1,9 @@
-"""Llama, and the models that share its architecture: SmolLM, Mistral and Mixtral."""
+"""Llama, and the models that share its architecture: SmolLM, Mistral and Mixtral, and their successors."""
 
 from llamacore.conversion.families.decoder import SILU, Decoder
 from llamacore.conversion.families.experts import EXPERT_ALIASES, Experts
 from llamacore.conversion.families.rope import add_rope, rope_of
+from llamacore.conversion.folder import count
 from llamacore.conversion.weights import Scope
 
 
@@ -26,6 +27,25 @@ class Llama(Decoder):
 
     def feed_forward(self, at: Scope, index: int) -> None:
         self.gated(at.within("mlp."), self.inner, bias=bool(self.config.get("mlp_bias")))
+
+
+class SmolLm3(Llama):
+    arch = "smollm3"
+    defaults = {
+        "max_position_embeddings": 32768,
+        "num_key_value_heads": 4,
+        "rope_theta": 2e6,
+        "tie_word_embeddings": True,
+    }
+    only = SILU | {"use_sliding_window": (False,)}
+
+    def describe(self) -> None:
+        super().describe()
+        config = self.config
+        rotates = config.get("no_rope_layers") or self.periodic(count(config, "no_rope_layer_interval", 4))
+        if len(rotates) < self.layers:
+            raise ValueError(f"no_rope_layers has {len(rotates)} entries for {self.layers} layers")
+        self.keys["attention.rope_pattern"] = [bool(each) for each in rotates[: self.layers]]
 
 
 class Mistral(Llama):

@@ -54,7 +54,7 @@ class Qwen35(Decoder):
         self.keys["rope.dimension_sections"] = [(pairs + 2) // 3, (pairs + 1) // 3, pairs // 3, 0]
 
     def attention(self, at: Scope, index: int) -> None:
-        if self._linear[index]:
+        if index < self.layers and self._linear[index]:
             self._delta_net(at.within("linear_attn."))
         else:
             super().attention(at, index)

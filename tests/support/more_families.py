@@ -1,0 +1,11 @@
+"""Further cases for families.py, which adds the sizes that all have in common."""
+
+DECODERS = {}  # name: (model_type, settings)
+VARIANTS = {}  # name: (a family's name, other settings)
+REPRESENTATIVES = []
+TEXT_SEEDS = {}
+
+
+def adjust(kind, name, values):
+    """The random values of the tensor `name`, in a checkpoint whose model_type is `kind`."""
+    return values
