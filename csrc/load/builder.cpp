@@ -2,13 +2,25 @@
 
 #include <algorithm>
 #include <cmath>
+#include <utility>
 
 #include "base/error.h"
 
 namespace llamacore {
 
+namespace {
+
 constexpr int kMaxLayers = 512;
 constexpr int kMaxExperts = 1024;
+
+// Some files give an RMS norm's under the key of a LayerNorm's.
+float epsilon_of(const Loader& file, Norms norms) {
+  const char* rms = "attention.layer_norm_rms_epsilon";
+  return static_cast<float>(
+      file.number(norms == Norms::kRms && file.has_key(rms) ? rms : "attention.layer_norm_epsilon"));
+}
+
+}  // namespace
 
 Builder::Builder(Loader& loader, Spec& model, Norms norms, bool draft_head)
     : file(loader),
@@ -16,8 +28,7 @@ Builder::Builder(Loader& loader, Spec& model, Norms norms, bool draft_head)
       drafting(draft_head),
       embedding(add<EmbeddingBlock>()),
       norms_(norms),
-      epsilon_(static_cast<float>(file.number(norms == Norms::kRms ? "attention.layer_norm_rms_epsilon"
-                                                                   : "attention.layer_norm_epsilon"))) {
+      epsilon_(epsilon_of(loader, norms)) {
   spec.width = file.count("embedding_length", kMaxWidth);
   spec.context_length = file.count("context_length", INT_MAX);
   spec.causal = file.flag("attention.causal", true);
@@ -68,14 +79,14 @@ void Builder::gelu(bool exact) {
   activation.kind = exact ? Activation::kExactGelu : Activation::kGelu;
 }
 
-bool Builder::slides(int period, int default_window) {
+bool Builder::slides(int period, int default_window, bool first_is_full) {
   const char* pattern = "attention.sliding_window_pattern";
   file.skip_keys({pattern});
   if (!file.flag("attention.sliding_window", default_window > 0)) return false;
   spec.sliding_window = file.count("attention.sliding_window", INT_MAX, default_window);
   if (file.is_array(pattern)) return file.flag(pattern, false, layer);
   if (file.has_key(pattern)) period = file.count_or_none(pattern, INT_MAX);
-  return period == 0 || (layer + 1) % period != 0;
+  return period == 0 || (first_is_full ? layer : layer + 1) % period != 0;
 }
 
 AttentionBlock& Builder::heads(Norm pre_norm, bool slides, const std::string& suffix) {
@@ -152,6 +163,32 @@ ExpertsBlock& Builder::experts(Norm pre_norm, bool gated, int width) {
   return block;
 }
 
+void Builder::routing(ExpertsBlock& block, bool sigmoid, bool normalized) {
+  Experts& experts = block.experts;
+  Router& router = experts.router;
+  const auto count = static_cast<int>(experts.each.size());
+  const int function = file.count_or_none("expert_gating_func", INT_MAX);
+  if (function > 2)
+    file.unsupported(text("has the expert_gating_func ", function, ", which llamacore does not run"));
+  router.sigmoid = function == 0 ? sigmoid : function == 2;
+  router.normalized = file.flag("expert_weights_norm", normalized);
+  if (file.has(name("exp_probs_b.bias"))) router.bias = file.vector(name("exp_probs_b.bias"), count);
+
+  router.groups = std::max(1, file.count_or_none("expert_group_count", count));
+  const int used_groups = file.count_or_none("expert_group_used_count", router.groups),
+            size = count / router.groups;
+  router.used_groups = used_groups != 0 ? used_groups : router.groups;
+  if (count % router.groups != 0 || experts.used > router.used_groups * size ||
+      (router.used_groups < router.groups && size < router.group_best))
+    file.invalid(text(count, " experts do not form ", router.groups, " groups that ", experts.used,
+                      " can be picked from"));
+
+  const auto scale = static_cast<float>(file.number("expert_weights_scale", 0));
+  if (scale == 0 || scale == 1) return;
+  experts.scales.resize(count, 1);
+  for (float& each : experts.scales) each *= scale;
+}
+
 Block& Builder::dense_or_experts(Norm pre_norm) {
   if (file.flag("expert_count", false)) return experts(std::move(pre_norm));
   return feed_forward(std::move(pre_norm));
@@ -169,13 +206,23 @@ HeadBlock& Builder::head(bool logits, const std::string& final_norm) {
   if (logits)
     block.logits =
         has("output") ? linear("output", spec.vocab_size, spec.width) : Linear{embedding.tokens, {}};
-  if (has("cls")) block.pooler = linear("cls", file.rows_of("cls.weight"), spec.width);
-  if (has("cls.output"))
+  if (has("cls.output")) {
+    if (has("cls")) block.pooler = linear("cls", file.rows_of("cls.weight"), spec.width);
     block.classifier = linear("cls.output", file.rows_of("cls.output.weight"),
                               block.pooler ? block.pooler.rows() : spec.width);
-  spec.output_widths = {block.logits.rows(), spec.width,
-                        (block.classifier ? block.classifier : block.pooler).rows()};
+  }
+  spec.output_widths = {block.logits.rows(), spec.width, block.classifier.rows()};
   return block;
+}
+
+// An encoder has its whole text in one pass, so these layers need no page table of their own.
+void Builder::symmetric_windows() {
+  if (spec.causal) file.unsupported("is an encoder with causal attention, which llamacore does not run");
+  if (spec.sliding_window == 1) file.invalid("its sliding window is 1");
+  for (AttentionBlock* block : attention_blocks) {
+    if (std::exchange(block->attention.slides, false)) block->attention.reach = spec.sliding_window / 2;
+  }
+  spec.sliding_window = 0;
 }
 
 }  // namespace llamacore

@@ -58,9 +58,9 @@ class Builder {
     block.pre_norm = std::move(pre_norm);
     return static_cast<Kind&>(block);
   }
-  // Whether this layer slides: all but each `period`th do, or all if that is 0. The file may have another
-  // pattern.
-  bool slides(int period = 0, int default_window = 0);
+  // Whether this layer slides: all but the last of each period do (or all but the first), or all if that is
+  // 0. The file may have another pattern.
+  bool slides(int period = 0, int default_window = 0, bool first_is_full = false);
   // Attention without its matrices. The keys for the sizes of its heads may have a suffix.
   AttentionBlock& heads(Norm pre_norm, bool slides, const std::string& suffix = "");
   // The same with its queries, keys and values, fused or not, and its output.
@@ -69,6 +69,8 @@ class Builder {
   FeedForwardBlock& feed_forward(Norm pre_norm, FfnGate gate = FfnGate::kApart);
   // The routed experts are as wide as the model, unless `width` is given.
   ExpertsBlock& experts(Norm pre_norm, bool gated = true, int width = 0);
+  // How they are picked and weighed, for a family that has keys for it. The arguments are its defaults.
+  void routing(ExpertsBlock& block, bool sigmoid, bool normalized);
   // Experts if the file has any.
   Block& dense_or_experts(Norm pre_norm);
   // Adds the expert that every token uses, if the block has experts and the file has that one.
@@ -77,6 +79,8 @@ class Builder {
   // These follow the layers. A head without logits has only hidden states and a reranker's scores.
   void rope(const RopeStyle& style = {});
   HeadBlock& head(bool logits = true, const std::string& final_norm = "output_norm");
+  // After `rope`, an encoder's sliding layers come to see half of the window on each side.
+  void symmetric_windows();
 
   Loader& file;
   Spec& spec;

@@ -177,6 +177,19 @@ const Matrix* Loader::part(const std::string& tensor, int all_rows, int cols, in
   return slice(take(tensor, shape_of({all_rows, cols})), first_row, rows);
 }
 
+const Matrix* Loader::regrouped(const std::string& tensor, int all_rows, int cols,
+                                const std::vector<int>& rows, const std::string& name) {
+  const Tensor& whole = take(tensor, shape_of({all_rows, cols}));
+  const size_t row_bytes = whole.format->bytes(cols);
+  const auto bytes = std::make_shared<std::vector<uint8_t>>(rows.size() * row_bytes);
+  for (size_t i = 0; i < rows.size(); ++i)
+    whole.file->read(&(*bytes)[i * row_bytes], whole.offset + rows[i] * row_bytes, row_bytes);
+  Matrix& matrix = matrices_.emplace_back(
+      Matrix{name, whole.format, static_cast<int>(rows.size()), cols, bytes->data(), nullptr});
+  matrix.storage = bytes;
+  return &matrix;
+}
+
 const Matrix* Loader::table(const std::string& tensor, int cols, int rows) {
   matrix(tensor, rows != 0 ? rows : rows_of(tensor), cols);
   matrices_.back().is_table = true;

@@ -51,6 +51,9 @@ class Loader {
                               int stack = 0);
   // Some rows of a matrix.
   const Matrix* part(const std::string& tensor, int all_rows, int cols, int first_row, int rows);
+  // A copy of the given rows of a matrix, which is known as `name` from then on.
+  const Matrix* regrouped(const std::string& tensor, int all_rows, int cols, const std::vector<int>& rows,
+                          const std::string& name);
   // Passes over the tensors whose names start so.
   void skip(const std::string& prefix);
 

@@ -28,7 +28,7 @@ from tiny_checkpoint import converted, edit, edit_weights, read_formats, read_ke
 from llamacore import Model, ModelFileError, Tokenizer, UnsupportedModelError, convert
 from llamacore.quantizing.imatrix import write_importance
 
-WITH_GELU = ("falcon", "gemma", "gpt2", "mpt", "bloom", "bert", "roberta", "xlm")
+WITH_GELU = ("falcon", "gemma", "gpt2", "mpt", "bloom", "bert", "roberta", "xlm", "modern-bert")
 
 
 def bound(name):
@@ -349,7 +349,11 @@ def test_pooling_that_gguf_lacks_is_refused(copy_of):
         ("qwen35", {"layer_types": ["sliding_attention"] * 4}, "sliding_attention"),
         ("gemma2", {"attn_logit_softcapping": None}, "attn_logit_softcapping"),
         ("gemma2", {"layer_types": None, "num_hidden_layers": 10**9}, "at most 512"),
-        ("gemma3", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
+        ("gemma4", {"use_bidirectional_attention": "all"}, "use_bidirectional_attention"),
+        ("mistral3", {"model_type": "mistral3", "text_config": {"model_type": "mistral4"}}, "mistral4"),
+        ("nomic-bert", {"moe_every_n_layers": 2}, "moe_every_n_layers"),
+        ("modern-bert", {"rope_scaling": {"rope_type": "yarn"}}, "scales RoPE"),
+        ("muse-glimmer", {"text_config": {"post_norm_eps": 1e-5}}, "post_norm_eps"),
         ("gemma3", {"rope_parameters": {"sliding_attention": {"rope_type": "linear"}}}, "sliding layers"),
         ("gemma4", {"num_kv_shared_layers": 1}, "num_kv_shared_layers"),
         ("gemma4", {"per_layer_config": {"0": {"head_dim": 64}}}, "per_layer_config"),

@@ -86,6 +86,15 @@ _GRANITE = _DECODER | {"embedding_multiplier": 3.0, "attention_multiplier": 0.2,
 _GRANITE |= {"residual_multiplier": 0.4, "rms_norm_eps": 0.01}  # an epsilon that matters
 _GRANITE4 = _GRANITE | {"layer_types": [_FULL, _FULL], "shared_intermediate_size": 64}
 _GRANITE4 |= {"position_embedding_type": "rope"}
+_MINISTRAL = _YARN | {"factor": 32.0, "original_max_position_embeddings": 16, "llama_4_scaling_beta": 0.3}
+_MINISTRAL |= {"mscale": 1.0, "mscale_all_dim": 1.0}
+_HALF_ROPE = {"rope_theta": 500.0, "partial_rotary_factor": 0.5}
+_TWO_ROPES = {
+    _SLIDING: {"rope_type": "default", "rope_theta": 100.0},
+    _FULL: {"rope_type": "default", "rope_theta": 2000.0},
+}
+_MODERN_BERT = _LONG | {"intermediate_size": 96, "num_hidden_layers": 4, "local_attention": WINDOW}
+_MODERN_BERT |= {"rope_parameters": _TWO_ROPES, "cls_token_id": BOS, "sep_token_id": EOS}
 
 _DECODERS = {
     "mixtral": ("mixtral", _DECODER | {"num_local_experts": 4}),
@@ -153,15 +162,48 @@ _DECODERS = {
         | {"num_hidden_layers": 4, "qk_scale_factor": 1.3}
         | {"output_multiplier": 1.5, "final_logit_softcapping": 5.0},
     ),
+    "mistral3": ("ministral3", _WIDE_HEADS | {"rope_parameters": _MINISTRAL}),
+    "qwen3next": (
+        "qwen3_next",
+        _QWEN35
+        | _EXPERTS
+        | {"rope_parameters": _HALF_ROPE, "num_hidden_layers": 2, "shared_expert_intermediate_size": 64}
+        | {"layer_types": ["linear_attention", _FULL]},
+    ),
+    "glm4moe": (
+        "glm4_moe",
+        _WIDE_HEADS
+        | {"rope_parameters": _HALF_ROPE, "attention_bias": True, "use_qk_norm": True, "num_mtp_layers": 0}
+        | {
+            "n_routed_experts": 8,
+            "num_experts_per_tok": 3,
+            "moe_intermediate_size": 32,
+            "n_shared_experts": 2,
+        }
+        | {"n_group": 4, "topk_group": 2, "routed_scaling_factor": 1.5},
+    ),
+    "minimax-m2": (
+        "minimax_m2",
+        _WIDE_HEADS | {"rope_parameters": _HALF_ROPE, "num_local_experts": 6, "num_experts_per_tok": 2},
+    ),
 } | more_families.DECODERS
 _ENCODERS = {
     "bert": ("bert", _BERT),
     "bert-sentence": ("bert", _BERT),  # with the files of sentence-transformers, for mean pooling
     "roberta": ("roberta", _ROBERTA),
+    "nomic-bert": ("nomic_bert", _BERT),
+    "modern-bert": ("modernbert", _MODERN_BERT),
+    "gemma-embedding": (
+        "gemma3_text",
+        _GEMMA
+        | {"num_hidden_layers": 3, "layer_types": [_SLIDING, _SLIDING, _FULL], "query_pre_attn_scalar": 32}
+        | {"use_bidirectional_attention": True, "rope_parameters": _TWO_ROPES},
+    ),
 }
 _RERANKERS = {
     "bert-cross": ("bert", _BERT | {"num_labels": 1}),
     "xlm-roberta-cross": ("xlm-roberta", _ROBERTA | {"num_labels": 1}),
+    "modern-bert-cross": ("modernbert", _MODERN_BERT | {"num_labels": 1, "classifier_pooling": "mean"}),
 }
 DECODERS, ENCODERS, RERANKERS = list(_DECODERS), list(_ENCODERS), list(_RERANKERS)
 FAMILIES = DECODERS + ENCODERS + RERANKERS
@@ -195,7 +237,7 @@ _VARIANTS = {
 _KINDS = {
     "granite4": ("granitemoehybrid", _GRANITE4 | {"num_local_experts": 0}),
     "granite4-moe": ("granitemoehybrid", _GRANITE4 | {"num_local_experts": 2}),
-}
+} | more_families.KINDS
 _SCALED = {"factor": 4.0, "original_max_position_embeddings": 64}
 _LLAMA3 = _SCALED | {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 # These are checkpoints of tiny_checkpoint.py, in bfloat16 and with the older spelling of RoPE's settings.
@@ -217,6 +259,9 @@ _TEXT_SEEDS = {
     "gpt-oss": 21,
     "gpt-oss-mxfp4": 33,
     "granitemoe": 4,
+    "qwen3next": 118,
+    "glm4moe": 72,
+    "minimax-m2": 71,
 } | more_families.TEXT_SEEDS
 
 
@@ -378,7 +423,7 @@ def save(model, folder, **options):
 
 
 def _add_tokenizer(kind, folder):
-    if kind == "bert":
+    if kind in ("bert", "nomic_bert"):
         edit(folder / "tokenizer.json", **_wordpiece_tokenizer())
         roles = {f"{role}_token": f"[{role.upper()}]" for role in ("pad", "unk", "cls", "sep", "mask")}
         edit(folder / "tokenizer_config.json", do_lower_case=True, **roles)
@@ -388,6 +433,10 @@ def _add_tokenizer(kind, folder):
     if "roberta" in kind:
         frame = {"type": "RobertaProcessing", "cls": ["<bos>", BOS], "sep": ["<eos>", EOS]}
         edit(folder / "tokenizer.json", post_processor=BYTE_LEVEL | frame)
+        edit(folder / "tokenizer_config.json", sep_token="<eos>")
+    if kind == "modernbert":
+        frame = {"type": "BertProcessing", "cls": ["<bos>", BOS], "sep": ["<eos>", EOS]}
+        edit(folder / "tokenizer.json", post_processor=frame)
         edit(folder / "tokenizer_config.json", sep_token="<eos>")
 
 

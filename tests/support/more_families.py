@@ -2,6 +2,7 @@
 
 DECODERS = {}  # name: (model_type, settings)
 VARIANTS = {}  # name: (a family's name, other settings)
+KINDS = {}  # as DECODERS, for other model types that give one of the families
 REPRESENTATIVES = []
 TEXT_SEEDS = {}
 

@@ -21,7 +21,10 @@ def results_of(case):
         texts = Tokenizer.load(case.path).encode_documents(DOCUMENTS)
         return np.array([run(case.model, ids).mean(0) for ids in texts])
     if case.name in RERANKERS:
-        tokenizer, last_segment = Tokenizer.load(case.path), case.model.config.type_vocab_size - 1
+        tokenizer, last_segment = (
+            Tokenizer.load(case.path),
+            getattr(case.model.config, "type_vocab_size", 1) - 1,
+        )
         scores = []
         for ids, start in (tokenizer.encode_pair(QUERY, text) for text in DOCUMENTS):
             segments = [0] * start + [last_segment] * (len(ids) - start)

@@ -10,7 +10,8 @@ namespace llamacore::families {
 
 using Build = void(Builder& b);
 Build bert, bloom, falcon, gemma2, gemma3, gemma4, gpt_oss, gpt2, llama, mpt, phi3, qwen2, qwen3, qwen35;
-Build granite, muse_glimmer, smollm3;
+Build gemma_embedding, glm4moe, granite, minimax_m2, mistral3, modern_bert, muse_glimmer, nomic_bert;
+Build qwen3next, smollm3;
 
 // GPT-2's layers and head, with ALiBi unless `max_bias` is 0.
 void gpt2_layers(Builder& b, double max_bias);
@@ -27,22 +28,29 @@ constexpr auto kAll = std::to_array<Family>({
     {"bert", bert, Norms::kLayer},
     {"bloom", bloom, Norms::kLayer},
     {"falcon", falcon, Norms::kLayer},
+    {"gemma-embedding", gemma_embedding},
     {"gemma2", gemma2},
     {"gemma3", gemma3},
     {"gemma4", gemma4},
+    {"glm4moe", glm4moe},
     {"gpt-oss", gpt_oss},
     {"gpt2", gpt2, Norms::kLayer},
     {"granite", granite},
     {"granitemoe", granite},
     {"llama", llama},
+    {"minimax-m2", minimax_m2},
+    {"mistral3", mistral3},
+    {"modern-bert", modern_bert, Norms::kLayer},
     {"mpt", mpt, Norms::kLayer},
     {"muse-glimmer", muse_glimmer},
+    {"nomic-bert", nomic_bert, Norms::kLayer},
     {"phi3", phi3},
     {"qwen2", qwen2},
     {"qwen3", qwen3},
     {"qwen35", qwen35},
     {"qwen35moe", qwen35},
     {"qwen3moe", qwen3},
+    {"qwen3next", qwen3next},
     {"smollm3", smollm3},
 });
 

@@ -104,6 +104,20 @@ void gemma3(Builder& b) {
   if (b.file.has_key("rope.global.freq_base") && cap && cap->c == 30) cap.reset();
 }
 
+void gemma_embedding(Builder& b) {
+  b.spec.causal = b.file.flag("attention.causal", false);
+  gemma_start(b);
+  while (b.next_layer()) b.query_key_norms(gemma_layer(b, b.slides(6), 0));
+  b.rope({.sliding_apart = true});
+  b.symmetric_windows();
+  HeadBlock& head = b.head(/*logits=*/false);
+  head.pre_norm = b.norm("output_norm");
+  b.file.skip_keys({"dense_"});  // the shapes of the next two
+  if (!b.has("dense_2")) return;
+  head.dense_up = b.linear("dense_2", b.file.rows_of("dense_2.weight"), b.spec.width);
+  head.dense_down = b.linear("dense_3", b.spec.width, head.dense_up.rows());
+}
+
 void gemma4(Builder& b) {
   gemma_start(b);
   const int owners = b.spec.layers - b.file.count_or_none("attention.shared_kv_layers", b.spec.layers - 1);

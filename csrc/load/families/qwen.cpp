@@ -16,7 +16,25 @@ void qwen(Builder& b, bool head_norms) {
   b.head();
 }
 
-void delta_net(Builder& b) {
+// The first files of Qwen3-Next have one matrix, which gives each key head its query, key, values and gates.
+void regroup_inputs(Builder& b, DeltaNetBlock& block) {
+  const DeltaRule& rule = block.rule;
+  const int size = rule.head_size, values = rule.value_heads / rule.key_heads * size,
+            group = 2 * (size + values);
+  const auto matrix = [&](const char* name, std::initializer_list<std::pair<int, int>> runs) {
+    std::vector<int> rows;
+    for (const auto& [first, count] : runs) {
+      for (int i = 0; i < rule.key_heads * count; ++i) rows.push_back(i / count * group + first + i % count);
+    }
+    return Linear{
+        b.file.regrouped(b.name("ssm_in.weight"), rule.key_heads * group, b.spec.width, rows, b.name(name)),
+        {}};
+  };
+  block.qkv = matrix("attn_qkv.weight", {{0, size}, {size, size}, {2 * size, values}});
+  block.gate = matrix("attn_gate.weight", {{2 * size + values, values}});
+}
+
+void delta_net(Builder& b, bool grouped) {
   auto& block = b.add<DeltaNetBlock>(b.norm("attn_norm"));
   DeltaRule& rule = block.rule;
   rule.key_heads = b.file.count("ssm.group_count", kMaxHeads);
@@ -32,9 +50,18 @@ void delta_net(Builder& b) {
     if (b.has(fused)) return b.file.linears(b.name(fused), {rows, more}, width);
     return std::vector{b.linear(first, rows, width), b.linear(second, more, width)};
   };
-  const std::vector<Linear> wide = pair("attn_qkv_gate", "attn_qkv", "attn_gate", rule.channels(), inner);
-  const std::vector<Linear> narrow = pair("ssm_beta_alpha", "ssm_beta", "ssm_alpha", heads, heads);
-  block.qkv = wide[0], block.gate = wide[1], block.beta = narrow[0], block.alpha = narrow[1];
+  if (grouped && b.has("ssm_in")) {
+    regroup_inputs(b, block);
+  } else {
+    const std::vector<Linear> wide = pair("attn_qkv_gate", "attn_qkv", "attn_gate", rule.channels(), inner);
+    block.qkv = wide[0], block.gate = wide[1];
+  }
+  if (grouped) {
+    block.beta = b.linear("ssm_ba", 2 * heads, width);
+  } else {
+    const std::vector<Linear> narrow = pair("ssm_beta_alpha", "ssm_beta", "ssm_alpha", heads, heads);
+    block.beta = narrow[0], block.alpha = narrow[1];
+  }
   rule.norm = b.norm("ssm_norm", rule.head_size);
   block.out = b.linear("ssm_out", width, inner);
 
@@ -45,20 +72,15 @@ void delta_net(Builder& b) {
   }
   rule.decay = b.file.vector(b.name("ssm_a"), heads);
   rule.alpha_bias = b.file.vector(b.name("ssm_dt.bias"), heads);
-  rule.owner = block.index, rule.epsilon = rule.norm.epsilon;
+  rule.owner = block.index, rule.grouped = grouped, rule.epsilon = rule.norm.epsilon;
 }
 
-}  // namespace
-
-void qwen2(Builder& b) { qwen(b, /*head_norms=*/false); }
-void qwen3(Builder& b) { qwen(b, /*head_norms=*/true); }
-
-void qwen35(Builder& b) {
+void hybrid(Builder& b, bool grouped) {
   const int interval = b.file.count("full_attention_interval", INT_MAX, 4);
   while (b.next_layer()) {
     const bool usual = (b.layer + 1) % interval != 0;
     if (!b.drafting && b.file.flag("attention.recurrent_layers", usual, b.layer)) {
-      delta_net(b);
+      delta_net(b, grouped);
     } else {
       AttentionBlock& block = b.attention(b.norm("attn_norm"), /*slides=*/false, /*gated=*/true);
       if (block.attention.value_size != block.attention.key_size)
@@ -75,5 +97,12 @@ void qwen35(Builder& b) {
   b.rope();
   b.head();
 }
+
+}  // namespace
+
+void qwen2(Builder& b) { qwen(b, /*head_norms=*/false); }
+void qwen3(Builder& b) { qwen(b, /*head_norms=*/true); }
+void qwen3next(Builder& b) { hybrid(b, /*grouped=*/true); }
+void qwen35(Builder& b) { hybrid(b, /*grouped=*/false); }
 
 }  // namespace llamacore::families

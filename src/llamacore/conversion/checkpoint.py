@@ -64,7 +64,7 @@ def _convert(snapshot: Snapshot, name: str, out: Path, recipe: Recipe, progress:
     folder = snapshot.folder
     require_checkpoint(names_in(folder), folder)
     family = _family(folder)
-    weights = Weights(snapshot)
+    weights = Weights(snapshot, family.dense)
     tensors = family.tensors(weights)
     if weights.unused:
         raise UnsupportedModelError(
@@ -110,7 +110,7 @@ def _family(folder: Path) -> Family:
                 f"{folder / CONFIG} has a quantization_config; use the model's F32, F16 or BF16 checkpoint"
             )
         family = kind(_text_config(config))
-    add_embedding_keys(family.header, folder, family.context)
+    add_embedding_keys(family, folder)
     return family
 
 

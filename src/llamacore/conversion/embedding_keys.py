@@ -8,17 +8,21 @@ from pathlib import Path
 
 from gguf import GGUFWriter, PoolingType
 
+from llamacore.conversion.families import Family
 from llamacore.conversion.folder import (
     CONFIG,
+    DENSE_WEIGHTS,
     MODULES,
     PROMPTS,
     SENTENCE_CONFIG,
     TOKENIZER_CONFIG,
+    WEIGHTS,
     Json,
     count,
     parsing,
     read_json,
 )
+from llamacore.conversion.rerankers import add_qwen_reranker, add_scoring, is_qwen_reranker
 from llamacore.errors import UnsupportedModelError
 
 _PREFIX = "llamacore.embedding."
@@ -27,10 +31,13 @@ _FLAG = "pooling_mode_"  # older versions have a flag for each mode
 _FLAG_NAMES = {"mean_tokens": "mean", "cls_token": "cls"}
 
 
-def add_embedding_keys(header: GGUFWriter, folder: Path, context_length: int) -> None:
+def add_embedding_keys(family: Family, folder: Path) -> None:
     """Add what sentence-transformers would apply. A model that generates text gets nothing."""
+    header, context_length = family.header, family.context
     if (folder / MODULES).exists():
-        _add_modules(header, folder)
+        _add_modules(family, folder)
+    elif is_qwen_reranker(family, folder):
+        add_qwen_reranker(family, folder)
     if f"{header.arch}.pooling_type" not in header.kv_data[0]:
         return
     settings, tokenizer = read_json(folder / SENTENCE_CONFIG), read_json(folder / TOKENIZER_CONFIG)
@@ -43,8 +50,9 @@ def add_embedding_keys(header: GGUFWriter, folder: Path, context_length: int) ->
         length = settings.get("max_seq_length") or tokenizer.get("model_max_length") or context_length
         if 0 < length < context_length:
             header.add_uint32(_PREFIX + "max_length", int(length))
-    with parsing(folder / PROMPTS):
-        _add_prompts(header, read_json(folder / PROMPTS))
+    if not family.answers:  # whose prompt is in the template
+        with parsing(folder / PROMPTS):
+            _add_prompts(header, read_json(folder / PROMPTS))
 
 
 def _add_prompts(header: GGUFWriter, settings: Json) -> None:
@@ -59,23 +67,55 @@ def _add_prompts(header: GGUFWriter, settings: Json) -> None:
         header.add_uint32(_PREFIX + "dimensions", count(settings, "truncate_dim"))
 
 
-def _add_modules(header: GGUFWriter, folder: Path) -> None:
+def _add_modules(family: Family, folder: Path) -> None:
     with parsing(folder / MODULES):
+        normalized = False
         for module in json.loads((folder / MODULES).read_bytes()):
             kind = module["type"].rpartition(".")[2]
             if kind == "Pooling":
-                _add_pooling(header, folder / module["path"] / CONFIG)
+                _add_pooling(family.header, folder / module["path"] / CONFIG)
+            elif kind == "LogitScore":
+                add_scoring(family, folder, _settings(folder / module["path"] / CONFIG))
+            elif kind == "Dense" and family.has_dense and not normalized:
+                _add_dense(family, folder, module["path"])
             elif kind not in ("Transformer", "Normalize"):
                 raise UnsupportedModelError(
                     f"{folder / MODULES} has a {kind} module, which GGUF cannot express"
                 )
+            normalized |= kind == "Normalize"
+    shapes = list(family.dense.values())
+    if shapes and shapes != [(shapes[0][0], family.width), (family.width, shapes[0][0])]:
+        raise UnsupportedModelError(
+            f"{folder / MODULES} has Dense modules of the shapes {shapes}; "
+            "GGUF has two, which end at the model's width"
+        )
+
+
+def _settings(path: Path) -> Json:
+    with parsing(path):
+        if not path.exists():
+            raise ValueError("the file is missing")
+        return read_json(path)
+
+
+def _add_dense(family: Family, folder: Path, module: str) -> None:
+    path = folder / module / CONFIG
+    with parsing(path):
+        settings = _settings(path)
+        activation = settings.get("activation_function", "Tanh")
+        if settings.get("bias", True) or settings.get("use_residual") or not activation.endswith("Identity"):
+            raise UnsupportedModelError(f"{path} is more than a plain matrix, which GGUF cannot express")
+        if folder / module / WEIGHTS not in folder.glob(DENSE_WEIGHTS):
+            raise ValueError(f"the module has no {WEIGHTS}")
+        rows, cols = family.dense[module] = count(settings, "out_features"), count(settings, "in_features")
+    prefix = f"{family.header.arch}.dense_{len(family.dense) + 1}_feat_"
+    family.header.add_uint32(prefix + "in", cols)
+    family.header.add_uint32(prefix + "out", rows)
 
 
 def _add_pooling(header: GGUFWriter, path: Path) -> None:
     with parsing(path):
-        if not path.exists():
-            raise ValueError("the file is missing")
-        settings = read_json(path)
+        settings = _settings(path)
         flags = [
             key.removeprefix(_FLAG) for key, value in settings.items() if key.startswith(_FLAG) and value
         ]

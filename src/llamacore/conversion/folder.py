@@ -19,6 +19,7 @@ INDEX = "model.safetensors.index.json"
 MODULES = "modules.json"
 SENTENCE_CONFIG = "sentence_bert_config.json"
 PROMPTS = "config_sentence_transformers.json"
+DENSE_WEIGHTS = f"*_Dense/{WEIGHTS}"  # of sentence-transformers' small layers after the pooling
 TOKENIZER_CONFIG = "tokenizer_config.json"
 
 # Everything that conversion reads, beside the weights.
@@ -41,6 +42,9 @@ DESCRIPTIONS = (
     SENTENCE_CONFIG,
     PROMPTS,
     "*_Pooling/config.json",
+    "*_LogitScore/config.json",
+    "*_Dense/config.json",
+    DENSE_WEIGHTS,
 )
 _PICKLES = ("pytorch_model*.bin", "*.pt", "*.pth", "*.ckpt")
 
@@ -158,6 +162,10 @@ def count(fields: Json, key: str, default: int | None = None) -> int:
     if type(value) is not int or not 0 < value < 2**31:
         raise ValueError(f"{key} is {value!r}, not a positive integer")
     return value
+
+
+def count_or_zero(fields: Json, key: str) -> int:
+    return count(fields, key) if fields.get(key) else 0
 
 
 def number(fields: Json, key: str, default: float | None = None) -> float:

@@ -49,7 +49,8 @@ def add_tokenizer(header: gguf.GGUFWriter, folder: Path, size: int, config: Json
         header.add_array(
             "tokenizer.ggml.suppress_tokens", _token_ids(generation.get("suppress_tokens"), size)
         )
-        _add_templates(header, folder, settings)
+        templates = read_templates(folder, settings)
+        header.add_chat_template([{"name": name, "template": text} for name, text in templates.items()])
 
 
 def _roles(vocabulary: CheckpointVocabulary, settings: Json) -> dict[str, str]:
@@ -225,16 +226,15 @@ def _add_special_ids(
         header.add_uint32(f"tokenizer.ggml.{_KEY_NAMES.get(role, role)}_token_id", index)
 
 
-def _add_templates(header: gguf.GGUFWriter, folder: Path, settings: Json) -> None:
+def read_templates(folder: Path, settings: Json) -> dict[str, str]:
+    """The chat templates by name."""
     files = {path.stem: path for path in sorted(folder.glob("additional_chat_templates/*.jinja"))}
     if (folder / "chat_template.jinja").exists():
         files["default"] = folder / "chat_template.jinja"
     stated = settings.get("chat_template") or []
     saved = {name: text for name, path in files.items() if (text := read_text(path)).strip()}
     if saved:
-        templates = saved
-    elif isinstance(stated, str):
-        templates = {"default": stated}
-    else:
-        templates = {entry["name"]: str(entry["template"]) for entry in stated}
-    header.add_chat_template([{"name": name, "template": text} for name, text in templates.items()])
+        return saved
+    if isinstance(stated, str):
+        return {"default": stated}
+    return {entry["name"]: str(entry["template"]) for entry in stated}

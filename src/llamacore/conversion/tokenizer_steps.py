@@ -11,7 +11,7 @@ from llamacore.text.tokenizers.scheme import SPACE
 
 Flags: TypeAlias = dict[str, bool | str]  # keys under "tokenizer.ggml."
 
-_CONVERTIBLE = "gpt-2 smollm bloom llama-bpe qwen2 qwen35 tekken gpt-4o deepseek-coder"
+_CONVERTIBLE = "gpt-2 smollm bloom llama-bpe qwen2 qwen35 tekken gpt-4o deepseek-coder deepseek-v3"
 _NAMES = {PRE_TOKENIZERS[name].patterns: name for name in _CONVERTIBLE.split()}
 # Falcon's tokenizer.json also splits off digits. No token joins a digit to anything else, so GGUF omits that.
 _FALCON = PRE_TOKENIZERS["falcon"].patterns

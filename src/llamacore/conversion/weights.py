@@ -3,7 +3,7 @@
 import json
 import math
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from itertools import pairwise
 from pathlib import Path
@@ -11,7 +11,7 @@ from pathlib import Path
 import ml_dtypes
 import numpy as np
 
-from llamacore.conversion.folder import CONFIG, Json, Snapshot, names_in, shard_names
+from llamacore.conversion.folder import CONFIG, WEIGHTS, Json, Snapshot, names_in, shard_names
 from llamacore.errors import ModelFileError, UnsupportedModelError
 from llamacore.formats.writer import CHUNK_VALUES, Rows, Tensor
 
@@ -70,13 +70,15 @@ class Weight:
 class Weights:
     """A family takes the tensors that it knows; `unused` is then what it would ignore."""
 
-    def __init__(self, snapshot: Snapshot) -> None:
+    def __init__(self, snapshot: Snapshot, modules: Iterable[str] = ()) -> None:
+        """`modules` are subfolders with further tensors, whose names then start with the subfolder's."""
         self._snapshot, folder = snapshot, snapshot.folder
         self._stored: dict[str, tuple[Path, int, Json]] = {}
-        for shard in shard_names(folder, names_in(folder)):
+        prefixes = dict.fromkeys(shard_names(folder, names_in(folder)), "")
+        for shard, prefix in (prefixes | {f"{module}/{WEIGHTS}": f"{module}/" for module in modules}).items():
             start, entries = _read_header(folder / shard)
-            for name, entry in entries.items():
-                if name in self._stored:
+            for own_name, entry in entries.items():
+                if (name := prefix + own_name) in self._stored:
                     raise ModelFileError(f"{folder} has the tensor {name} in two shards")
                 self._stored[name] = (folder / shard, start + entry["data_offsets"][0], entry)
         self.unused = set(self._stored)

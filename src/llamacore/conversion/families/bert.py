@@ -2,8 +2,6 @@
 
 from typing import ClassVar
 
-from gguf import PoolingType
-
 from llamacore.conversion.families.family import Family
 from llamacore.conversion.folder import count, number
 from llamacore.conversion.weights import Scope
@@ -36,11 +34,7 @@ class Bert(Family):
             "attention.layer_norm_epsilon": number(config, "layer_norm_eps", 1e-12),
             "attention.causal": False,
         }
-        self._labels = []
-        if any(name.endswith("ForSequenceClassification") for name in config.get("architectures") or []):
-            names = config.get("id2label") or {"0": "LABEL_0", "1": "LABEL_1"}
-            self._labels = [str(names[index]) for index in sorted(names, key=int)]
-            self.keys |= {"pooling_type": int(PoolingType.RANK), "classifier.output_labels": self._labels}
+        self._labels = self.labels()
 
     def first_position(self) -> int:
         return 0

@@ -20,7 +20,7 @@ class Decoder(Family):
     )
     only = SILU | {"attention_bias": (False,)}
     norms: ClassVar[dict[str, str]] = {"input_layernorm": "attn_norm", "post_attention_layernorm": "ffn_norm"}
-    head_norms: ClassVar[bool] = False  # whether each query and key head is normalised
+    head_norms = False  # whether each query and key head is normalised
     norm_offset: ClassVar[int] = 0  # what the checkpoint's norms add to their weights
 
     def describe(self) -> None:

@@ -4,12 +4,18 @@ from collections.abc import Sequence
 from itertools import chain
 
 from llamacore.conversion.families.family import Family
-from llamacore.conversion.folder import count
+from llamacore.conversion.folder import count, number
 from llamacore.conversion.weights import Scope, Weight
 from llamacore.formats.writer import Tensor
 
 # transformers writes the number of experts under either name.
 EXPERT_ALIASES = {"num_local_experts": "num_experts"}
+# What Qwen's architectures with experts imply.
+EXPERTS_EVERYWHERE: dict[str, tuple[object, ...]] = {
+    "norm_topk_prob": (True,),
+    "decoder_sparse_step": (1,),
+    "mlp_only_layers": ([],),
+}
 
 
 class Experts:
@@ -19,12 +25,28 @@ class Experts:
         self.count = count(family.config, "num_experts")
         self.inner = count(family.config, inner)
         self._width = family.width
-        if count(family.config, used) > self.count:
+        self._used = count(family.config, used)
+        if self._used > self.count:
             raise ValueError(f"{used} is above the number of experts, {self.count}")
         family.keys |= {
             "expert_count": self.count,
-            "expert_used_count": count(family.config, used),
+            "expert_used_count": self._used,
             "expert_feed_forward_length": self.inner,
+        }
+
+    def add_routing(self, family: Family, *, sigmoid: bool, normalized: bool) -> None:
+        """The keys that say how experts are picked and weighed. `normalized` is the config's default."""
+        config = family.config
+        groups = count(config, "n_group", 1)
+        used_groups = count(config, "topk_group", groups)
+        if self.count % groups or not self._used <= used_groups * (self.count // groups) <= self.count:
+            raise ValueError(f"n_group and topk_group do not fit {self._used} of {self.count} experts")
+        family.keys |= {
+            "expert_gating_func": 2 if sigmoid else 1,
+            "expert_weights_norm": bool(config.get("norm_topk_prob", normalized)),
+            "expert_weights_scale": number(config, "routed_scaling_factor", 1),
+            "expert_group_count": groups,
+            "expert_group_used_count": used_groups,
         }
 
     def router(self, at: Scope, name: str, *, bias: bool = False) -> None:
@@ -43,9 +65,16 @@ class Experts:
             self.stacks(at, "experts.gate_up_proj", "experts.down_proj")
             return
         for old, new in zip(names, ("gate", "up", "down"), strict=True):
-            shape = (width, inner) if new == "down" else (inner, width)
-            parts = [at.take(f"experts.{index}.{old}.weight", *shape) for index in range(self.count)]
-            at.tensors.append(_stacked(f"{at.new}ffn_{new}_exps.weight", parts, shape))
+            self.stack(at, old, new, *((width, inner) if new == "down" else (inner, width)))
+
+    def stack(self, at: Scope, old: str, role: str, rows: int, cols: int) -> None:
+        """The experts' matrices of one role, from a stack or from each expert."""
+        new = f"ffn_{role}_exps.weight"
+        if f"experts.{old}" in at:
+            at.put(new, at.take(f"experts.{old}", self.count, rows, cols))
+            return
+        parts = [at.take(f"experts.{index}.{old}.weight", rows, cols) for index in range(self.count)]
+        at.tensors.append(_stacked(at.new + new, parts, (rows, cols)))
 
 
 def _stacked(name: str, parts: Sequence[Weight], shape: tuple[int, int]) -> Tensor:

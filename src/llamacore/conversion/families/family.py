@@ -26,6 +26,7 @@ class Family(ABC):
     only: ClassVar[dict[str, tuple[object, ...]]] = {}  # the values that the architecture can express
     quantization: ClassVar[str | None] = None  # the quant_method whose tensors it reads
     yarn_truncates: ClassVar[bool] = True  # whether engines assume that YaRN's ramp ends at whole pairs
+    has_dense = False  # whether two linear layers may follow the pooling
     roots: ClassVar[tuple[str, ...]]  # the prefixes that the text model may be saved under
     layer_prefix: ClassVar[str]
     unneeded: ClassVar[str] = "(?!)"  # a regular expression for the tensors that play no part in the result
@@ -43,6 +44,8 @@ class Family(ABC):
         self.heads = count(config, "num_attention_heads")
         self.context = count(config, "max_position_embeddings")
         self.keys: dict[str, Any] = {}  # without the architecture's prefix
+        self.dense: dict[str, tuple[int, int]] = {}  # the folders and shapes of the layers after the pooling
+        self.answers: list[int] = []  # the tokens whose logits are a reranker's scores
         self.describe()
         _add_keys(
             self.header,
@@ -93,13 +96,26 @@ class Family(ABC):
         embeddings = top.take(last if only_last else first, *shape)
         top.put("token_embd.weight", embeddings)
         # A model for embeddings may be saved without the matrix.
-        if last in top or not (tied or f"{self.header.arch}.pooling_type" in self.header.kv_data[0]):
-            output = top.take(last, *shape)
-            if not (tied and all(map(np.array_equal, embeddings.chunks(), output.chunks()))):
-                top.put("output.weight", output)
-                return
-        if always_output:
-            top.put("output.weight", embeddings)
+        embeds = f"{self.header.arch}.pooling_type" in self.header.kv_data[0] and not self.answers
+        output = top.take(last, *shape) if last in top or not (tied or embeds) else embeddings
+        same = output is embeddings or (
+            tied and all(map(np.array_equal, embeddings.chunks(), output.chunks()))
+        )
+        if always_output or not same:
+            top.put("output.weight", output)
+        if self.answers:
+            top.put("cls.output.weight", output.select(np.array(self.answers)))
+
+    def labels(self) -> list[str]:
+        """Those of a model for sequence classification, which becomes a reranker."""
+        if not any(
+            name.endswith("ForSequenceClassification") for name in self.config.get("architectures") or []
+        ):
+            return []
+        names = self.config.get("id2label") or {"0": "LABEL_0", "1": "LABEL_1"}
+        labels = [str(names[index]) for index in sorted(names, key=int)]
+        self.keys |= {"pooling_type": int(gguf.PoolingType.RANK), "classifier.output_labels": labels}
+        return labels
 
     def require(self, fields: Json, key: str, *allowed: object) -> None:
         if fields.get(key) not in (None, *allowed):

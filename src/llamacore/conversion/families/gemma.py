@@ -1,7 +1,6 @@
 """Gemma 2 and 3."""
 
 import math
-from typing import ClassVar
 
 from llamacore.conversion.families.decoder import Decoder
 from llamacore.conversion.families.rope import add_rope, base_of, kind_of
@@ -47,7 +46,7 @@ class _ScaledGemma(Gemma):
     """GGUF has no key for the scale of attention scores, so the queries make up for an unusual one."""
 
     norm_offset = 1
-    layers_of_27b: ClassVar[int]  # the size whose scale engines take from the width
+    layers_of_27b: int  # the size whose scale engines take from the width
 
     def describe(self) -> None:
         super().describe()
@@ -81,11 +80,18 @@ class Gemma2(_ScaledGemma):
 class Gemma3(_ScaledGemma):
     arch = "gemma3"
     defaults = Gemma.defaults | {"vocab_size": 262208, "rope_theta": 1e6}
-    only = Gemma.only | {"attn_logit_softcapping": (None,)}
+    only = Gemma.only | {"attn_logit_softcapping": (None,), "use_bidirectional_attention": (False, True)}
     head_norms = True
     layers_of_27b = 62
 
+    def architecture(self) -> str:
+        return "gemma-embedding" if self.config.get("use_bidirectional_attention") else self.arch
+
     def describe(self) -> None:
+        if self.architecture() != self.arch:
+            self.keys["attention.causal"] = False
+            self.has_dense, self.layers_of_27b = True, 0
+            self.config["final_logit_softcapping"] = None
         super().describe()
         period = count(self.config, "sliding_window_pattern", 6)
         self.add_window(self.layers_of("sliding_attention", self.periodic(period)), self.periodic(6))
@@ -101,6 +107,16 @@ class Gemma3(_ScaledGemma):
         add_rope(self, full | (config.get("rope_scaling") or {}), self.head_size)
         sliding = by_kind.get("sliding_attention") or {}
         self.sliding_rope({"rope_theta": config.get("rope_local_base_freq")} | sliding)
+
+    def ends(self, top: Scope, model: Scope) -> None:
+        if self.has_dense:
+            top.ignore(r"lm_head\.")
+            model.copy("embed_tokens", "token_embd", self.vocab_size, self.width)
+            self.norm(model, "norm", "output_norm", self.width)
+        else:
+            super().ends(top, model)
+        for index, (module, shape) in enumerate(self.dense.items(), 2):
+            top.copy(f"{module}/linear", f"dense_{index}", *shape)
 
     def queries(self, at: Scope) -> None:
         at.copy("self_attn.q_proj", "attn_q", self.heads * self.head_size, self.width)

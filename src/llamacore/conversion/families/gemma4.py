@@ -3,7 +3,7 @@
 from llamacore.conversion.families.experts import Experts
 from llamacore.conversion.families.gemma import Gemma
 from llamacore.conversion.families.rope import add_rope, kind_of
-from llamacore.conversion.folder import Json, count, number
+from llamacore.conversion.folder import Json, count, count_or_zero, number
 from llamacore.conversion.weights import Scope
 
 _ROPE: Json = {
@@ -26,7 +26,7 @@ class Gemma4(Gemma):
         self._slides = [*self.layers_of("sliding_attention", self.periodic(6))[:-1], False]
         super().describe()
         self.add_window(self._slides, None)
-        self._owners = self.layers - _count_or_zero(config, "num_kv_shared_layers")
+        self._owners = self.layers - count_or_zero(config, "num_kv_shared_layers")
         if self._owners < 2 or (
             self._owners < self.layers and self._slides[self._owners - 2 : self._owners] != [True, False]
         ):
@@ -36,7 +36,7 @@ class Gemma4(Gemma):
             )
         wide = 2 if config.get("use_double_wide_mlp") else 1
         self._inners = [self.inner * (1 if i < self._owners else wide) for i in range(self.layers)]
-        self._extra = _count_or_zero(config, "hidden_size_per_layer_input")
+        self._extra = count_or_zero(config, "hidden_size_per_layer_input")
         if self._extra:
             self.require(config, "vocab_size_per_layer_input", self.vocab_size)
         moe = config.get("enable_moe_block")
@@ -139,10 +139,6 @@ class Gemma4Unified(Gemma4):
         "sliding_window": 1024,
         "hidden_size_per_layer_input": 0,
     }
-
-
-def _count_or_zero(config: Json, key: str) -> int:
-    return count(config, key) if config.get(key) else 0
 
 
 def _by_layer(values: list[int]) -> int | list[int]:

@@ -3,7 +3,7 @@
 from llamacore.conversion.families.decoder import SILU, Decoder
 from llamacore.conversion.families.experts import EXPERT_ALIASES, Experts
 from llamacore.conversion.families.rope import add_rope, rope_of
-from llamacore.conversion.folder import count
+from llamacore.conversion.folder import Json, count, number
 from llamacore.conversion.weights import Scope
 
 
@@ -54,6 +54,27 @@ class Mistral(Llama):
     def describe(self) -> None:
         super().describe()
         self.add_optional_window(self.layers_of("sliding_attention", [True for _ in self.layer_indices()]))
+
+
+class Mistral3(Mistral):
+    """Ministral 3, and the text model of Mistral Small 3."""
+
+    arch = "mistral3"
+    defaults = Mistral.defaults | {"head_dim": 128, "tie_word_embeddings": True}
+    only = Mistral.only | {"model_type": ("ministral3", "mistral")}
+
+    def __init__(self, config: Json) -> None:
+        own = {"max_position_embeddings": 262144, "sliding_window": None, "rms_norm_eps": 1e-5}
+        super().__init__(own | config if config.get("model_type") == "ministral3" else config)
+
+    def positions(self) -> None:
+        rope = rope_of(self.config)
+        add_rope(self, rope, self.head_size)
+        if self.config.get("model_type") == "ministral3":
+            self.keys |= {
+                "attention.temperature_scale": number(rope, "llama_4_scaling_beta"),
+                "rope.scaling.original_context_length": count(rope, "original_max_position_embeddings"),
+            }
 
 
 class Mixtral(Mistral):

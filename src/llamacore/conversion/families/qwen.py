@@ -1,7 +1,7 @@
 """Qwen 2, 2.5 and 3."""
 
 from llamacore.conversion.families.decoder import SILU, Decoder
-from llamacore.conversion.families.experts import EXPERT_ALIASES, Experts
+from llamacore.conversion.families.experts import EXPERT_ALIASES, EXPERTS_EVERYWHERE, Experts
 from llamacore.conversion.weights import Scope
 
 
@@ -38,7 +38,7 @@ class Qwen3Moe(Qwen3):
     arch = "qwen3moe"
     defaults = _Qwen.defaults | {"num_key_value_heads": 4, "num_experts_per_tok": 8, "norm_topk_prob": False}
     aliases = EXPERT_ALIASES
-    only = Qwen3.only | {"norm_topk_prob": (True,), "decoder_sparse_step": (1,), "mlp_only_layers": ([],)}
+    only = Qwen3.only | EXPERTS_EVERYWHERE
 
     def describe(self) -> None:
         super().describe()

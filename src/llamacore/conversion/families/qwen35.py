@@ -1,9 +1,9 @@
-"""Qwen 3.5, in which most layers have a gated delta net in place of attention."""
+"""Qwen 3.5 and Qwen3-Next, in which most layers have a gated delta net in place of attention."""
 
 import numpy as np
 
 from llamacore.conversion.families.decoder import Decoder
-from llamacore.conversion.families.experts import EXPERT_ALIASES, Experts
+from llamacore.conversion.families.experts import EXPERT_ALIASES, EXPERTS_EVERYWHERE, Experts
 from llamacore.conversion.families.rope import add_rope, rope_of
 from llamacore.conversion.folder import count
 from llamacore.conversion.weights import Scope
@@ -64,7 +64,9 @@ class Qwen35(Decoder):
         at.copy("self_attn.q_proj", "attn_q", 2 * self.heads * self.head_size, self.width)
         self.norm(at, "self_attn.q_norm", "attn_q_norm", self.head_size)
 
-    def _delta_net(self, at: Scope) -> None:
+    def _projections(self, at: Scope) -> tuple[Rows, Rows]:
+        """Adds a delta net's inputs, and returns the order of its channels and of its value heads."""
+
         def interleaved(rows: Rows) -> Rows:
             """transformers keeps the value heads of one key head together, and GGUF interleaves them."""
             groups = rows.reshape(self._key_heads, self._value_heads // self._key_heads, -1)
@@ -78,12 +80,18 @@ class Qwen35(Decoder):
         at.copy("in_proj_z", "attn_gate", len(values), width, order=values)
         at.copy("in_proj_b", "ssm_beta", len(heads), width, order=heads)
         at.copy("in_proj_a", "ssm_alpha", len(heads), width, order=heads)
+        return channels, heads
+
+    def _delta_net(self, at: Scope) -> None:
+        channels, heads = self._projections(at)
+        keys = 2 * self._key_heads * self._state
+        values = channels[keys:] - keys
         taps = at.take("conv1d.weight", len(channels), 1, self._taps, reshape=(len(channels), self._taps))
         at.put("ssm_conv1d.weight", taps.select(channels))
         at.put("ssm_a", at.take("A_log", len(heads)).select(heads).change(lambda log: -np.exp(log)))
         at.put("ssm_dt.bias", at.take("dt_bias", len(heads)).select(heads))
         at.copy("norm", "ssm_norm", self._state)  # the one norm with no offset
-        output = at.take("out_proj.weight", width, len(values))
+        output = at.take("out_proj.weight", self.width, len(values))
         at.put("ssm_out.weight", output.change(lambda run: run.take(values, axis=1)))
 
 
@@ -104,3 +112,27 @@ class Qwen35Moe(Qwen35):
         self.gated(at.within("shared_expert."), self.inner, "_shexp")
         gate = at.take("shared_expert_gate.weight", 1, self.width, reshape=(self.width,))
         at.put("ffn_gate_inp_shexp.weight", gate)
+
+
+class Qwen3Next(Qwen35Moe):
+    """Its value heads keep their order, and its checkpoints fuse the inputs of each key head."""
+
+    arch = "qwen3next"
+    defaults = Qwen35Moe.defaults | {"num_experts_per_tok": 10}
+    only = Qwen35Moe.only | EXPERTS_EVERYWHERE
+
+    def positions(self) -> None:
+        add_rope(self, rope_of(self.config), self.head_size, partial=True)
+
+    def _projections(self, at: Scope) -> tuple[Rows, Rows]:
+        size, heads = self._state, self._value_heads
+        groups = at.rows("in_proj_qkvz", 2 * (self._key_heads + heads) * size, self.width).reshape(
+            self._key_heads, -1
+        )
+        cuts = [size, 2 * size, (2 + heads // self._key_heads) * size]
+        *inputs, gates = (part.ravel() for part in np.split(groups, cuts, axis=1))
+        channels = np.concatenate(inputs)
+        at.copy("in_proj_qkvz", "attn_qkv", groups.size, self.width, order=channels)
+        at.copy("in_proj_qkvz", "attn_gate", groups.size, self.width, order=gates)
+        at.copy("in_proj_ba", "ssm_ba", 2 * heads, self.width)
+        return np.arange(len(channels)), np.arange(heads)

@@ -32,6 +32,7 @@ _DEEPSEEK_LETTERS = (
     "\U00010570-\U000105bc\U00016e40-\U0001df1e]]"
 )
 _DEEPSEEK_SYMBOLS = "[!-/:-~\uff01-\uff0f\uff1a-\uff5e\u2018-\u201f\u3000-\u3002]"
+_ASCII_SYMBOL = r"""[!"#$%&'()*+,\-./:;<=>?@\[\\\]^_`{|}~]"""
 _LAST_SPACES = r"(?<!\s)\s+\z"  # without the look-behind, a long run inside the text takes quadratic time
 
 
@@ -79,6 +80,18 @@ _FAMILIES = {
     ("deepseek-coder",): PreTokenizer((r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", _CJK, r"\p{N}")),
     ("deepseek-llm",): PreTokenizer(
         (r"[\r\n]", rf"\s?{_DEEPSEEK_LETTERS}+", rf"\s?{_DEEPSEEK_SYMBOLS}+", _LAST_SPACES, _CJK, r"\p{N}+")
+    ),
+    ("deepseek-v3",): PreTokenizer(
+        (
+            r"\p{N}{1,3}",
+            "[\u4e00-\u9fa5\u3040-\u309f\u30a0-\u30ff]+",
+            *_either(
+                _ASCII_SYMBOL + "[A-Za-z]+",
+                r"[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+",
+                r" ?[\p{P}\p{S}]+[\r\n]*",
+                _SPACES,
+            ),
+        )
     ),
     ("bloom",): PreTokenizer((r" ?[^(\s|[.,!?…。，、।۔،])]+",)),
 }
