@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
+from llamacore.arguments import listed
 from llamacore.completion import Completion
 from llamacore.context import Context
 from llamacore.errors import ContextOverflowError
@@ -17,7 +18,7 @@ from llamacore.runtime.request import CheckedRequest
 from llamacore.runtime.sequence import common_prefix
 from llamacore.stream import AsyncStream, Stream
 from llamacore.text.templates.messages import Message, normalize_messages
-from llamacore.text.tools import Tools, definitions
+from llamacore.text.tools import Tools
 
 
 class Chat:
@@ -40,11 +41,16 @@ class Chat:
         self._runtime = generator_of("model", model)
         self.messages: list[Any] = [] if system is None else [{"role": "system", "content": system}]
         self.messages += _copied(messages) if messages else []
-        self._tools, self._window = definitions(tools), ChatWindow(self._runtime.tokenizer)
+        self._tools = [] if tools is None else listed("tools", tools)
+        self._window = ChatWindow(self._runtime.tokenizer)
         self.context = Context(model, keep=max(self._preamble_length(), KEEP))
 
     def send(self, message: str | Sequence[Message], **options: Any) -> Completion:
-        """Add a user's text, or some messages, and return the reply. Takes `Model.generate`'s options."""
+        """Add a user's text, or some messages, and return the reply. Takes `Model.generate`'s options.
+
+        With `continue_final_message`, the reply extends the last of the messages, which may also be the
+        chat's own last one: `chat.send([], continue_final_message=True)`.
+        """
         with self.stream(message, **options) as stream:
             return stream.result
 
@@ -64,13 +70,21 @@ class Chat:
         return f"<Chat {len(self.messages)} messages, {len(self.context)} tokens>"
 
     def _begin(self, message: str | Sequence[Message], options: Mapping[str, Any]) -> Reading:
-        new = [{"role": "user", "content": message}] if isinstance(message, str) else _copied(message)
-        state, fit = self.context._state, partial(self._window.fit, list(self.messages), new)
+        continues, history = options.get("continue_final_message") is True, list(self.messages)
+        if isinstance(message, str):
+            new: list[Message] = [{"role": "user", "content": message}]
+        elif continues and history and isinstance(message, list | tuple) and not message:
+            new = [history.pop()]
+        else:
+            new = _copied(message)
+        state, fit = self.context._state, partial(self._window.fit, history, new)
         request = CheckedRequest(self._runtime, new, {"tools": self._tools, **options}, state, fit)
+        replaced = len(self.messages) - len(history)
 
         def record(reply: Completion) -> None:
             if reply.finish_reason != "cancelled":
-                self.messages += [*new, reply.message]
+                turn = [*new[:-1], _extended(new[-1], reply.message)] if continues else [*new, reply.message]
+                self.messages[len(self.messages) - replaced :] = turn
 
         return Reading(self._runtime, request, state, record)
 
@@ -85,6 +99,12 @@ class Chat:
                 f"the system message leaves no room for a turn, since the context holds {size} tokens. "
                 "Shorten it, or raise context_size"
             ) from None
+
+
+def _extended(start: Message, rest: Message) -> dict[str, Any]:
+    [start] = normalize_messages([start])
+    texts = {key: (start.get(key) or "") + (rest.get(key) or "") for key in ("content", "reasoning_content")}
+    return {**start, **rest} | {key: text for key, text in texts.items() if text}
 
 
 def _copied(messages: Sequence[Message]) -> list[Any]:

@@ -1,11 +1,11 @@
 """What a generation returns."""
 
-import json
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeAlias
 
 from llamacore.card import card
 from llamacore.text.replies.events import ReplyEvent, ToolCall
+from llamacore.text.schemas.typed import parsed
 
 FinishReason: TypeAlias = Literal["stop", "length", "tool_calls", "cancelled"]
 
@@ -63,14 +63,14 @@ class Completion:
 
     @property
     def parsed(self) -> Any:
-        """With the option `schema`, the text as JSON or as an instance of the class. None if cut short.
+        """With the option `schema`, the text as JSON or as a value of the type. None if cut short.
 
         A class's own validators run when this is first read, and may raise.
         """
         if self._schema is None:
             return None
         if "_parsed" not in vars(self):  # cached_property has a lock, which a fork may inherit locked
-            vars(self)["_parsed"] = getattr(self._schema, "model_validate_json", json.loads)(self.text)
+            vars(self)["_parsed"] = parsed(self._schema, self.text)
         return vars(self)["_parsed"]
 
     @property

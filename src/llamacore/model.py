@@ -176,7 +176,8 @@ class Model(LoadedModel):
 
         Options: `max_tokens`, `overflow`, `stop`, `ignore_eos`, `parse_special`, `logprobs`, `draft`, `lora`,
         `cache_salt`, `schema`, `regex`, `grammar`, `tools`, `tool_choice`, `parallel_tool_calls`, `thinking`,
-        `template_variables`, `sampler`, and a Sampler's fields.
+        `reasoning_budget`, `template_variables`, `continue_final_message`, `suffix`, `sampler`, and a
+        Sampler's fields.
         """
         with self.stream(prompt, **options) as stream:
             return stream.result

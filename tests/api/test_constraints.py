@@ -219,7 +219,7 @@ def test_no_number_passes_a_bound(tiny):
         ({"const": {"exclusiveMinimum": 0}}, ['{"exclusiveMinimum": 0}'], ["{}"]),
         ({"properties": {"a": {"type": "integer"}}}, ['{"a": 1, "b": "\\n"}'], ['{"a": 1, "\\u0061": "x"}']),
         ({"patternProperties": {"^a": {"type": "integer"}}}, ['{"a": 1}'], ['{"\\u0061": "x"}']),
-        ({"type": "string"}, ['"\\u001b"'], ["1"]),
+        ({"type": "string"}, ['"\\u001b"', '"\\u00e9\\ud83e\\udd99"'], ["1", '"\\ud83e"']),
         ({"format": "time"}, ['"23:59:59Z"'], ['"10:10:60Z"']),
         ({"format": "date", "pattern": "^2"}, ['"2024-02-29"'], ['"1996-02-29"', '"2023-02-29"']),
     ],

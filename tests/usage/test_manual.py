@@ -22,7 +22,7 @@ SAYS = {
     "moving.md": "Paris",
     "quantization.md": "same top token",
     "server.md": " ",  # the server draws its own seed
-    "structured.md": "name='Ann' age=31",
+    "schemas.md": "name='Ann' age=31",
 }
 
 

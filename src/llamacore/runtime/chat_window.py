@@ -65,10 +65,8 @@ class ChatWindow:
             if not turns:
                 return 0
             question = [{"role": "user", "content": "?"}]  # before which a template drops old reasoning
-            encode = self._tokenizer.encode_chat
-            return len(encode(system + turns + question, **variables)) - len(
-                encode(system + question, **variables)
-            )
+            encode, whole = self._tokenizer.encode_chat, {**variables, "continue_final_message": False}
+            return len(encode(system + turns + question, **whole)) - len(encode(system + question, **whole))
 
         known, count = self._forgotten
         if forgotten[: len(known)] != known[: len(forgotten)] or not forgotten:

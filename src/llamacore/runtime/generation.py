@@ -9,7 +9,7 @@ from llamacore.runtime.jobs import DecodeJob
 from llamacore.runtime.request import CheckedRequest
 from llamacore.runtime.scheduler import Scheduler
 from llamacore.runtime.sequence import SequenceState
-from llamacore.text.replies.events import Text
+from llamacore.text.replies.events import Text, runnable
 
 
 class Generation:
@@ -79,7 +79,7 @@ class Generation:
                 *_timing(job.sampled, seconds["sampling"] + masking),
             ),
             logprobs=None if logprobs is None else logprobs[: job.accepted],
-            tool_calls=list(self._reply.calls) if self._reply else [],
+            tool_calls=runnable(self._reply.calls, self._request.functions) if self._reply else [],
             reasoning="".join(self._reply.thought if self._reply else ()) or None,
             _schema=self._request.schema if self._whole and self.finish_reason == "stop" else None,
         )

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, TypeAlias
 
@@ -21,10 +22,15 @@ from llamacore.runtime.jobs import Decoding
 from llamacore.runtime.loaded import Runtime
 from llamacore.runtime.sequence import CacheConfig, SequenceState
 from llamacore.sampler import FIELDS, Sampler
+from llamacore.text.constraints.relax import faulty_field
+from llamacore.text.infill import Infill, infill
 from llamacore.text.replies import plan
 from llamacore.text.replies.detokenizer import Detokenizer
 from llamacore.text.replies.reply import Reply
-from llamacore.text.templates.messages import Message
+from llamacore.text.schemas.typed import json_schema
+from llamacore.text.templates.chat_template import continued_key
+from llamacore.text.templates.messages import Message, normalize_messages
+from llamacore.text.tools import choose, definitions, implementations, schema_of
 
 Tokens: TypeAlias = "Sequence[int] | NDArray[np.integer[Any]]"
 Prompt: TypeAlias = "str | Tokens | Sequence[Message]"
@@ -43,6 +49,8 @@ _OPTIONS = (
     "draft",
     "lora",
     "cache_salt",
+    "suffix",
+    "continue_final_message",
     *plan.OPTIONS,
 )
 
@@ -80,19 +88,30 @@ class CheckedRequest:
         # On a GPU, verifying draft tokens takes other kernels, which could change the text.
         self._looks_up = automatic and not runtime.engine.traits.on_gpu
 
-        self._plan = plan.ReplyPlan(tokenizer, options, is_chat=is_chat)
+        if isinstance(options.get("tools"), Iterator):  # it is read more than once
+            options = {**options, "tools": list(options["tools"])}
+        continued = _continued(prompt, options)
+        with _naming_fields(options):
+            self._plan = plan.ReplyPlan(tokenizer, options, is_chat=is_chat, continued=continued)
+        self.functions = implementations(options.get("tools"))
+        variables = self._plan.variables | ({"continue_final_message": True} if continued else {})
         size = context.config.size if context else runtime.context_size
-        encode = partial(encode_prompt, runtime, prompt, options.get("parse_special"), self._plan.variables)
-        self.refit = partial(fit, self._plan.variables) if fit else None
+        encode = partial(encode_prompt, runtime, prompt, options.get("parse_special"), variables)
+        self.refit = partial(fit, variables) if fit else None
         self.forgotten = 0
-        if self.refit and not options.get("parse_special"):
+        ends = tokenizer.end_tokens
+        if options.get("suffix") is not None:
+            self.prompt, more_ends = _infill(runtime, prompt, options, size)
+            ends |= more_ends
+        elif self.refit and not options.get("parse_special"):
             ids, self.forgotten = self.refit(size)
             self.prompt = token_ids("the prompt", ids, runtime.vocab_size)
         elif context and context.tokens and self.overflow == "shift":
             self.prompt = _extending(runtime, prompt, encode, context)
         else:
             self.prompt = encode(size)
-        self.matcher = self._plan.matcher(self.prompt)
+        with _naming_fields(options):
+            self.matcher = self._plan.matcher(self.prompt)
         self.schema = options.get("schema")
 
         stop = options.get("stop")
@@ -100,13 +119,12 @@ class CheckedRequest:
             raise TypeError(f"stop must be a str or a sequence of them, not {stop!r}")
         stops = () if stop is None else (stop,) if isinstance(stop, str) else tuple(stop)
         # The first word of a reply, or of a text with nothing before it, has no space in front.
-        strips = (is_chat or self.prompt == [tokenizer.bos]) and self._plan.answer is None
+        opens = not continued if is_chat else self.prompt == [tokenizer.bos]
+        strips = opens and self._plan.answer is None
         self.text = Detokenizer(tokenizer, stops, strip_prefix_space=strips, shown=self._plan.shown)
         # A control token adds no text, so a stop string that spells one has to match by id.
         spelled = (tokenizer.encode(stop[:_LONGEST_SPELLING], add_special=False) for stop in stops)
-        self.end_tokens = tokenizer.end_tokens | {
-            ids[0] for ids in spelled if len(ids) == 1 and not tokenizer.piece(ids[0])
-        }
+        self.end_tokens = ends | {ids[0] for ids in spelled if len(ids) == 1 and not tokenizer.piece(ids[0])}
         self._settings = self._sampler_settings(options)
         self.seed = self._settings.seed
 
@@ -156,6 +174,49 @@ def _is_chat(prompt: Any) -> bool:
     return isinstance(prompt, Sequence) and len(prompt) > 0 and isinstance(prompt[0], Mapping)
 
 
+def _continued(prompt: Any, options: Mapping[str, Any]) -> str | None:
+    """The part of the last message that the reply continues: "answer", "reasoning", or none."""
+    if not isinstance(given := options.get("continue_final_message"), bool | None):
+        raise TypeError(f"continue_final_message must be True or False, not {given!r}")
+    if not given:
+        return None
+    if not _is_chat(prompt):
+        raise ValueError("continue_final_message needs a list of messages; a text is always continued")
+    return "answer" if continued_key(normalize_messages(prompt)[-1]) == "content" else "reasoning"
+
+
+def _infill(runtime: Runtime, prefix: Prompt, options: Mapping[str, Any], size: int) -> Infill:
+    if not isinstance(suffix := options["suffix"], str):
+        raise TypeError(f"suffix must be a str, not {type(suffix).__name__}")
+    if not isinstance(prefix, str):
+        raise ValueError("suffix needs a text as the prompt, and not messages or token ids")
+    try:
+        found = infill(
+            runtime.tokenizer, runtime.metadata, prefix, suffix, bool(options.get("parse_special")), size
+        )
+    except ContextOverflowError:
+        raise _too_long(f"more than {size}", size) from None
+    return found._replace(tokens=encode_prompt(runtime, found.tokens, None, {}, size))
+
+
+@contextmanager
+def _naming_fields(options: Mapping[str, Any]) -> Iterator[None]:
+    """llguidance says what it cannot enforce, but not where that is."""
+    try:
+        yield
+    except ValueError as error:
+        if "cannot be enforced" not in str(error) or "together" in str(error):
+            raise
+        schemas = {} if options.get("schema") is None else {"the schema": json_schema(options["schema"])}
+        chosen, must_call = choose(definitions(options.get("tools")), options.get("tool_choice"))
+        schemas |= {f"the tool {f['name']!r}": schema_of(f) for f in chosen if must_call or f.get("strict")}
+        for owner, schema in schemas.items():
+            if found := faulty_field(schema):
+                field = f"the field {found[0]!r} of " if found[0] else ""
+                raise ValueError(f"in {field}{owner}, {found[1]}") from None
+        raise
+
+
 def _extending(
     runtime: Runtime, prompt: Prompt, encode: Callable[[int | None], list[int]], context: SequenceState
 ) -> list[int]:
@@ -167,9 +228,11 @@ def _extending(
         if isinstance(prompt, str):  # a huge text that starts otherwise is refused without being encoded
             start = runtime.tokenizer.encode(prompt[:4096])
             if any(ours != theirs for ours, theirs in zip(start[: len(start) // 2], known, strict=False)):
-                return encode(size)
+                raise _too_long(f"more than {size}", size) from None
         ids = encode(None)
-    return ids if len(ids) <= size or ids[: len(known)] == known else encode(size)
+    if len(ids) > size and ids[: len(known)] != known:
+        raise _too_long(len(ids), size)
+    return ids
 
 
 def encode_prompt(

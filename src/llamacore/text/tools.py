@@ -8,7 +8,8 @@ from typing import Any, TypeAlias
 
 from llamacore.arguments import listed
 from llamacore.text.schemas.parts import subschemas
-from llamacore.text.schemas.typed import typed_schema
+from llamacore.text.schemas.restate import restated
+from llamacore.text.schemas.typed import adapter_of, typed_schema
 
 Tools: TypeAlias = "Sequence[Mapping[str, Any] | Callable[..., Any]]"
 
@@ -90,7 +91,7 @@ def choose(tools: list[dict[str, Any]], choice: Any) -> tuple[list[dict[str, Any
 
 def schema_of(function: Mapping[str, Any]) -> dict[str, Any]:
     """Of its arguments, which are only those that it lists unless it says otherwise."""
-    schema = {**function["parameters"], "type": "object"}
+    schema = restated({**function["parameters"], "type": "object"})
     properties, required = schema.get("properties"), schema.get("required", [])
     if not isinstance(properties, Mapping | None) or not isinstance(required, list):
         raise ValueError(
@@ -100,6 +101,18 @@ def schema_of(function: Mapping[str, Any]) -> dict[str, Any]:
     if plain and properties is not None and all(str(key) in properties for key in required):
         schema.setdefault("additionalProperties", False)
     return schema
+
+
+def implementations(tools: Any) -> dict[str, Callable[..., Any]]:
+    """Those of the tools that can be run, by name."""
+    return {_name_of(tool): tool for tool in (() if tools is None else tools) if callable(tool)}
+
+
+def called(function: Callable[..., Any], arguments: str) -> Any:
+    """What it returns for these arguments, which are JSON. A class gives an instance."""
+    if inspect.isclass(function):
+        return adapter_of(function).validate_json(arguments)
+    return function(**adapter_of(_plain(function)).validate_json(arguments))
 
 
 def _name_of(function: Callable[..., Any]) -> str:
@@ -134,14 +147,15 @@ def _doc(layer: Any) -> str | None:
 
 
 def _plain(function: Callable[..., Any]) -> Callable[..., Any]:
-    """A function with the arguments that are still to be given, since pydantic takes no other callable."""
+    """A function of the arguments still to be given, which it returns. pydantic takes no other callable."""
     layers = _layers(function)
     bound = {name for each in layers if isinstance(each, partial) for name in each.keywords}
     if isinstance(function, partial):  # `update_wrapper` would hide its arguments from `signature`
         function = partial(function.func, *function.args)
     parameters = [each for each in inspect.signature(function).parameters.values() if each.name not in bound]
 
-    def plain() -> None: ...
+    def plain(**arguments: Any) -> dict[str, Any]:
+        return arguments
 
     vars(plain)["__signature__"] = inspect.Signature(parameters)
     plain.__annotations__ = {

@@ -9,7 +9,7 @@ from llamacore.text.constraints.lark import json_expression
 from llamacore.text.constraints.lexemes import lark_from_gbnf
 from llamacore.text.constraints.schema import MOST_DEFINITIONS
 from llamacore.text.guard import guarded
-from llamacore.text.schemas.typed import typed_schema
+from llamacore.text.schemas.typed import json_schema
 
 _MOST_CHARACTERS = 100_000
 
@@ -29,8 +29,7 @@ def answer_of(options: Mapping[str, Any]) -> Answer | None:
         raise ValueError(f"{' and '.join(names)} cannot be enforced together; give one")
     name, given = names[0], options[names[0]]
     if name == "schema":
-        schema = typed_schema(given, "the schema") if hasattr(given, "model_json_schema") else given
-        return Answer(name, given, f"start: {json_expression(schema)}")
+        return Answer(name, given, f"start: {json_expression(json_schema(given))}")
     if not isinstance(given, str):
         raise TypeError(f"{name} must be a str, not {type(given).__name__}")
     if len(given) > _MOST_CHARACTERS:

@@ -141,8 +141,9 @@ def _compiled(vocabulary: LLTokenizer, source: str) -> LLMatcher:
             from llguidance import LLMatcher, LLParserLimits
 
             _require_memory()
-            # GBNF can take a row of the parser for each node of the vocabulary's tree.
-            limits = LLParserLimits(step_max_items=5_000_000, verbose_errors=False)
+            # GBNF can take a row of the parser for each node of the vocabulary's tree, and each optional
+            # property takes a few items of a row.
+            limits = LLParserLimits(max_items_in_row=50_000, step_max_items=5_000_000, verbose_errors=False)
             matcher = LLMatcher(vocabulary, source, log_level=0, limits=limits)
             if warnings := matcher.get_grammar_warnings():
                 raise ValueError(f"the constraint cannot be enforced: {warnings[0]}")

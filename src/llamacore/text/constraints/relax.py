@@ -1,12 +1,12 @@
-"""Reduces a JSON Schema to as much of it as can be enforced."""
+"""Finds what cannot be enforced of a JSON Schema: to leave it out, or to name it in an error."""
 
 import json
 from functools import lru_cache
+from itertools import islice
 from typing import Any
 
 from llamacore.text.constraints.matcher import matches_schema
-from llamacore.text.constraints.schema import NOTES
-from llamacore.text.schemas.parts import rooted, subschemas
+from llamacore.text.schemas.parts import NOTES, copied, named_subschemas, rooted, subschemas
 
 # These can be enforced whenever the schemas within them can.
 _STRUCTURE = {
@@ -19,6 +19,7 @@ _STRUCTURE = {
     "anyOf",
     "allOf",
 }
+_MOST_SUSPECTS = 200  # each is compiled
 
 
 def relaxed(schema: dict[str, Any]) -> Any:
@@ -50,9 +51,27 @@ def _drop_keywords(part: dict[str, Any]) -> None:
                 part["additionalProperties"] = True
 
 
-def _can_enforce(schema: Any) -> bool:
+def faulty_field(schema: Any) -> tuple[str, str] | None:
+    """The innermost field that cannot be enforced, which is "" for the schema itself, and the error."""
+    root = copied(schema)
+    parts = reversed(list(named_subschemas(root)))
+    suspects = {
+        str(part): (name, part) for name, part in parts if part.keys() - _STRUCTURE - NOTES - {"$ref"}
+    }
+    for name, part in islice(suspects.values(), _MOST_SUSPECTS):
+        refers = any("$ref" in each for each in subschemas(part))
+        if fault := _fault(rooted(part, root) if refers else part):
+            return name, fault
+    return None
+
+
+def _fault(schema: Any) -> str | None:
     try:
         matches_schema(schema, "")
-    except (ValueError, TypeError):
-        return False
-    return True
+    except (ValueError, TypeError) as error:
+        return str(error)
+    return None
+
+
+def _can_enforce(schema: Any) -> bool:
+    return _fault(schema) is None

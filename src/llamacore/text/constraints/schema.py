@@ -1,27 +1,31 @@
 """Checks a JSON Schema, and restates what llguidance would enforce wrongly."""
 
+import decimal
 import json
 import math
 from collections.abc import Mapping
 from typing import Any
 
+from llamacore.text.schemas.parts import NOTES as NOTES
 from llamacore.text.schemas.parts import subschemas, values_in
+from llamacore.text.schemas.restate import DATE, DATE_BOUNDS, add_pattern, restated
 
 MOST_DEFINITIONS = 4096  # rules of a grammar, or targets of a schema's references
 _MOST_EXACT = 2**53 - 1
+_DIGITS = decimal.Context(prec=15)  # llguidance may misread a number with more
 
 # A space, or a new line with its indent. Given any whitespace, a model may never write anything else.
 SPACE = r"\x20|\x0A[\x20\x09]{0,24}"
 
-NOTES = {"title", "description", "default", "examples", "deprecated", "nullable", "readOnly", "writeOnly"}
-NOTES |= {"$schema", "$comment", "$defs", "definitions"}
-
-# llguidance's formats give every year a 29 February, and every minute a leap second.
-_FOURS = "(0[48]|[2468][048]|[13579][26])"
-_YEAR = "([1-9][0-9]{3}|0[1-9][0-9]{2}|00[1-9][0-9]|000[1-9])"
-_DATE = f"({_YEAR}-((0[13-9]|1[0-2])-[0-9]{{2}}|02-([01][0-9]|2[0-8]))|([0-9]{{2}}{_FOURS}|{_FOURS}00)-02-29)"
+# llguidance's own formats give every year a 29 February, every minute a leap second, and so on.
 _TIME = "[0-9]{2}:[0-9]{2}:[0-5]"
-_FORMATS = {"date": f"^{_DATE}", "time": f"^{_TIME}", "date-time": f"^{_DATE}[Tt]{_TIME}"}
+_FORMATS = {
+    "date": f"^{DATE}",
+    "time": f"^{_TIME}",
+    "date-time": f"^{DATE}[Tt]{_TIME}",
+    "duration": "^P([0-9]{1,6}[A-Z]|T)+$",
+    "email": r"^[^\"]+@([A-Za-z0-9]+(-[A-Za-z0-9]+)*\.)+[A-Za-z]{2,}$",
+}
 
 
 def enforceable(schema: Any) -> dict[str, Any]:
@@ -32,14 +36,15 @@ def enforceable(schema: Any) -> dict[str, Any]:
     targets = {str(each.get("$ref")) for each in values_in(schema) if isinstance(each, Mapping)}
     if len(targets) > MOST_DEFINITIONS:
         raise ValueError(f"the schema refers to more than {MOST_DEFINITIONS} definitions")
-    copy: dict[str, Any] = json.loads(json.dumps(dict(schema), allow_nan=False))
+    copy: dict[str, Any] = restated(json.loads(json.dumps(dict(schema), allow_nan=False)))
     options = {"whitespace_pattern": SPACE, "lenient": False, "coerce_one_of": False}
+    options["json_allow_general_unicode_escapes"] = True  # or \u could spell only a control character
     for part in list(subschemas(copy)):
         _narrow_bounds(part)
         _check(part)
         _exclude_bounds(part)
-        if (pattern := _FORMATS.get(str(part.get("format")))) and isinstance(part.get("allOf", []), list):
-            part.setdefault("allOf", []).append({"pattern": pattern})
+        if pattern := _FORMATS.get(str(part.get("format"))):
+            add_pattern(part, pattern)
         names_keys = part.keys() & {"properties", "patternProperties", "required"}
         if names_keys and part.get("additionalProperties") is not False:
             # With \u, a further key could spell a named one, and so replace its value with any other.
@@ -56,6 +61,9 @@ def _narrow_bounds(part: dict[str, Any]) -> None:
 
 
 def _check(part: dict[str, Any]) -> None:
+    for keyword in DATE_BOUNDS:  # which llguidance would ignore
+        if keyword in part:
+            raise ValueError(f"{keyword} cannot be enforced, except on a date")
     least, required = part.get("minProperties"), part.get("required")
     if isinstance(least, int) and least > 1 + (len(required) if isinstance(required, list) else 0):
         raise ValueError(
@@ -70,17 +78,16 @@ def _check(part: dict[str, Any]) -> None:
 
 
 def _exclude_bounds(part: dict[str, Any]) -> None:
-    """llguidance can allow an exclusive bound on the side towards zero, so the next float replaces it."""
+    """llguidance can allow an exclusive bound, or digits that round to it, so the next number replaces it."""
     for sign, exclusive, inclusive in (
         (1, "exclusiveMinimum", "minimum"),
         (-1, "exclusiveMaximum", "maximum"),
     ):
-        bound, other = part.get(exclusive), part.get(inclusive, 0)
+        bound, other = part.get(exclusive), part.get(inclusive, -sign * math.inf)
         if isinstance(bound, bool):  # draft 4
             bound = part.get(inclusive) if bound else None
-        if isinstance(bound, int | float) and isinstance(other, int | float) and sign * bound >= 0:
-            # The float after zero has more digits than a pattern can nest.
-            part[inclusive] = sign * max(
-                math.nextafter(sign * bound, math.inf) if bound else 1e-30, sign * other
-            )
+        if isinstance(bound, int | float) and isinstance(other, int | float):
+            # The number after zero has more digits than a pattern can nest.
+            after = float(_DIGITS.next_plus(decimal.Decimal(str(sign * bound)))) if bound else 1e-30
+            part[inclusive] = sign * max(after, sign * other)
             del part[exclusive]

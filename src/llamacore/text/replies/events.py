@@ -1,12 +1,12 @@
 """The parts of a reply: text, reasoning and tool calls."""
 
-import json
-import math
-from collections.abc import Mapping
+import inspect
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
-from llamacore.text.guard import guarded
+from llamacore.text.schemas.values import as_json
+from llamacore.text.tools import called
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,6 +39,8 @@ ReplyEvent: TypeAlias = Text | Reasoning | ToolCallDelta
 
 @dataclass(frozen=True)
 class ToolCall:
+    __slots__ = ("__dict__", "__weakref__", "_function")  # which `vars`, `asdict` and `==` leave out
+
     id: str
     name: str
     arguments: dict[str, Any] | None
@@ -47,42 +49,42 @@ class ToolCall:
 
     def result(self, value: Any) -> dict[str, Any]:
         """The message that answers this call. A value that is not a str is written as JSON."""
-        content = (
-            str.__str__(value) if isinstance(value, str) else json.dumps(_plain(value), ensure_ascii=False)
-        )
+        content = str.__str__(value) if isinstance(value, str) else as_json(value)
         return {"role": "tool", "tool_call_id": self.id, "name": self.name, "content": content}
 
+    def run(self) -> dict[str, Any]:
+        """Validate the arguments into the function's types, call it, and return the message that answers."""
+        value = self._called()
+        if inspect.iscoroutine(value):
+            value.close()
+            raise TypeError(f"the tool {self.name!r} is asynchronous; use `await call.arun()`")
+        return self.result(value)
 
-def _plain(value: Any) -> Any:
-    """In JSON's own types. A number that JSON lacks, such as NaN, is null."""
-    if isinstance(value, float):
-        return value if math.isfinite(value) else None
-    if isinstance(value, str | int | None):
-        return value
-    if isinstance(value, Mapping):
-        keys = (key if isinstance(key, str) else json.dumps(key) for key in map(_plain, value))
-        return dict(zip(keys, map(_plain, value.values()), strict=True))
-    return list(map(_plain, value)) if isinstance(value, list | tuple) else _plain(_converted(value))
+    async def arun(self) -> dict[str, Any]:
+        """`run` for asyncio, which also takes `async def` tools. Any other runs in a thread."""
+        import asyncio
+
+        value = await asyncio.to_thread(self._called)
+        return self.result(await value if inspect.isawaitable(value) else value)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Without the function, which may not exist in another process."""
+        return ToolCall, (self.id, self.name, self.arguments, self.arguments_json)
+
+    def _called(self) -> Any:
+        if self.arguments is None:
+            raise ValueError(f"the call of {self.name!r} was cut short, so it cannot run. Raise max_tokens")
+        if (function := getattr(self, "_function", None)) is None:
+            raise ValueError(
+                f"the call of {self.name!r} has no function: its tool was given as a dict, or the call was "
+                "copied or pickled. Run the tool yourself, and pass its value to call.result()"
+            )
+        return called(function, self.arguments_json)
 
 
-@guarded
-def _converted(value: Any) -> Any:
-    """Arrays and tables by their own methods, what pydantic knows by pydantic, and the rest as text."""
-    from pydantic_core import to_jsonable_python
-
-    kind = type(value)
-    if kind.__name__ in ("NAType", "NaTType"):  # the missing values of pandas
-        return None
-    if hasattr(kind, "iloc"):
-        return value.to_dict("records") if value.ndim == 2 else value.to_dict()
-    if getattr(getattr(value, "dtype", None), "char", None) in ("M", "m", "g", "G"):
-        return value.astype(str).tolist()  # NumPy would list times as integers, and long doubles as they are
-    for method in ("tolist", "to_pylist", "to_dicts", "to_list"):
-        if hasattr(kind, method):
-            return getattr(value, method)()
-    try:
-        return to_jsonable_python(
-            value, fallback=lambda inner: str(inner) if inner is value else _plain(inner)
-        )
-    except (TypeError, ValueError):  # such as bytes that are not UTF-8
-        return str(value)
+def runnable(calls: Iterable[ToolCall], functions: Mapping[str, Callable[..., Any]]) -> list[ToolCall]:
+    """Gives each call the function of its tool."""
+    calls = list(calls)
+    for call in calls:
+        object.__setattr__(call, "_function", functions.get(call.name))
+    return calls

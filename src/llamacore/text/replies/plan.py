@@ -17,17 +17,19 @@ from llamacore.text.tools import choose, definitions, schema_of
 CHAT_OPTIONS = ("tools", "tool_choice", "parallel_tool_calls", "thinking", "template_variables")
 OPTIONS = ("schema", "regex", "grammar", *CHAT_OPTIONS)
 
-_OWN_VARIABLES = {"messages", "tools", "add_generation_prompt", "limit", "self"}
+_OWN_VARIABLES = {"messages", "tools", "add_generation_prompt", "continue_final_message", "limit", "self"}
 
 
 class ReplyPlan:
-    def __init__(self, tokenizer: Tokenizer, options: Mapping[str, Any], *, is_chat: bool) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, options: Mapping[str, Any], *, is_chat: bool, continued: str | None = None
+    ) -> None:
         for name in () if is_chat else CHAT_OPTIONS:
             if options.get(name) not in (None, (), []):
                 raise ValueError(
                     f"{name} goes through the chat template, so the prompt must be a list of messages"
                 )
-        self._tokenizer, self._is_chat = tokenizer, is_chat
+        self._tokenizer, self._is_chat, self._continued = tokenizer, is_chat, continued
         self.answer = answer_of(options)
         tools = definitions(options.get("tools"))
         self._functions, self._must_call = choose(tools, options.get("tool_choice"))
@@ -116,6 +118,8 @@ class ReplyPlan:
         )
 
     def _is_opened(self, prompt: list[int]) -> bool:
+        if self._continued:
+            return self._continued == "reasoning"
         marks, end = self._format.thinking, prompt[-24:]
         return marks is not None and self._tokenizer.decode(end, special=True).rstrip().endswith(marks.opener)
 

@@ -5,6 +5,8 @@ from typing import Any
 from urllib.parse import unquote
 
 DEFINITIONS = ("$defs", "definitions")
+NOTES = {"title", "description", "default", "examples", "deprecated", "nullable", "readOnly", "writeOnly"}
+NOTES |= {"$schema", "$comment", *DEFINITIONS}
 _DATA = {"const", "enum", "default", "examples", "discriminator"}
 _BY_NAME = {"properties", "patternProperties", "dependentSchemas", *DEFINITIONS}
 
@@ -71,7 +73,9 @@ def inlined(schema: Mapping[str, Any]) -> dict[str, Any]:
     root: dict[str, Any] = copied(schema)
     result: dict[str, Any] = copied({key: root[key] for key in root if key not in DEFINITIONS})
     room = 10 * sum(len(str(each)) for each in root.values()) + 10_000
-    pending = [(part, ("#",)) for part in subschemas(result) if "$ref" in part]
+    pending: list[tuple[dict[str, Any], tuple[str, ...]]] = [
+        (part, ("#",)) for part in subschemas(result) if "$ref" in part
+    ]
     is_whole = True
     for count, (part, within) in enumerate(pending):  # the list grows
         target = target_of(part, root)

@@ -73,7 +73,7 @@ def _developer_as_system(messages: Messages) -> Messages:
 
 
 def _calls_as_text(messages: Messages) -> Messages:
-    out = []
+    out: Messages = []
     for message in messages:
         if "tool_calls" in message:
             message = dict(message)
@@ -114,7 +114,7 @@ def _loose_results_as_text(messages: Messages) -> Messages:
 
 
 def _text_before_calls(messages: Messages) -> Messages:
-    out = []
+    out: Messages = []
     for message in messages:
         if "tool_calls" in message and message["content"]:
             out += [{"role": "assistant", "content": message["content"]}, message | {"content": ""}]
@@ -160,7 +160,7 @@ def _one_opening_system(messages: Messages) -> Messages:
 
 def _system_as_user(messages: Messages) -> Messages:
     """Each stays in its place, as a part of the user's message beside it."""
-    out = []
+    out: Messages = []
     for is_request, group in groupby(messages, lambda each: _is_system(each) or each["role"] == "user"):
         run = list(group)
         out += [_joined(*run) | {"role": "user"}] if is_request and any(map(_is_system, run)) else run
