@@ -345,3 +345,14 @@ def test_reasoning_goes_to_standard_error(command, tiny_file):
     flags = ("--chat-template", "{{ 'a' }}{# </think> #}", "--grammar", 'root ::= "<think>Hm</think>Yes"')
     out, err = command("chat", "-m", tiny_file, "-p", "a", *flags)
     assert (out, err.startswith("Hm\n\n")) == ("Yes\n", True)
+
+
+def test_a_reply_s_prefix_and_a_suffix(command, tmp_path):
+    model = reciter("Sure.")
+    model.keys |= {
+        f"tokenizer.ggml.fim_{k}_token_id": i for k, i in (("pre", 0), ("suf", 1), ("mid", ord("u")))
+    }
+    path = model.write(tmp_path / "reciter.gguf")
+    out, err = command("chat", "-m", path, "-p", "Hi", "--reply-prefix", "Oh, Su")
+    assert (out, "generated: 3" in err) == ("Oh, Sure.\n", True)
+    assert command("run", "-m", path, "-p", "a", "--suffix", "b")[0] == "re.\n"

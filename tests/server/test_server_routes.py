@@ -11,6 +11,7 @@ import pytest
 from gguf import GGUFValue, GGUFValueType
 from loopback import CHAT, HELLO, SHIFTS, TEXT, forced, serving
 from openai.pagination import SyncPage
+from tiny_model import TinyModel
 
 from llamacore import Model
 from llamacore.formats.reader import read_model
@@ -383,3 +384,22 @@ def test_the_stored_prompt_counts_in_usage_and_in_the_length(tiny_file, tmp_path
         assert (
             "input[1]" in peer.ask("/v1/embeddings", body | {"input": ["a", "a" * 15]}).error(400)["message"]
         )
+
+
+def test_a_chat_s_last_message_is_continued(server, tiny):
+    begun = [*HELLO, {"role": "assistant", "content": "Well"}]
+    expected = tiny.generate(begun, continue_final_message=True, max_tokens=9, seed=1)
+    for more in ({}, {"add_generation_prompt": False}):
+        fields = {"messages": begun, "continue_final_message": True, "max_tokens": 9, "seed": 1}
+        answer = server.ask(CHAT, fields | more).json
+        assert answer["choices"][0]["message"]["content"] == expected.text
+        assert answer["usage"]["prompt_tokens"] == len(tiny.tokenizer.encode_chat(HELLO)) + len("Well")
+
+
+def test_a_completion_fills_in_the_middle(tmp_path):
+    coder = TinyModel()
+    coder.keys |= {f"tokenizer.ggml.fim_{name}_token_id": i for i, name in enumerate(("pre", "suf", "mid"))}
+    with Model(coder.write(tmp_path / "m.gguf")) as model, serving(model) as peer:
+        answer = peer.ask(TEXT, {"prompt": "a", "suffix": "b", "seed": 1, "max_tokens": 5}).json
+        expected = model.generate([0, ord("a"), 1, ord("b"), 2], seed=1, max_tokens=5)
+    assert (answer["choices"][0]["text"], answer["usage"]["prompt_tokens"]) == (expected.text, 5)

@@ -73,6 +73,9 @@ def add_chat_template(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--chat-template", metavar="JINJA", help="a template in place of the file's, or chatml"
     )
+    parser.add_argument(
+        "--reasoning-budget", type=_budget, metavar="N", help="the most tokens of reasoning; -1 is no limit"
+    )
 
 
 def open_model(args: Namespace, **overrides: Any) -> Model:
@@ -107,6 +110,12 @@ def byte_count(text: str) -> int:
         raise ArgumentTypeError(f"{text!r} is not a number of bytes, such as 8000000000, 8G or 7.5GiB")
     unit: int = (1024 if match[3] else 1000) ** " KMGT".index(match[2] or " ")
     return int(Fraction(match[1]) * unit)
+
+
+def _budget(text: str) -> int | None:
+    if not re.fullmatch("-1|[0-9]+", text):
+        raise ArgumentTypeError(f"{text!r} is neither a number of tokens nor -1")
+    return None if text == "-1" else int(text)
 
 
 def gpu_layers(text: str) -> int | None:

@@ -36,12 +36,14 @@ _SAMPLER_FLAGS = {
 def run(args: Namespace) -> None:
     """Continue a text."""
     prompt, options = texts.read_prompt(args), _options(args)
+    if args.suffix is not None:
+        options["suffix"] = texts.unescaped(args, args.suffix)
     model = flags.open_model(args)
     with texts.with_piped_text(prompt) as prompt:
         tokenizer = model.tokenizer
         length = len(tokenizer.encode(prompt, limit=model.context_size))
         if args.n_predict == -2:
-            options["max_tokens"] = max(0, model.context_size - length)
+            options |= {"max_tokens": max(0, model.context_size - length), "overflow": "stop"}
         if args.keep is None:
             context = Context(model)
         else:  # a BOS is kept as well as N tokens of the text
@@ -56,20 +58,23 @@ def chat(args: Namespace) -> None:
         args.n_predict = -1
     prompt = None if args.prompt is None and args.file is None else texts.read_prompt(args)
     options = _options(args)
+    if args.reasoning_budget is not None:
+        options["reasoning_budget"] = args.reasoning_budget
+    start = texts.unescaped(args, args.reply_prefix)
     conversation = flags.open_model(args).chat(
         args.system_prompt and texts.unescaped(args, args.system_prompt)
     )
     if prompt is not None:
         with texts.with_piped_text(prompt) as prompt:
-            _answer(conversation, prompt, options, timed=True)
+            _answer(conversation, prompt, options, start, timed=True)
     elif sys.stdin is not None and sys.stdin.isatty():
-        _converse(conversation, options)
+        _converse(conversation, options, start)
     else:
         for line in filter(str.strip, texts.read_lines("-")):
-            _answer(conversation, line.removesuffix("\n"), options)
+            _answer(conversation, line.removesuffix("\n"), options, start)
 
 
-def _converse(conversation: Chat, options: dict[str, Any]) -> None:
+def _converse(conversation: Chat, options: dict[str, Any], start: str) -> None:
     with suppress(ImportError):  # gives input() its line editor, and lines of any length
         import readline  # noqa: F401
     print("Ctrl-C drops a reply, and Ctrl-D leaves.", file=sys.stderr)
@@ -77,7 +82,7 @@ def _converse(conversation: Chat, options: dict[str, Any]) -> None:
         print(file=sys.stderr)
         try:
             if (line := input("> ")).strip():
-                _answer(conversation, line, options)
+                _answer(conversation, line, options, start)
         except EOFError:
             print(file=sys.stderr)
             return
@@ -87,9 +92,13 @@ def _converse(conversation: Chat, options: dict[str, Any]) -> None:
             print(f"llamacore: error: {error}", file=sys.stderr)
 
 
-def _answer(source: Context | Chat, prompt: str, options: dict[str, Any], *, timed: bool = False) -> None:
-    """Prints a reply as it is generated, and then a line of notes on standard error."""
-    with source.stream(prompt, **options) as stream:
+def _answer(
+    source: Context | Chat, prompt: str, options: dict[str, Any], start: str = "", *, timed: bool = False
+) -> None:
+    """Prints a reply, which begins with `start`, as it is generated, and then notes on standard error."""
+    turn = [{"role": "user", "content": prompt}, {"role": "assistant", "content": start}]
+    with source.stream(turn if start else prompt, continue_final_message=bool(start), **options) as stream:
+        print(start, end="", flush=True)
         reasons = False
         for event in stream.events():
             if isinstance(event, Reasoning):
@@ -222,6 +231,9 @@ def _add_generation(parser: ArgumentParser) -> None:
 def _run_flags(parser: ArgumentParser) -> None:
     _add_generation(parser)
     texts.add_prompt(parser)
+    parser.add_argument(
+        "--suffix", metavar="TEXT", help="fill in the middle, between the prompt and this text"
+    )
     parser.add_argument("--keep", type=int, help="the prompt's tokens that a full context keeps; -1 is all")
 
 
@@ -229,6 +241,7 @@ def _chat_flags(parser: ArgumentParser) -> None:
     _add_generation(parser)
     texts.add_prompt(parser)
     parser.add_argument("-sys", "--system-prompt", "--system", metavar="TEXT", help="the system message")
+    parser.add_argument("--reply-prefix", default="", metavar="TEXT", help="each reply continues this text")
     flags.add_chat_template(parser)
 
 

@@ -21,6 +21,8 @@ def serve(args: Namespace) -> None:
     defaults: dict[str, object] = {} if args.lora is None else {"lora": Lora(args.lora)}
     if args.context_shift:
         defaults["overflow"] = "shift"
+    if args.reasoning_budget is not None:
+        defaults["reasoning_budget"] = args.reasoning_budget
     name = args.alias or _name(args.model)
     with ExitStack() as stack:
         server.serve(

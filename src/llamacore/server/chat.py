@@ -23,8 +23,6 @@ class ChatBody(Options):
         "functions": [],
         "function_call": "none",
         "echo": False,
-        "add_generation_prompt": True,
-        "continue_final_message": False,
     }
 
     messages: Annotated[list[Json], Field(min_length=1)]
@@ -34,7 +32,10 @@ class ChatBody(Options):
     tool_choice: Any = None
     parallel_tool_calls: bool | None = None
     reasoning_effort: str | None = None
+    reasoning_budget: Annotated[int, Field(ge=-1)] | None = None
     chat_template_kwargs: Json | None = None
+    continue_final_message: bool = False
+    add_generation_prompt: bool | None = None
 
     def options(self, service: Service) -> Json:
         for index, message in enumerate(self.messages):
@@ -43,6 +44,9 @@ class ChatBody(Options):
                 raise ApiError(f"{where} must be one of {', '.join(_ROLES)}", where)
         if self.top_logprobs and not self.logprobs:
             raise ApiError("top_logprobs needs logprobs to be true", "top_logprobs")
+        if self.add_generation_prompt == self.continue_final_message:
+            fault = "add_generation_prompt must be false with continue_final_message, and true without it"
+            raise ApiError(fault, "add_generation_prompt", code="unsupported_parameter")
         variables = dict(self.chat_template_kwargs or {})
         thinking = variables.pop("enable_thinking", None)
         effort = self.reasoning_effort
@@ -63,8 +67,12 @@ class ChatBody(Options):
             "parallel_tool_calls": self.parallel_tool_calls if has_tools else None,
             "thinking": thinking,
             "template_variables": variables or None,
+            "continue_final_message": self.continue_final_message or None,
         }
-        return super().options(service) | {name: value for name, value in own.items() if value is not None}
+        own = {name: value for name, value in own.items() if value is not None}
+        if self.reasoning_budget is not None:  # -1 is llama.cpp's spelling of no limit
+            own["reasoning_budget"] = None if self.reasoning_budget < 0 else self.reasoning_budget
+        return super().options(service) | own
 
 
 class ChatChoice(Choice):

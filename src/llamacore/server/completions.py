@@ -1,7 +1,7 @@
 """`/v1/completions`."""
 
 import asyncio
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any
 
 from pydantic import Field, field_validator
 
@@ -15,12 +15,20 @@ from llamacore.server.options import MOST_ALTERNATIVES, Options
 from llamacore.server.service import Service
 
 _DEFAULT_LENGTH = 16  # OpenAI's
+# The server's defaults that mean nothing for a text.
+_FOR_CHATS = (
+    "tools",
+    "tool_choice",
+    "parallel_tool_calls",
+    "thinking",
+    "reasoning_budget",
+    "template_variables",
+)
 
 
 class TextBody(Options):
-    neutral: ClassVar[Json] = Options.neutral | {"suffix": ""}
-
     prompt: Any
+    suffix: str = ""
     logprobs: Annotated[int, Field(ge=0, le=MOST_ALTERNATIVES)] | None = None
     echo: bool = False
 
@@ -38,7 +46,9 @@ class TextBody(Options):
             raise ApiError(
                 "echo is not supported together with logprobs", "echo", code="unsupported_parameter"
             )
-        return {"max_tokens": _DEFAULT_LENGTH} | super().options(service) | {"logprobs": self.logprobs}
+        own = {"logprobs": self.logprobs, "suffix": self.suffix or None}
+        shared = {name: value for name, value in super().options(service).items() if name not in _FOR_CHATS}
+        return {"max_tokens": _DEFAULT_LENGTH} | shared | own
 
 
 class TextChoice(Choice):
