@@ -184,6 +184,14 @@ def test_the_pattern_of_an_older_pydantic_s_decimal(tiny):
     assert allowed(tiny, schema, ["1.5", "-.5", "-", ".", "", "a"]) == ["1.5", "-.5"]
 
 
+def test_keys_that_would_multiply_a_schema_are_refused(tiny):
+    schema = {}
+    for _ in range(20):
+        schema = {"propertyNames": {"enum": list("abcdefgh")}, "additionalProperties": schema}
+    with pytest.raises(ValueError, match="too large"):
+        tiny.stream("x", schema=schema)
+
+
 def test_600_optional_properties(tiny):
     schema = {"properties": {f"p{i}": {"type": ["string", "integer"]} for i in range(600)}, "type": "object"}
     values = [{}, {"p0": 1, "p300": "a", "p599": 2}, {"p599": None}]

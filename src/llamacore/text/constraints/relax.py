@@ -2,7 +2,6 @@
 
 import json
 from functools import lru_cache
-from itertools import islice
 from typing import Any
 
 from llamacore.text.constraints.matcher import matches_schema
@@ -19,7 +18,7 @@ _STRUCTURE = {
     "anyOf",
     "allOf",
 }
-_MOST_SUSPECTS = 200  # each is compiled
+_MOST_SEARCHED = 2_000_000  # characters compiled in search of a fault; a small part counts as 5,000
 
 
 def relaxed(schema: dict[str, Any]) -> Any:
@@ -58,9 +57,13 @@ def faulty_field(schema: Any) -> tuple[str, str] | None:
     suspects = {
         str(part): (name, part) for name, part in parts if part.keys() - _STRUCTURE - NOTES - {"$ref"}
     }
-    for name, part in islice(suspects.values(), _MOST_SUSPECTS):
-        refers = any("$ref" in each for each in subschemas(part))
-        if fault := _fault(rooted(part, root) if refers else part):
+    searched = 0
+    for name, part in suspects.values():
+        whole = rooted(part, root) if any("$ref" in each for each in subschemas(part)) else part
+        searched += max(len(str(whole)), 5000)
+        if searched > _MOST_SEARCHED:
+            break
+        if fault := _fault(whole):
             return name, fault
     return None
 

@@ -63,8 +63,10 @@ def target_of(part: Mapping[str, Any], root: Any) -> dict[str, Any] | None:
     start, *steps = str(part.get("$ref")).split("/")
     for step in steps:
         key = unquote(step).replace("~1", "/").replace("~0", "~")
-        items = {str(i): each for i, each in enumerate(root)} if isinstance(root, list) else root
-        root = items.get(key) if isinstance(items, dict) else None
+        if isinstance(root, list):
+            root = root[int(key)] if key.isdecimal() and int(key) < len(root) else None
+        else:
+            root = root.get(key) if isinstance(root, dict) else None
     return root if start == "#" and isinstance(root, dict) else None
 
 

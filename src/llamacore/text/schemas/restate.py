@@ -1,12 +1,15 @@
 """Says in keywords that llguidance has what a schema says in others. No value is allowed that was not."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from llamacore.text.schemas.parts import NOTES, copied, subschemas, target_of
 
 Json = dict[str, Any]
+Follow = Callable[[Json], Json]
+
+_SPARE_CHARACTERS = 2_000_000
 
 _FOURS = "(0[48]|[2468][048]|[13579][26])"
 _YEAR = "([1-9][0-9]{3}|0[1-9][0-9]{2}|00[1-9][0-9]|000[1-9])"
@@ -67,14 +70,24 @@ _NOT_ONLY_SIGNS = "^(?!^[-+.]*$)"  # how pydantic 2.12 begins the pattern of a D
 def restated(schema: Mapping[str, Any]) -> Json:
     """A copy. What has no other wording stays as it is."""
     root: Json = copied(schema)
-    parts = list(subschemas(root))
-    for part in parts:
-        _restate_keys(part, root)
+    parts, room = list(subschemas(root)), 10 * len(str(root)) + _SPARE_CHARACTERS
+
+    def follow(part: Json) -> Json:
+        """What it refers to, or itself. Through references, the work could grow faster than the schema."""
+        nonlocal room
+        target = target_of(part, root) or part
+        room -= len(str(target))
+        if room < 0:
+            raise ValueError("the schema's propertyNames or discriminators make it too large")
+        return target
+
+    for part in reversed(parts):
+        _restate_keys(part, follow)
     for part in parts:
         _drop_what_has_no_effect(part)
         _restate_string(part)
         _restate_date_bounds(part)
-        _restate_tagged_union(part, root)
+        _restate_tagged_union(part, follow)
     return copied(root)  # type: ignore[no-any-return]
 
 
@@ -122,39 +135,39 @@ def _restate_date_bounds(part: Json) -> None:
             add_pattern(part, f"^({'|'.join(cases)})")
 
 
-def _restate_tagged_union(part: Json, root: Json) -> None:
+def _restate_tagged_union(part: Json, follow: Follow) -> None:
     """Once each case has to have its tag, at most one can match."""
     match part:
         case {"oneOf": list(), "discriminator": {"propertyName": str(tag)}} if "anyOf" not in part:
             cases, pending = {}, list(part["oneOf"])
             while pending:
                 case = pending.pop()
-                case = target_of(case, root) or case if isinstance(case, dict) else {}
+                case = follow(case) if isinstance(case, dict) else {}
                 if id(case) not in cases:
                     cases[id(case)] = case
                     pending += [each for key in ("oneOf", "anyOf") for each in _list(case.get(key))]
             objects = [case for case in cases.values() if not case.keys() & {"oneOf", "anyOf"}]
-            if all(_has_fixed_tag(case, tag, root) for case in objects):
+            if all(_has_fixed_tag(case, tag, follow) for case in objects):
                 for case in objects:
                     case["required"] = list(dict.fromkeys([*map(str, _list(case.get("required"))), tag]))
                 part["anyOf"] = part.pop("oneOf")
 
 
-def _has_fixed_tag(case: Json, tag: str, root: Json) -> bool:
+def _has_fixed_tag(case: Json, tag: str, follow: Follow) -> bool:
     field = case["properties"].get(tag) if isinstance(case.get("properties"), dict) else None
-    return isinstance(field, dict) and bool((target_of(field, root) or field).keys() & {"const", "enum"})
+    return isinstance(field, dict) and bool(follow(field).keys() & {"const", "enum"})
 
 
 def _list(value: Any) -> list[Any]:
     return value if isinstance(value, list) else []
 
 
-def _restate_keys(part: Json, root: Json) -> None:
+def _restate_keys(part: Json, follow: Follow) -> None:
     """`propertyNames` becomes `properties` if it lists the keys, or else `patternProperties`."""
     names = {} if part.get("propertyNames") is True else part.get("propertyNames")
     if not isinstance(names, dict):
         return
-    if target := target_of(names, root):
+    if (target := follow(names)) is not names:
         names = target | {key: names[key] for key in names if key != "$ref"}
     names = {key: names[key] for key in names.keys() - NOTES if (key, names[key]) != ("type", "string")}
     if (kind := str(names.get("format"))) in _KEY_FORMATS and "pattern" not in names:
@@ -167,6 +180,8 @@ def _restate_keys(part: Json, root: Json) -> None:
     if names and (len(names) > 1 or "patternProperties" in part or not isinstance(named, dict)):
         return
     if isinstance(listed, list) and all(isinstance(key, str) for key in listed):
+        for _ in listed:  # each gets a copy of it
+            follow({"additionalProperties": value})
         part["properties"] = {
             key: named.get(key, value) for key in listed if named.get(key, value) is not False
         }

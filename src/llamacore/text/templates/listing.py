@@ -5,7 +5,7 @@ from functools import lru_cache
 from itertools import count, takewhile
 from typing import Any
 
-from llamacore.text.schemas.parts import DEFINITIONS, copied, inlined, rooted, subschemas
+from llamacore.text.schemas.parts import copied, inlined, subschemas
 from llamacore.text.templates import probes
 from llamacore.text.templates.fitting import Messages, generic_call
 from llamacore.text.templates.probes import Json, conversation, mark, marks_in
@@ -68,18 +68,18 @@ def _listed(template: Template, source: str) -> list[Json] | None:
     shown = marks_in(prompt)
     for tool, (_, marks) in zip(tools, marked, strict=True):
         function, schema = tool["function"], tool["function"]["parameters"]
-        if not marks.pop(None) <= shown:
+        lost = [name for name, own in marks.items() if not own <= shown]
+        if None in lost or any(_refers(schema["properties"][name]) for name in lost):
             notes = {"The arguments have": schema}
         else:
-            lost = (name for name, own in marks.items() if not own <= shown)
-            notes = {f"The argument {name} has": _alone(schema["properties"][name], schema) for name in lost}
+            notes = {f"The argument {name} has": schema["properties"][name] for name in lost}
         texts = (f"{lead} the schema {json.dumps(each, ensure_ascii=False)}" for lead, each in notes.items())
         function["description"] = " ".join(filter(None, [function["description"], *texts]))
     return tools
 
 
-def _alone(part: Any, schema: Json) -> Any:
-    return rooted(part, schema) if any("$ref" in each for each in subschemas(part)) else part
+def _refers(schema: Any) -> bool:
+    return any("$ref" in part for part in subschemas(schema))
 
 
 def _marked(tool: Json, numbers: "count[int]") -> tuple[Json, dict[str | None, set[int]]]:
@@ -103,12 +103,9 @@ def _marked(tool: Json, numbers: "count[int]") -> tuple[Json, dict[str | None, s
                 for name, field in fields.items()
             }
             part["required"] = []
-    marks: dict[str | None, set[int]] = {}
-    for name, item in zip(names, schema["properties"].items() if names else (), strict=True):
-        marks[name] = marks_in([item[0], _alone(item[1], schema)])
-    marks[None] = marks_in({key: schema[key] for key in schema if key not in ("properties", *DEFINITIONS)})
-    if "$ref" in schema:
-        marks[None] = marks_in(schema)
+    items = zip(names, schema["properties"].items() if names else (), strict=True)
+    marks: dict[str | None, set[int]] = {name: marks_in(item) for name, item in items}
+    marks[None] = marks_in({key: schema[key] for key in schema if key != "properties"})
     return _with(tool, parameters=schema), marks
 
 

@@ -13,6 +13,7 @@ _ROLES = ("system", "developer", "user", "assistant", "tool")
 # The second row tells a model nothing that it needs, but clients send it back with a reply.
 _KEYS = {"role", "content", "name", "tool_calls", "tool_call_id", "reasoning_content"}
 _KEYS |= {"id", "annotations", "parsed", "cache_control", "provider_specific_fields", "metadata"}
+_KEYS |= {"reasoning_details", "thinking_blocks"}  # which repeat the reasoning, for other providers
 _REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")  # also the types of a content's parts
 _MEDIA_KEYS = ("images", "audio")  # a template that reads these writes only a placeholder
 
