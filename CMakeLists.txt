@@ -142,4 +142,7 @@ add_instruction_set(Scalar scalar)
 if(LLAMACORE_DRIVER)
   add_executable(driver tests/support/driver.cpp)
   target_link_libraries(driver PRIVATE engine)
+  # It is there to test another processor's kernels. The rest takes longer to optimise than to run.
+  target_compile_options(engine PRIVATE $<$<CONFIG:Release>:-O1>)
+  target_compile_options(scalar PRIVATE -O0)
 endif()

@@ -25,7 +25,8 @@ if sys.platform == "darwin":
 else:  # a card with SIMD groups of 64, and unified memory with groups of 32
     GPUS |= {"metal-64": ("metal:0", True), "metal-32": ("metal:1", True)}
 NVIDIA = ("opencl-tuned", "cuda")
-UNITS = [*_core.instruction_sets(), *GPUS, *PROCESSORS]
+# For the float kernels, which all ARM64 processors share.
+UNITS = [*_core.instruction_sets(), *GPUS, "neon-a53"]
 
 
 def is_emulated(gpu):
