@@ -10,7 +10,8 @@ namespace {
 std::unique_ptr<Engine> load(const Gguf& file, const std::string& isa, int threads, bool lock,
                              size_t cache_bytes, const py::function& packs, const py::function& progress,
                              const Gpu* gpu, std::optional<int> gpu_layers, const TypeNames& types,
-                             std::optional<int> context_size, int cpu_moe, size_t host_bytes) {
+                             std::optional<int> context_size, int cpu_moe, size_t host_bytes,
+                             const Gguf* draft_file, bool needs_draft_head) {
   WithoutGil released;
   const auto ask = [&](size_t bytes) {
     bool out = false;
@@ -21,7 +22,9 @@ std::unique_ptr<Engine> load(const Gguf& file, const std::string& isa, int threa
       {gpu_layers, cache_types(types), context_size, cache_bytes, cpu_moe, host_bytes},
       lock,
       ask,
-      [&](size_t done) { released.poll([&] { progress(done); }); }};
+      [&](size_t done) { released.poll([&] { progress(done); }); },
+      draft_file,
+      needs_draft_head};
   return std::make_unique<Engine>(file, std::make_unique<CpuBackend>(kernel_set_named(isa), threads),
                                   gpu != nullptr ? gpu->backend() : nullptr, options);
 }
@@ -43,7 +46,8 @@ Output output_named(const std::string& name) {
 py::list step(Engine& engine, std::vector<Span> spans, double seconds, const py::function& poll,
               Observations* seen) {
   std::array<py::ssize_t, kOutputKinds> ends{};
-  for (const Span& span : spans) ends[span.output] += std::max(span.outputs, 0);
+  std::vector<int> counts;  // the engine changes a span as its step goes on
+  for (const Span& span : spans) ends[span.output] += counts.emplace_back(std::max(span.outputs, 0));
   std::vector<Floats> arrays;
   Results out{};
   for (const Output kind : {kLogits, kHidden, kScores})
@@ -56,11 +60,23 @@ py::list step(Engine& engine, std::vector<Span> spans, double seconds, const py:
   }
   py::list views;
   ends = {};
-  for (const Span& span : spans) {
-    const py::ssize_t end = ends[span.output] += span.outputs;
-    views.append(arrays[span.output][py::slice(end - span.outputs, end, 1)]);
+  for (size_t i = 0; const Span& span : spans) {
+    const py::ssize_t count = counts[i++], end = ends[span.output] += count;
+    views.append(arrays[span.output][py::slice(end - count, end, 1)]);
   }
   return views;
+}
+
+// The head's draft tokens after `token`, and the logits behind each.
+py::tuple draft(Engine& engine, Sequence& sequence, int32_t token, int count, int vocabulary) {
+  std::vector<float> logits;
+  DraftRequest request{&sequence, token, count, {}, &logits};
+  {
+    const WithoutGil released;
+    engine.draft({&request, 1}, vocabulary);
+  }
+  const std::array<py::ssize_t, 2> shape{std::ssize(request.drafts), vocabulary};
+  return py::make_tuple(request.drafts, Floats(shape, logits.data()));
 }
 
 // Each block's layer, and what keeps it on the CPU.
@@ -118,6 +134,8 @@ void bind_sequence(py::module_& module) {
       .def("bytes_for", &Sequence::bytes_for, py::arg("tokens"))
       .def("fork", &Sequence::fork)
       .def("reserve", &Sequence::reserve, py::arg("count"), py::arg("drafts") = 0)
+      .def("drop_spare_states", &Sequence::drop_spare_states)
+      .def("drop_draft_cache", [](Sequence& self) { self.draft_cache = nullptr; })
       .def("reach", &Sequence::reach, py::arg("length"))
       .def("truncate", &Sequence::truncate, py::arg("length"))
       .def("adopt", &Sequence::adopt, py::arg("other"), py::arg("length"))
@@ -138,6 +156,8 @@ py::dict traits(const Engine& engine) {
   out["generates"] = spec.causal && spec.output_widths[kLogits] != 0;
   out["learned_positions"] = spec.max_positions != INT_MAX;
   out["forgets"] = std::ranges::any_of(spec.blocks, forgets);
+  out["recurrent"] = std::ranges::any_of(spec.blocks, &Block::recurrent);
+  out["draft_head"] = engine.has_draft_head();
   out["experts"] = std::ranges::any_of(spec.blocks, has_experts);
   out["on_gpu"] = engine.placement().uses_gpu();
   out["short_context"] = spec.short_context;
@@ -162,6 +182,15 @@ void bind_samples(py::module_& module) {
             return out;
           },
           py::arg("first"));
+
+  module.attr("MOST_HEAD_DRAFTS") = DraftPolicy::kMostDrafts;
+  py::class_<DraftPolicy>(module, "DraftPolicy")
+      .def(py::init<>())
+      .def_readonly("drafted", &DraftPolicy::drafted)
+      .def_readonly("accepted", &DraftPolicy::accepted)
+      .def("worthwhile", &DraftPolicy::worthwhile, py::arg("least_chance"))
+      .def("begin", &DraftPolicy::begin, py::arg("most"), py::arg("least_chance"))
+      .def("vocabulary", &DraftPolicy::vocabulary, py::arg("vocab_size"));
 }
 
 }  // namespace
@@ -205,20 +234,25 @@ void bind_engine(py::module_& module) {
 
   py::class_<Span>(module, "Span")
       .def(py::init([](Sequence& sequence, std::vector<int32_t> tokens, int outputs, SampleStream* samples,
-                       int max_samples, int second, const std::string& output) {
-             return Span{&sequence, std::move(tokens),   outputs, samples, max_samples,
-                         second,    output_named(output)};
+                       int max_samples, int second, const std::string& output, DraftPolicy* policy,
+                       int most_drafts, double least_chance) {
+             return Span{&sequence, std::move(tokens),    outputs, samples,     max_samples,
+                         second,    output_named(output), policy,  most_drafts, least_chance};
            }),
            py::arg("sequence"), py::arg("tokens"), py::arg("outputs"), py::arg("samples") = nullptr,
            py::arg("max_samples") = 1, py::arg("second") = 0, py::arg("output") = "logits",
-           py::keep_alive<1, 2>(), py::keep_alive<1, 5>());
+           py::arg("policy") = nullptr, py::arg("most_drafts") = 0, py::arg("least_chance") = 1,
+           py::keep_alive<1, 2>(), py::keep_alive<1, 5>(), py::keep_alive<1, 9>());
 
   py::class_<Engine>(module, "Engine")
       .def(py::init(&load), py::arg("file"), py::kw_only(), py::arg("isa"), py::arg("threads"),
            py::arg("lock"), py::arg("cache_bytes"), py::arg("packs"), py::arg("progress"),
            py::arg("gpu") = nullptr, py::arg("gpu_layers") = py::none(),
            py::arg("types") = TypeNames("f16", "f16"), py::arg("context_size") = py::none(),
-           py::arg("cpu_moe") = 0, py::arg("host_bytes") = 0)
+           py::arg("cpu_moe") = 0, py::arg("host_bytes") = 0, py::arg("draft_file") = nullptr,
+           py::arg("needs_draft_head") = false)
+      .def_property_readonly("draft_fault",
+                             [](const Engine& e) { return decode(e.draft_fault(), "replace"); })
       .def_property_readonly("placement", &placement_of)
       .def_property_readonly("host_experts", [](const Engine& e) { return e.placement().host_experts; })
       .def_property_readonly("streamed_from", [](const Engine& e) { return e.placement().streamed_from; })
@@ -245,6 +279,8 @@ void bind_engine(py::module_& module) {
            py::arg("count"), py::arg("data"))
       .def("read_state", &read_state, py::arg("sequence"))
       .def("write_state", &write_state, py::arg("sequence"), py::arg("data"))
+      .def("reserve_head", &Engine::reserve_head, py::arg("sequence"), py::arg("count"))
+      .def("draft", &draft, py::arg("sequence"), py::arg("token"), py::arg("count"), py::arg("vocabulary"))
       .def("step", &step, py::arg("spans"), py::arg("seconds"), py::arg("poll"), py::arg("seen"));
 }
 

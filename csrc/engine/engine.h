@@ -3,8 +3,8 @@
 
 #include <chrono>
 
-#include "engine/observers.h"
-#include "engine/placement.h"
+#include "engine/draft_head.h"
+#include "engine/draft_policy.h"
 #include "gguf/gguf.h"
 #include "model/adapter.h"
 #include "sample/sample_stream.h"
@@ -20,6 +20,8 @@ struct EngineOptions {
   std::function<bool(size_t)> packs;
   // Gets the bytes of weights loaded so far. Both may throw.
   std::function<void(size_t)> progress;
+  const Gguf* draft_file = nullptr;  // holds the draft head, and may be the model's own
+  bool needs_draft_head = false;     // otherwise a head that cannot run is left out
 };
 
 // One sequence's share of a step.
@@ -34,6 +36,12 @@ struct Span {
   int max_samples = 1;  // for a step that goes on, counting those of earlier steps
   int second = 0;       // how many of the last tokens are the second text of a pair
   Output output = kLogits;
+
+  // With this, the model's draft head follows the sequence. If every span samples, it also drafts up to
+  // `most_drafts` tokens for this one whenever it has a single token, and the step gives no logits.
+  DraftPolicy* policy = nullptr;
+  int most_drafts = 0;
+  double least_chance = 1;
 };
 
 // For each kind of output: a buffer for the rows of all spans that want it, in their order.
@@ -48,6 +56,9 @@ class Engine {
 
   const Spec& spec() const { return *spec_; }
   const Placement& placement() const { return placement_; }
+  bool has_draft_head() const { return draft_head_.has_value(); }
+  // Why the head was left out, if it was.
+  const std::string& draft_fault() const { return draft_fault_; }
   Sequence new_sequence(Window window, CacheTypes types, Lora lora) const;
   std::shared_ptr<Adapter> load_adapter(const Gguf& file);
 
@@ -62,18 +73,24 @@ class Engine {
   // The same for the state of all recurrent layers.
   void copy_state(const Sequence& sequence, std::span<uint8_t> bytes, bool to_cache) const;
 
-  // Appends each span's tokens to its sequence in one forward pass. While every span samples, and none has a
-  // draft or has ended, the step goes on generating until `duration` has passed. If `poll` throws, each
-  // sequence holds just the tokens of the passes that were finished. `seen` may be null.
+  // Appends each span's tokens to its sequence in one forward pass. While every span samples, and none came
+  // with a draft or has ended, the step goes on generating until `duration` has passed. If `poll` throws,
+  // each sequence holds just the tokens of the passes that were finished. `seen` may be null.
   void step(Results out, std::span<Span> spans, std::chrono::duration<double> duration,
             const std::function<void()>& poll, Observations* seen);
+  // Takes the draft head's pages for `count` more tokens. Throws OutOfMemoryError.
+  void reserve_head(Sequence& sequence, int count) const;
+  // Runs the draft head apart from a step, for a caller that must see the draft tokens first.
+  void draft(std::span<DraftRequest> requests, int vocabulary);
 
  private:
   bool unified_memory() const { return gpu_ && gpu_->shares_host_memory(); }
   void check_own(const Sequence* sequence) const;
-  Backend& backend_of(int block) const;
-  CacheLayout cache_layout(CacheTypes types) const;
+  Network network() const { return {*spec_, placement_, *host_, gpu_.get()}; }
+  void check(std::span<const int32_t> tokens) const;
   void check(const Span& span) const;
+  bool add_drafts(std::span<Span> spans);
+  Batch batch_of(Results out, std::span<const Span> spans) const;
   void run(Results out, std::span<Span> spans, const std::function<void()>& poll, Observations* seen);
 
   std::unique_ptr<Spec> spec_;
@@ -83,6 +100,9 @@ class Engine {
   std::shared_ptr<Budget> budget_ = std::make_shared<Budget>();
   std::optional<PageShape> typical_page_;  // unless the budget is fixed
   size_t most_pages_ = 0;                  // that the device's memory allows
+  std::optional<DraftHead> draft_head_;
+  std::string draft_fault_;
+  Buffer logits_, states_;  // of a pass with the draft head
   Memory packed_;
   std::vector<std::shared_ptr<const File>> mapped_;
 };

@@ -43,4 +43,16 @@ void Batch::add(const Sequence& sequence, std::span<const int32_t> new_tokens, i
   }
 }
 
+// It sees what the sequence's last token saw, and is rotated for the position after that.
+void Batch::add_query(const Sequence& sequence, int32_t token) {
+  const Window window = sequence.window();
+  const int end = sequence.length();
+  const RopeTables prefix_rope =
+      window.shifted(end - 1) ? add_rope_tables(sequence, window.size) : RopeTables();
+  tokens.push_back(token), positions.push_back(end), segments.push_back(0);
+  output_rows.push_back(static_cast<int32_t>(slots.size()));
+  output_slots.push_back(
+      slots.emplace_back(Slot{&sequence, end - 1, end, add_rope_tables(sequence, end), prefix_rope}));
+}
+
 }  // namespace llamacore

@@ -13,6 +13,8 @@ class Batch {
   // Adds tokens that follow the sequence's own. The last `outputs` of them want results, and the last
   // `second` belong to the second text of a pair.
   void add(const Sequence& sequence, std::span<const int32_t> new_tokens, int outputs, int second = 0);
+  // Adds the token after the sequence's own as a mere query of its KV cache, with an output.
+  void add_query(const Sequence& sequence, int32_t token);
 
   std::vector<int32_t> tokens, positions, segments;
   std::vector<Slot> slots;
@@ -20,6 +22,8 @@ class Batch {
   std::vector<Slot> output_slots;
   // Where the outputs go, on the host. The first output rows fill the first of these, and so on.
   std::array<Rows, kOutputKinds> results;
+  Rows final_states;  // if it has rows, they get every token's final hidden state, whatever its output
+  std::vector<float> earlier_states;  // a draft head's second input: a row for each token
   bool adapted = false;
   bool observed = false;
 

@@ -11,16 +11,27 @@ void Pass::run(const std::function<void()>& poll) {
   for (const auto& each : spec_.blocks) {
     if (each->owns_kv_cache() || each->recurrent()) last_writer_ = each->index;
   }
+  if (batch.final_states.count > 0) last_writer_ = spec_.blocks.back()->index;
   for (int layer = -1; index_ < std::ssize(spec_.blocks); ++index_) {
     move_to(*backends_[index_]);
     if (std::exchange(layer, block().layer) != block().layer && slots.size() > kBriefTokens) op->pace();
     poll();
+    if (batch.final_states.count > 0 && index_ == last_writer_ && !deliver_final_states()) return;
     block().forward(*this);
     if (slots.empty()) return op->wait();
     if (block().parallel) parallel_input_ = {};
     norm(x, block().sum_norm);
     apply(x, block().scale);
   }
+}
+
+// Every token has come as far as the head. Returns whether any wants an output too.
+bool Pass::deliver_final_states() {
+  op->download(batch.final_states.data, normed_input());
+  Rows none;
+  const bool wanted = drop_finished_tokens(none);
+  if (!wanted) op->wait();
+  return wanted;
 }
 
 // Carries all that one block hands to another to the next back end.

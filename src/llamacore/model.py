@@ -35,6 +35,7 @@ from llamacore.runtime.reading import Reading
 from llamacore.runtime.request import CheckedRequest, Prompt, Tokens
 from llamacore.runtime.sequence import cache_types
 from llamacore.sampler import recommended_settings
+from llamacore.sources.draft_heads import DraftHeadSource, find_draft_head
 from llamacore.sources.location import locate
 from llamacore.sources.resolve import fetch, input_files
 from llamacore.stream import AsyncStream, Stream
@@ -57,6 +58,9 @@ class Model(LoadedModel):
     of the last layers run there: as many as fit, if not given. `gpu_bytes` limits the GPU memory that they
     may take. Experts that do not fit stay on the CPU. `cpu_moe` keeps all of them there, or those of the
     first N layers.
+
+    `draft_head` is the file of a draft head for speculative decoding. `"auto"` takes the model's own, or an
+    `mtp-` file beside it.
     """
 
     def __init__(
@@ -69,6 +73,7 @@ class Model(LoadedModel):
         gpu_layers: int | None = None,
         gpu_bytes: int | None = None,
         cpu_moe: bool | int = False,
+        draft_head: DraftHeadSource = "auto",
         threads: int | None = None,
         weights: Literal["auto", "packed", "mapped"] = "auto",
         mlock: bool = False,
@@ -98,8 +103,11 @@ class Model(LoadedModel):
 
         place = locate(source, revision)
         path = fetch(place, quantize, threads, progress)
-        self._reopen = partial(Model, place.absolute() if isinstance(place, Path) else source, **arguments)
         file = _core.Gguf(os.fsencode(path))
+        head = loading.draft_head = find_draft_head(draft_head, place, path, file, progress)
+        if head and head.required:
+            arguments["draft_head"] = head.source
+        self._reopen = partial(Model, place.absolute() if isinstance(place, Path) else source, **arguments)
         metadata = MappingProxyType(file.metadata)
         recommended = recommended_settings(metadata)
         self._weight_bytes = sum(tensor.nbytes for tensor in file.tensors)
@@ -117,7 +125,7 @@ class Model(LoadedModel):
         usual_size = min(core.context_length, embeddings.longest_text(metadata) or sys.maxsize)
         self._runtime = Runtime(
             path,
-            input_files(place, path),
+            input_files(place, path) + ([head.path.absolute()] if head else []),
             metadata,
             fingerprints(metadata, file.tensors),
             tokenizer,

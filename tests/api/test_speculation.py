@@ -84,3 +84,17 @@ def test_wrong_drafts(tiny, smol, tiny_file):
     ]:
         with pytest.raises(error, match=words):
             tiny.stream("a", draft=draft)
+
+
+@pytest.mark.parametrize("name", ["qwen35"])
+def test_recurrent_state_returns_to_the_last_accepted_token(family, name):
+    model, small = Model(family(name).path), Model(family(name).path, cache_type="q4_0")
+    for draft, more in [("auto", {"logit_bias": dict.fromkeys(range(2), 6)}), (small, {"temperature": 0.1})]:
+        options = LONG | {"max_tokens": 80, "logprobs": 1} | more
+        expected = Model(family(name).path).generate("abc", draft=None, **options)
+        steps = record_steps(model)
+        assert model.generate("abc", draft=draft, **options) == expected
+        verified = sum(map(sum, steps[1:])) - len(steps[1:])
+        assert 0 < 80 - len(steps) < verified  # some draft tokens were accepted, and some rejected
+        assert max(map(sum, steps)) <= 8
+    assert busy_bytes(model) == 0

@@ -11,10 +11,12 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 import gguf
 import huggingface_hub
 import pytest
+from draft_heads import split, write_with_head
 from families import add_sentence_files
 from huggingface_hub import constants
 from tiny_checkpoint import BYTE_LEVEL, age, edit, make_checkpoint, read_keys
 
+from llamacore import Model
 from llamacore.errors import LlamacoreError, UnsupportedModelError
 from llamacore.prepare import convert
 from llamacore.sources.resolve import resolve
@@ -392,3 +394,19 @@ def test_an_old_conversion_that_can_lack_nothing_needs_no_hub(hub, folder, tmp_p
     shutil.rmtree(tmp_path / "hub")
     hub.requests = 0
     assert (resolve("org/repo"), hub.requests) == (entry, 0)
+
+
+def test_a_repositorys_draft_head_is_downloaded_once_and_only_if_wanted(hub, tmp_path):
+    (files := tmp_path / "files").mkdir()
+    model, head = split(write_with_head("qwen35moe", tmp_path / "small"), files)
+    hub.publish(folder=files)
+    assert not Model("org/repo", draft_head=None)._runtime.engine.traits.draft_head
+    assert hub.downloads == [model.name]
+    hub.status = 503
+    with pytest.warns(UserWarning, match="without its draft head.*Cannot get org.repo"):
+        Model("org/repo")
+    hub.status = 200
+    assert Model("org/repo")._runtime.engine.traits.draft_head
+    requests = hub.requests
+    assert Model("org/repo")._runtime.engine.traits.draft_head
+    assert (hub.downloads, hub.requests) == ([model.name, head.name], requests)

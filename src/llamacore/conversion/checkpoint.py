@@ -5,6 +5,7 @@ from pathlib import Path
 
 import gguf
 
+from llamacore.conversion.draft_head import add_draft_head, without_draft_head
 from llamacore.conversion.embedding_keys import add_embedding_keys
 from llamacore.conversion.families import FAMILIES, Family
 from llamacore.conversion.folder import (
@@ -46,7 +47,7 @@ def is_converted(folder: Path, path: Path) -> bool:
     _add_text_keys(family, folder, "model")
     wanted, found = (
         {key: encode_value(value) for key, value in keys.items() if not key.startswith("general.")}
-        for keys in (family.header.kv_data[0], stored)
+        for keys in (family.header.kv_data[0], without_draft_head(stored))
     )
     return wanted == found
 
@@ -65,7 +66,7 @@ def _convert(snapshot: Snapshot, name: str, out: Path, recipe: Recipe, progress:
     require_checkpoint(names_in(folder), folder)
     family = _family(folder)
     weights = Weights(snapshot, family.dense)
-    tensors = family.tensors(weights)
+    tensors = family.tensors(weights) + add_draft_head(family, weights)
     if weights.unused:
         raise UnsupportedModelError(
             f"{folder} has tensors that the {family.header.arch} architecture has no place for: "
@@ -118,7 +119,7 @@ def _text_config(config: Json) -> Json:
     """Of a multimodal checkpoint, the text model's settings and those of the whole that concern it."""
     if "text_config" not in config:
         return config
-    shared = ("tie_word_embeddings", "bos_token_id", "eos_token_id", "pad_token_id")
+    shared = ("tie_word_embeddings", "bos_token_id", "eos_token_id", "pad_token_id", "backbone_hidden_size")
     return dict(config["text_config"]) | {key: config[key] for key in shared if config.get(key) is not None}
 
 

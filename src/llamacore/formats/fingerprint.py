@@ -20,7 +20,17 @@ def fingerprints(metadata: Mapping[str, Any], tensors: list[_core.Tensor]) -> li
         earlier.pop(prefix + "attention.sliding_window_pattern", None)
         if window := earlier.pop(prefix + "attention.sliding_window", None):
             earlier[prefix + "context_length"] = window
-    return [_fingerprint(each, tensors) for each in ([keys] if earlier == keys else [keys, earlier])]
+    earlier_tensors = tensors
+    blocks, head = keys.get(prefix + "block_count"), keys.get(prefix + "nextn_predict_layers")
+    if isinstance(blocks, int) and isinstance(head, int):  # the draft head used to be left out
+        layers = earlier[prefix + "block_count"] = blocks - earlier.pop(prefix + "nextn_predict_layers")
+        earlier_tensors = [tensor for tensor in tensors if not tensor.name.startswith(f"blk.{layers}.")]
+        if kinds := earlier.get(prefix + "attention.recurrent_layers"):
+            earlier[prefix + "attention.recurrent_layers"] = (
+                kinds[:layers] if isinstance(kinds, tuple) else kinds
+            )
+    own = _fingerprint(keys, tensors)
+    return [own] if earlier == keys else [own, _fingerprint(earlier, earlier_tensors)]
 
 
 def _fingerprint(keys: Mapping[str, Any], tensors: list[_core.Tensor]) -> str:

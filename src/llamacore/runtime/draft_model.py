@@ -1,11 +1,24 @@
-"""Draft tokens from a smaller model, which runs them as jobs of its own scheduler."""
+"""The option `draft`, and draft tokens from a smaller model, which runs them as jobs of its own scheduler."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from llamacore.errors import OutOfMemoryError
-from llamacore.runtime.drafts import LEARNING_RATE, Drafter
+from llamacore.runtime.drafts import LEARNING_RATE, Drafter, HeadDrafter, NgramDrafter
 from llamacore.runtime.loaded import LoadedModel, Runtime, generator_of
 from llamacore.runtime.sequence import CacheConfig, SequenceState, common_prefix
+
+
+def drafters(runtime: Runtime, draft: Any) -> Callable[[CacheConfig], Drafter | None]:
+    """Checks the option `draft`, and returns what makes the drafter of each job."""
+    engine, automatic = runtime.engine, isinstance(draft, str) and draft == "auto"
+    # Where a token's bits depend on its batch, verifying draft tokens could change the text.
+    if draft is None or (automatic and engine.traits.on_gpu):
+        return lambda _: None
+    if automatic:
+        return lambda _: HeadDrafter(engine) if engine.traits.draft_head else NgramDrafter()
+    return partial(ModelDrafter, runtime, draft_runtime(runtime, draft))
 
 
 def draft_runtime(runtime: Runtime, draft: Any) -> Runtime:

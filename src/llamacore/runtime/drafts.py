@@ -3,6 +3,9 @@
 import sys
 from abc import ABC, abstractmethod
 
+from llamacore import _core
+from llamacore.runtime.engine import Engine
+
 LEARNING_RATE = 0.15
 
 # For text that repeats its last n tokens, the chance that it repeats one more. A request starts from these.
@@ -12,14 +15,21 @@ _CHANCES = {2: 0.2, 3: 0.3, 4: 0.45, 6: 0.6, 8: 0.75, 12: 0.85, 20: 0.95}
 class Drafter(ABC):
     """Proposes up to `most` tokens, while the chance that all are accepted is at least `least_chance`.
 
-    `tokens` only grows from call to call.
+    `tokens` only grows from call to call. With a `policy`, the model's draft head drafts inside each step
+    for which nothing is proposed.
     """
+
+    policy: _core.DraftPolicy | None = None
 
     def prepare(self, tokens: list[int], most: int, least_chance: float) -> None:  # noqa: B027
         """Do any slow work for the next `propose`. This runs without the engine lock."""
 
     @abstractmethod
     def propose(self, tokens: list[int], most: int, least_chance: float) -> list[int]: ...
+
+    def ask_head(self, sequence: _core.Sequence, token: int, most: int, least_chance: float) -> list[int]:
+        """The draft head's tokens after `token`, ahead of the step. This needs the engine lock."""
+        return []
 
 
 class NgramDrafter(Drafter):
@@ -63,3 +73,21 @@ class NgramDrafter(Drafter):
                 break
             found = length, start + length
         return found
+
+
+class HeadDrafter(NgramDrafter):
+    """The model's draft head. Prompt lookup takes over where it expects to get further."""
+
+    policy: _core.DraftPolicy
+
+    def __init__(self, engine: Engine) -> None:
+        super().__init__()
+        self._engine, self.policy = engine, _core.DraftPolicy()
+
+    def propose(self, tokens: list[int], most: int, least_chance: float) -> list[int]:
+        draft = super().propose(tokens, most, least_chance)
+        return draft if len(draft) > self.policy.worthwhile(least_chance) else []
+
+    def ask_head(self, sequence: _core.Sequence, token: int, most: int, least_chance: float) -> list[int]:
+        core, count = self._engine.core, self.policy.begin(most, least_chance)
+        return core.draft(sequence, token, count, self.policy.vocabulary(core.vocab_size))[0]

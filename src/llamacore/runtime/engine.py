@@ -25,6 +25,8 @@ class Traits(NamedTuple):
     generates: bool
     learned_positions: bool
     forgets: bool  # it has sliding or recurrent layers, so a sequence cannot go back to every length
+    recurrent: bool
+    draft_head: bool
     experts: bool
     on_gpu: bool  # some of it, so the way that work is cut changes a result's last bits
     short_context: int  # LongRoPE's original length, beyond which a text has other frequencies

@@ -7,7 +7,7 @@ called again. The job's owner, who may not hold the lock, calls only `cancel`, `
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -19,6 +19,7 @@ from llamacore.runtime.adapters import LoadedLora
 from llamacore.runtime.drafts import Drafter
 from llamacore.runtime.prefixes import PrefixCache, whole_pages
 from llamacore.runtime.sequence import SequenceState
+from llamacore.runtime.turns import likely_branches
 
 if TYPE_CHECKING:
     from llamacore.text.constraints.matcher import Matcher
@@ -26,12 +27,14 @@ if TYPE_CHECKING:
 # How far decoding runs ahead of its reader. The cache can take back this many tokens even after a shift.
 LOOKAHEAD = _core.PAGE_TOKENS
 _MOST_DRAFT_TOKENS = 15
+_MOST_RECURRENT_DRAFT_TOKENS = 7  # each needs a copy of the state
 
 
 class Job(ABC):
     """Brings a state's KV cache up to `tokens`. With `reuses`, it takes from and adds to the prefix cache."""
 
     output = "logits"
+    policy: _core.DraftPolicy | None = None  # if the draft head follows its sequence
 
     def __init__(
         self,
@@ -93,7 +96,7 @@ class Job(ABC):
             self.stop_near(prefixes.reuse(state, self.next_output - state.skipped, self.salt))
             self.cached += 0 if self.decoding else state.position - had
 
-    def admit(self) -> None:
+    def admit(self, end_tokens: Collection[int]) -> None:
         if not self.decoding:
             self.cached = len(self.state.sequence)
         self.admitted = True
@@ -108,8 +111,11 @@ class Job(ABC):
 
     def stop_near(self, length: int) -> None:
         """End a step near this length, since sliding and recurrent layers cannot go back to it later."""
+        self._stop_at(whole_pages(length))
+
+    def _stop_at(self, length: int) -> None:
         if self.reuses and self.state.engine.traits.forgets:
-            self._stops.add(whole_pages(length))
+            self._stops.add(length if self.salt is None else whole_pages(length))
 
     def until_stop(self) -> int:
         """The most tokens that its next step may have."""
@@ -119,7 +125,9 @@ class Job(ABC):
     def share(self, prefixes: PrefixCache, count: int) -> None:
         """After a step of `count` tokens, offer its pages to others, unless that was a mere decode step."""
         state, length = self.state, len(self.state.sequence)
-        if self._shares and (length in self._stops if state.engine.traits.forgets else count > 1):
+        if self._shares and length in self._stops:
+            prefixes.add(state, length, self.salt)
+        elif self._shares and count > 1 and not state.engine.traits.forgets:
             prefixes.add(state, whole_pages(length), self.salt)  # or it would have to copy its last page
 
     def collect(self) -> None:  # noqa: B027
@@ -130,6 +138,9 @@ class Job(ABC):
 
     def draft(self, most: int, least_chance: float) -> list[int]:
         return []
+
+    def allow_head(self, most: int, least_chance: float) -> None:  # noqa: B027
+        """Let the draft head draft in the next step."""
 
     @abstractmethod
     def span(self, count: int, draft: list[int]) -> _core.Span:
@@ -143,6 +154,7 @@ class Job(ABC):
             prefixes.add(self.state, len(self.state.sequence), self.salt)
         if self.state.disposable:
             self.state.evict()
+        self.state.sequence.drop_spare_states()
 
     @property
     def _shares(self) -> bool:
@@ -237,6 +249,7 @@ class DecodeJob(Job):
         self._limit, self._drafter = limit, drafter
         self._samples, self._matcher, self._logprobs, self._seconds = decoding
         self._draft_masks: list[bytes] = []
+        self.policy, self._head_drafts = drafter.policy if drafter else None, (0, 1.0)
 
     @property
     def sampled(self) -> int:
@@ -275,10 +288,12 @@ class DecodeJob(Job):
         except Exception as error:  # which must end this job alone, and not the step
             self.fail(error)
 
-    def admit(self) -> None:
-        super().admit()
+    def admit(self, end_tokens: Collection[int]) -> None:
+        super().admit(end_tokens)
         if not self.decoding:
-            self.stop_near(self.next_output)
+            if self.state.engine.traits.forgets:
+                for length in likely_branches(self.tokens, len(self.state.sequence), end_tokens):
+                    self._stop_at(length)
             self._checkpoint()
 
     def prepare_draft(self, least_chance: float) -> None:
@@ -293,21 +308,38 @@ class DecodeJob(Job):
             return self._drafter.propose(self.tokens, most, least_chance)
         reply = self._reply
         forced = self._matcher.forced_tokens(reply)[: max(most, 0)]
-        draft = forced or self._drafter.propose(self.tokens, most, least_chance)
+        draft = (
+            forced
+            or self._drafter.propose(self.tokens, most, least_chance)
+            or self._drafter.ask_head(self.state.sequence, self.tokens[-1], most, least_chance)
+        )
         self._draft_masks = self._matcher.masks(reply, draft)
         return draft[: len(self._draft_masks) - 1]
 
+    def allow_head(self, most: int, least_chance: float) -> None:
+        self._head_drafts = most, least_chance
+
     def span(self, count: int, draft: list[int]) -> _core.Span:
         sequence = self.state.sequence
+        (most_drafts, least_chance), self._head_drafts = self._head_drafts, (0, 1.0)
         tokens = self.state.target[len(sequence) : len(sequence) + count] + draft
         if count < self.pending:
-            return _core.Span(sequence, tokens, 0)
+            return _core.Span(sequence, tokens, 0, policy=self.policy)
         outputs = 1 + len(draft)
         most = min(self._most_samples(), self.sampled + 1 + self.state.room - count)
         if self._matcher:
             self._samples.allow(self._draft_masks if draft else [self._matcher.mask(self._reply)])
             most = 0  # the step must not go on without a mask
-        return _core.Span(sequence, tokens, outputs, self._samples, most)
+        return _core.Span(
+            sequence,
+            tokens,
+            outputs,
+            self._samples,
+            most,
+            policy=self.policy,
+            most_drafts=most_drafts,
+            least_chance=least_chance,
+        )
 
     def deliver(self, rows: NDArray[np.float32], seconds: float) -> None:
         self._seconds["decode" if self.sampled else "prefill"] += seconds
@@ -335,4 +367,7 @@ class DecodeJob(Job):
         return min(self._limit, self.accepted + LOOKAHEAD) if self.decoding else self.sampled + 1
 
     def _most_draft_tokens(self) -> int:
-        return min(_MOST_DRAFT_TOKENS, self._most_samples() - self.sampled - 1)
+        if self.state.engine.traits.recurrent and self.state.engine.traits.on_gpu:
+            return 0  # its kernels write only the last state
+        most = _MOST_RECURRENT_DRAFT_TOKENS if self.state.engine.traits.recurrent else _MOST_DRAFT_TOKENS
+        return min(most, self._most_samples() - self.sampled - 1)

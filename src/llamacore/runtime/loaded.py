@@ -33,7 +33,8 @@ class Runtime:
     def __post_init__(self) -> None:
         self.name = str(self.metadata.get("general.name", self.path.stem))
         self.vocab_size, self.context_length = self.engine.core.vocab_size, self.engine.core.context_length
-        self.scheduler = Scheduler(self.engine, has_own_budget=self.has_own_budget)
+        end_tokens = self.optional_tokenizer.end_tokens if self.optional_tokenizer is not None else ()
+        self.scheduler = Scheduler(self.engine, end_tokens, has_own_budget=self.has_own_budget)
         self.async_driver = AsyncDriver(self.scheduler)
         self.loras = LoraCache(self.engine)
         self.disposable_state()  # checks the size

@@ -1,5 +1,6 @@
 """Loading a file's weights into the engine."""
 
+import logging
 from dataclasses import dataclass
 
 from llamacore import _core
@@ -8,6 +9,7 @@ from llamacore.hardware import memory
 from llamacore.hardware.devices import DeviceChoice
 from llamacore.progress import Progress, report
 from llamacore.runtime.sequence import CacheTypes
+from llamacore.sources.draft_heads import DraftFile, warn_without_head
 
 _STREAMING_SHARE = 0.5  # of the free memory, for the weights with a second copy of streamed experts
 
@@ -25,10 +27,11 @@ class Loading:
     cache_bytes: int | None
     context_size: int | None
     progress: Progress
+    draft_head: DraftFile | None = None
     packed = False  # what became of `weights`
 
     def run(self, file: _core.Gguf) -> _core.Engine:
-        size = sum(tensor.nbytes for tensor in file.tensors)
+        size, head = sum(tensor.nbytes for tensor in file.tensors), self.draft_head
         with report(self.progress, size, "loading", "B") as advance, memory.HOST.reservation() as reserve:
             shown = resident = 0
 
@@ -58,8 +61,14 @@ class Loading:
                 context_size=self.context_size and min(self.context_size, 1 << 30),
                 cpu_moe=self.choice.cpu_moe,
                 host_bytes=0 if self.weights == "mapped" else int(_STREAMING_SHARE * memory.HOST.free()),
+                draft_file=head.file if head else None,
+                needs_draft_head=head is not None and head.required,
             )
             show(size)
+        if head and head.built_in and core.draft_fault:  # the user can do nothing about it
+            logging.getLogger("llamacore").info("the draft head is left out: %s", core.draft_fault)
+        elif core.draft_fault:
+            warn_without_head(core.draft_fault)
         return core
 
     def _plan(self, size: int) -> int:

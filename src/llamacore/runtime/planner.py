@@ -1,10 +1,11 @@
 """Which jobs run in the next step, with how many tokens, and in whose memory."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import count as counter
 
-from llamacore._core import PAGE_TOKENS
+from llamacore._core import MOST_HEAD_DRAFTS, PAGE_TOKENS
 from llamacore.errors import OutOfMemoryError
 from llamacore.runtime.engine import Engine
 from llamacore.runtime.idle import IdlePages
@@ -35,8 +36,8 @@ class Chunk:
 class Planner:
     """Needs the engine lock. Jobs come oldest first, and an older one has the better claim to memory."""
 
-    def __init__(self, engine: Engine, idle: IdlePages) -> None:
-        self._engine, self._idle = engine, idle
+    def __init__(self, engine: Engine, idle: IdlePages, end_tokens: Collection[int]) -> None:
+        self._engine, self._idle, self._end_tokens = engine, idle, end_tokens
         self._steps = counter(1)
 
     def plan(self, jobs: list[Job]) -> list[Chunk]:
@@ -55,6 +56,8 @@ class Planner:
         step = next(self._steps)
         for chunk in chunks:
             chunk.job.scheduled(step)
+            if chunk.job.policy:
+                self._reserve_drafts(chunk, 0)
         if any(chunk.job.decoding for chunk in chunks):
             self._speculate(chunks)
         return chunks
@@ -78,7 +81,7 @@ class Planner:
             while running and core.cache_bytes_used + needed > core.cache_bytes:
                 if not prefixes.evict():
                     return running
-            job.admit()
+            job.admit(self._end_tokens)
             running.append(job)
         return running
 
@@ -124,9 +127,13 @@ class Planner:
         return counts | dict.fromkeys(singles[: batch - sum(counts.values())], 1)
 
     def _reserve(self, job: Job, count: int, jobs: list[Job]) -> bool:
-        """Take the job's pages. Idle pages give way first, then jobs that wait, and then younger ones."""
+        """Take the job's pages. Idle pages give way first, then what only saves time, then jobs that wait,
+        and then younger ones.
+        """
         while job.admitted and (error := self._idle.make_room(lambda: job.state.sequence.reserve(count))):
             holders = [other for other in jobs if other.admitted or len(other.state.sequence)]
+            if self._release_drafts(holders):
+                continue
             if with_checkpoints := [other for other in holders if other.state.checkpoints]:
                 with_checkpoints[-1].state.checkpoints = []
             elif holders == [job]:
@@ -142,12 +149,28 @@ class Planner:
         if least_chance >= 1 or any(chunk.job.pending > 1 for chunk in chunks):
             return
         for chunk in chunks:
-            draft = chunk.job.draft(room, least_chance)
-            if draft and not self._idle.make_room(
-                partial(chunk.job.state.sequence.reserve, 1 + len(draft)), urgent=False
-            ):
-                chunk.draft = draft
-                room -= len(draft)
+            if draft := chunk.job.draft(room, least_chance):
+                chunk.draft = draft if self._reserve_drafts(chunk, len(draft)) else []
+                room -= len(chunk.draft)
+            elif chunk.job.policy and (most := min(room, MOST_HEAD_DRAFTS)) > 0:
+                self._reserve_drafts(chunk, min(most, max(1, chunk.job.policy.worthwhile(least_chance))))
+                chunk.job.allow_head(most, least_chance)
+                room -= most
+
+    def _reserve_drafts(self, chunk: Chunk, drafts: int) -> bool:
+        """Take the memory for so many draft tokens, and for the draft head. Only prefixes give way to it."""
+        sequence, core = chunk.job.state.sequence, self._engine.core
+        if chunk.job.policy:
+            self._idle.make_room(partial(core.reserve_head, sequence, chunk.count + drafts), urgent=False)
+        return not self._idle.make_room(partial(sequence.reserve, chunk.count + drafts, drafts), urgent=False)
+
+    def _release_drafts(self, jobs: list[Job]) -> bool:
+        """Give back the memory that speculation holds. Returns whether there was any."""
+        before = self._engine.core.cache_bytes_used
+        for job in jobs:
+            job.state.sequence.drop_spare_states()
+            job.state.sequence.drop_draft_cache()
+        return self._engine.core.cache_bytes_used < before
 
 
 def _bytes_to_come(job: Job) -> int:

@@ -10,6 +10,8 @@ from llamacore.runtime.sequence import CacheKey, SequenceState, common_prefix
 # Without a budget from the user, a host program should not grow by most of the free memory.
 _MODEST_ENTRIES = 32
 _MODEST_BYTES = 1 << 30
+# If a model cannot go back: the start and the end of the last message, and the end of the reply.
+_ENTRIES_OF_A_CHAT = 3
 
 
 def whole_pages(length: int) -> int:
@@ -72,8 +74,9 @@ class PrefixCache:
             if sequence.reach(shared) == len(entry.tokens):
                 first -= 1
         self._entries[first:end] = [_Entry(tokens, key, sequence, next(self._clock))]
+        fewest = _ENTRIES_OF_A_CHAT if state.engine.traits.forgets else 1
         while self._modest and len(self._entries) > (
-            _MODEST_ENTRIES if core.cache_bytes_used <= _MODEST_BYTES else 1
+            _MODEST_ENTRIES if core.cache_bytes_used <= _MODEST_BYTES else fewest
         ):
             self.evict()
 

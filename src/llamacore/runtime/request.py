@@ -16,11 +16,10 @@ from llamacore import _core
 from llamacore.arguments import integer, one_of, token_ids
 from llamacore.errors import ContextOverflowError
 from llamacore.runtime.chat_window import Fitted
-from llamacore.runtime.draft_model import ModelDrafter, draft_runtime
-from llamacore.runtime.drafts import Drafter, NgramDrafter
+from llamacore.runtime.draft_model import drafters
 from llamacore.runtime.jobs import Decoding
 from llamacore.runtime.loaded import Runtime
-from llamacore.runtime.sequence import CacheConfig, SequenceState
+from llamacore.runtime.sequence import SequenceState
 from llamacore.sampler import FIELDS, Sampler
 from llamacore.text.constraints.relax import faulty_field
 from llamacore.text.infill import Infill, infill
@@ -82,11 +81,7 @@ class CheckedRequest:
         self._logprobs = None if count is None else integer("logprobs", count, 0, runtime.vocab_size)
         self.overflow = _overflow(options.get("overflow"), None if is_chat else context)
 
-        draft = options.get("draft", "auto")
-        automatic = isinstance(draft, str) and draft == "auto"
-        self._draft_model = None if automatic or draft is None else draft_runtime(runtime, draft)
-        # On a GPU, verifying draft tokens takes other kernels, which could change the text.
-        self._looks_up = automatic and not runtime.engine.traits.on_gpu
+        self.drafter = drafters(runtime, options.get("draft", "auto"))
 
         if isinstance(options.get("tools"), Iterator):  # it is read more than once
             options = {**options, "tools": list(options["tools"])}
@@ -135,11 +130,6 @@ class CheckedRequest:
         samples = _core.SampleStream(_core.Sampler(self._settings, self.prompt), self._logprobs)
         seconds = dict.fromkeys(("prefill", "decode", "sampling"), 0.0)
         return Decoding(samples, self.matcher, None if self._logprobs is None else [], seconds)
-
-    def drafter(self, config: CacheConfig) -> Drafter | None:
-        if self._draft_model:
-            return ModelDrafter(self._runtime, self._draft_model, config)
-        return NgramDrafter() if self._looks_up else None
 
     def _sampler_settings(self, options: Mapping[str, Any]) -> _core.SamplerSettings:
         tokenizer, vocab_size = self._runtime.tokenizer, self._runtime.vocab_size

@@ -30,10 +30,10 @@ def _any_ready(jobs: Collection[Job]) -> bool:
 
 
 class Scheduler:
-    def __init__(self, engine: Engine, *, has_own_budget: bool) -> None:
+    def __init__(self, engine: Engine, end_tokens: Collection[int], *, has_own_budget: bool) -> None:
         self._jobs: dict[Job, None] = {}  # in order of arrival
         self.engine, self.idle = engine, IdlePages(engine, self._jobs, has_own_budget=has_own_budget)
-        self._planner = Planner(engine, self.idle)
+        self._planner = Planner(engine, self.idle, end_tokens)
         self._process = os.getpid()
 
     def submit(self, jobs: Collection[Job]) -> None:

@@ -92,10 +92,22 @@ def recall(source: HubSource, quantize: str | None) -> Path | None:
         return None
 
 
-def remember(source: HubSource, quantize: str | None, files: list[Path]) -> None:
+def recall_draft_head(source: HubSource) -> tuple[Path, str] | None:
+    """The folder of the model's commit and its draft head's name there, if it was published with one."""
+    try:
+        folder, name = json.loads(_record(source, None).read_bytes())["draft_head"]
+        return Path(folder), os.fspath(name)
+    except (OSError, LookupError, TypeError, ValueError):
+        return None
+
+
+def remember(
+    source: HubSource, quantize: str | None, files: list[Path], draft_head: tuple[Path, str] | None
+) -> None:
     record = _record(source, quantize)
     # Our own files go by name alone, so that the cache can be moved or copied to another machine.
-    text = json.dumps({"files": [path.name if path.parent == record.parent else str(path) for path in files]})
+    names = [path.name if path.parent == record.parent else str(path) for path in files]
+    text = json.dumps({"files": names} | ({"draft_head": list(map(str, draft_head))} if draft_head else {}))
     record.parent.mkdir(parents=True, exist_ok=True)
     with replacing(record, len(text)) as partial:
         partial.write_text(text, encoding="ascii")

@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,6 +18,11 @@ _HUB_ID = re.compile(
 _NOT_A_MODEL = re.compile(r"mmproj|(^|[/._-])imatrix\.gguf$|(^|/)(mtp|eagle3|dflash|dspark)[-_][^/]*$", re.I)
 # Words that mark a variant of a mix, such as Unsloth's UD-Q4_K_M, or a model with a draft head inside.
 _VARIANT = re.compile(r"(?<![a-z0-9])(ud|i1|mtp|eagle3|dflash|dspark)(?![a-z0-9])", re.I)
+# A file's name is the model's, then maybe its mix, and then maybe the number of its part.
+_NAME = re.compile(
+    r"(?:.*/)?(?P<head>mtp[-_])?(?P<model>.+?)(?:[._-](?:ud|i1))?"
+    r"(?:[._-](?P<mix>[it]?q\d\w*|b?f16|f32|mxfp4\w*))?(?:-\d{5}-of-\d{5})?\.gguf"
+)
 
 
 class HubSource(NamedTuple):
@@ -70,6 +76,21 @@ def models(files: list[str], mix: str | None = None) -> list[str]:
     pattern = re.compile(rf"(^|[/._-]){re.escape(mix)}[/.-]", re.I)
     marks = {file: len(_VARIANT.findall(file)) for file in found if pattern.search(file)}
     return [file for file, count in marks.items() if count == min(marks.values())]
+
+
+def draft_head_of(model: str, files: Iterable[str]) -> str | None:
+    """The file `mtp-NAME` for the model `NAME`: in the same mix if possible, or else in a quantized one."""
+    ours = _NAME.fullmatch(model.lower())
+    heads = {
+        file: name["mix"] or ""
+        for file in sorted(files)
+        if ours
+        and (name := _NAME.fullmatch(file.lower()))
+        and name["head"]
+        and name["model"] == ours["model"]
+    }
+    same = ours and (ours["mix"] or "")
+    return min(heads, key=lambda file: (heads[file] != same, "q" not in heads[file]), default=None)
 
 
 def choose(source: HubSource, files: list[str]) -> list[str]:

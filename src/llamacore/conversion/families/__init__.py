@@ -5,6 +5,7 @@ from llamacore.conversion.families.encoders import ModernBert, NomicBert
 from llamacore.conversion.families.family import Family
 from llamacore.conversion.families.gemma import Gemma2, Gemma3
 from llamacore.conversion.families.gemma4 import Gemma4, Gemma4Unified
+from llamacore.conversion.families.gemma4_assistant import Gemma4Assistant
 from llamacore.conversion.families.glm import Glm4Moe
 from llamacore.conversion.families.gpt import Bloom, Falcon, Gpt2, Mpt
 from llamacore.conversion.families.gpt_oss import GptOss
@@ -26,8 +27,10 @@ FAMILIES: dict[str, type[Family]] = {
     "gemma3": Gemma3,
     "gemma3_text": Gemma3,
     "gemma4": Gemma4,
+    "gemma4_assistant": Gemma4Assistant,
     "gemma4_text": Gemma4,
     "gemma4_unified": Gemma4Unified,
+    "gemma4_unified_assistant": Gemma4Assistant,
     "gemma4_unified_text": Gemma4Unified,
     "glm4_moe": Glm4Moe,
     "gpt2": Gpt2,

@@ -1,0 +1,123 @@
+"""What a draft head gains or costs: tokens a second through `Model.generate`, in turns with plain decoding.
+
+The weights are random, so the text and the heads are constructed. The embeddings of the text's tokens are
+large enough to outweigh all that the layers add, and the output matrix maps each to the next. The tokens that
+the good head gets wrong have their embeddings in dimensions that its projection drops. The useless head drops
+all. Ids follow Zipf's law over the whole vocabulary, so drafting from a part of it loses tokens.
+"""
+
+import argparse
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from statistics import median
+
+import numpy as np
+from gguf import GGUFValue, GGUFValueType
+from shapes import SHAPES, write_random
+from vocabularies import bpe
+
+import llamacore
+from llamacore import kernels
+from llamacore.formats.reader import read_model
+from llamacore.formats.writer import Tensor, write_gguf
+
+PROMPT, LONGEST = 64, 512
+LARGE = 50  # beside the layers' results, which are about 1
+HEADS = {"right three times in four": "good.gguf", "useless": "useless.gguf"}
+
+
+def text_of(vocab_size: int) -> list[int]:
+    """No token comes twice, so prompt lookup finds nothing."""
+    text: list[int] = []
+    for token in (vocab_size ** np.random.default_rng(0).random(PROMPT + LONGEST)).astype(int).tolist():
+        text.append(next(each for each in range(token, vocab_size) if each not in text))
+    return text
+
+
+def with_rows(tensor: Tensor, ids: list[int], rows: np.ndarray) -> Tensor:
+    new = kernels.quantize(np.float32(rows), tensor.format).view(np.uint8).reshape(len(ids), -1)
+
+    def chunks() -> Iterator[np.ndarray]:
+        first = 0
+        for chunk in map(np.array, tensor.chunks()):
+            inside = [i for i, row in enumerate(ids) if first <= row < first + len(chunk)]
+            chunk[np.array(ids)[inside] - first] = new[inside]
+            first += len(chunk)
+            yield chunk
+
+    return replace(tensor, chunks=chunks)
+
+
+def write_files(folder: Path, shape: str) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    write_random(folder / "random.gguf", shape)
+    keys, listed = read_model(folder / "random.gguf")
+    tensors, architecture = {tensor.name: tensor for tensor in listed}, keys["general.architecture"].value
+    (vocab_size, width), layers = tensors["token_embd.weight"].shape, SHAPES[shape]["num_hidden_layers"]
+    text, rng = text_of(vocab_size), np.random.default_rng(1)
+
+    kept = np.arange(width) < width // 2
+    right = np.concatenate([rng.permutation(np.arange(32) % 4 > 0) for _ in range(len(text) // 32)])
+    vectors = rng.standard_normal((len(text), width)) * (right[:, None] == kept)
+    tensors["token_embd.weight"] = with_rows(tensors["token_embd.weight"], text, LARGE * vectors)
+    tensors["output.weight"] = with_rows(tensors["output.weight"], text[1:], 0.02 * vectors[:-1])
+    vocabulary = bpe(["a b"], normal=[f"t{index}" for index in range(257, vocab_size)])
+    typed = {
+        key: GGUFValue(value, GGUFValueType.get_type(list(value) if isinstance(value, tuple) else value))
+        for key, value in vocabulary.items()
+    }
+    write_gguf(folder / "model.gguf", keys | typed, list(tensors.values()))
+
+    last, own = f"blk.{layers - 1}.", f"blk.{layers}."
+    head = [
+        replace(each, name=name.replace(last, own)) for name, each in tensors.items() if name.startswith(last)
+    ]
+    head += [tensors["token_embd.weight"], tensors["output_norm.weight"]]
+    head += [replace(head[-1], name=f"{own}nextn.{norm}.weight") for norm in ("enorm", "hnorm")]
+    keys[f"{architecture}.block_count"].value += 1
+    keys[f"{architecture}.nextn_predict_layers"] = GGUFValue(1, GGUFValueType.UINT32)
+    for name, factor in zip(HEADS.values(), (LARGE, 0), strict=True):
+        rows = np.eye(width, 2 * width, dtype=np.float32) * (np.float32(factor) * kept[:, None])
+        chunks = partial(iter, [kernels.quantize(rows, "Q4_K").view(np.uint8)])
+        write_gguf(
+            folder / name,
+            keys,
+            [*head, Tensor(f"{own}nextn.eh_proj.weight", rows.shape, chunks, name, "Q4_K")],
+        )
+    (folder / "random.gguf").unlink()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path, help="for the files, which are written once")
+    parser.add_argument("--shape", default="qwen35-9B", choices=SHAPES, help="one with an output matrix")
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--tokens", type=int, default=128, choices=range(2, LONGEST + 1), metavar="N")
+    parser.add_argument("--rounds", type=int, default=3)
+    options = parser.parse_args()
+    if not all((options.folder / name).exists() for name in ("model.gguf", *HEADS.values())):
+        write_files(options.folder, options.shape)
+    if options.rounds == 0:
+        return
+
+    open_model = partial(
+        llamacore.Model, options.folder / "model.gguf", device=options.device, progress=False
+    )
+    models = {"none": open_model(draft_head=None)}
+    models |= {kind: open_model(draft_head=options.folder / name) for kind, name in HEADS.items()}
+    text = text_of(SHAPES[options.shape]["vocab_size"])[: PROMPT + options.tokens]
+    rates: dict[str, list[float]] = {kind: [] for kind in models}
+    for _ in range(options.rounds):
+        for kind, model in models.items():
+            reply = model.generate(text[:PROMPT], max_tokens=options.tokens, temperature=0)
+            assert reply.tokens == text[PROMPT:]
+            rates[kind].append(reply.timings.generation_tokens_per_second)
+    for kind, own in rates.items():
+        gain = median(rate / plain for rate, plain in zip(own, rates["none"], strict=True))
+        print(f"| {kind} | {', '.join(f'{rate:.2f}' for rate in own)} | {gain:.3f}× |")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,42 @@
+// How much of a draft head's work pays for one request, judging by how its drafts have fared.
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <vector>
+
+namespace llamacore {
+
+// It counts tokens and never reads a clock, so a request's passes are the same every time.
+class DraftPolicy {
+ public:
+  // A head is less often right the further it looks, and both back ends are fastest for up to four tokens.
+  static constexpr int kMostDrafts = 3;
+
+  // The number of draft tokens that are all accepted with at least this chance.
+  int worthwhile(double least_chance) const;
+  // Starts a round, and returns how many tokens to draft. While none is worthwhile, it tries one now and
+  // then.
+  int begin(int most, double least_chance);
+  // Ends it, once `drafted` tokens were verified.
+  void learn(int drafted, int accepted);
+
+  // Notes tokens of the text.
+  void observe(std::span<const int32_t> tokens);
+  // How many of the first ids the head should choose among. Tokenizers give their low ids to frequent tokens,
+  // and the output matrix is most of a head's cost.
+  int vocabulary(int vocab_size) const;
+
+  int64_t drafted = 0, accepted = 0;  // in all
+
+ private:
+  static constexpr int kFirstPause = 2;
+
+  double hits_ = 2,
+         tries_ = 3;  // recent draft tokens whose predecessors were accepted, starting from a guess
+  int pause_ = kFirstPause, paused_ = 0;  // in rounds
+  bool open_ = false;
+  std::vector<double> bands_;  // for each range of ids, the weight of the recent tokens in it
+};
+
+}  // namespace llamacore

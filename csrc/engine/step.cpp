@@ -1,0 +1,174 @@
+// The engine's step: drafting, the forward pass, and sampling.
+#include <algorithm>
+
+#include "base/error.h"
+#include "base/float_mode.h"
+#include "engine/engine.h"
+
+namespace llamacore {
+namespace {
+
+int drafts_of(const Span& span) { return span.samples != nullptr ? span.outputs - 1 : 0; }
+
+// Returns how many of the span's draft tokens were rejected.
+int sample(const Span& span, Rows logits) {
+  const auto draft = std::span(span.tokens).last(drafts_of(span));
+  int accepted = 0;
+  for (;; ++accepted) {
+    span.samples->sample({logits[accepted], static_cast<size_t>(logits.width)});
+    if (accepted == std::ssize(draft) || span.samples->ended() ||
+        span.samples->all().back().token != draft[accepted])
+      break;
+  }
+  if (span.policy != nullptr) span.policy->learn(drafts_of(span), accepted);
+  return drafts_of(span) - accepted;
+}
+
+}  // namespace
+
+void Engine::check(std::span<const int32_t> tokens) const {
+  for (const int32_t token : tokens) {
+    if (token < 0 || token >= spec_->vocab_size)
+      fail<std::invalid_argument>("the token id ", token, " is outside the vocabulary of ",
+                                  spec_->vocab_size);
+  }
+}
+
+void Engine::check(const Span& span) const {
+  check_own(span.sequence);
+  if (spec_->output_widths.at(span.output) == 0)
+    fail<std::invalid_argument>("the model has no output of that kind");
+  if (span.tokens.empty() || span.outputs < 0 || span.outputs > std::ssize(span.tokens) ||
+      (span.samples != nullptr && (span.outputs == 0 || span.output != kLogits))) {
+    fail<std::invalid_argument>("a span of ", span.tokens.size(), " tokens cannot have ", span.outputs,
+                                " outputs");
+  }
+  if (!spec_->causal && span.sequence->length() + std::ssize(span.tokens) > span.sequence->window().size)
+    fail<std::invalid_argument>("an encoder's text must fit its window");
+  if (span.policy != nullptr && (!draft_head_ || span.output != kLogits))
+    fail<std::invalid_argument>("only a span with logits, in a model with a draft head, can have a policy");
+  check(span.tokens);
+}
+
+void Engine::reserve_head(Sequence& sequence, int count) const {
+  check_own(&sequence);
+  if (draft_head_) draft_head_->reserve(sequence, count);
+}
+
+void Engine::draft(std::span<DraftRequest> requests, int vocabulary) {
+  if (!draft_head_ || vocabulary < 1 || vocabulary > spec_->vocab_size)
+    fail<std::invalid_argument>("the model has no draft head for ", vocabulary, " tokens");
+  for (const DraftRequest& request : requests) check_own(request.sequence), check({&request.token, 1});
+  const FloatMode mode;
+  for (const auto& file : mapped_) file->guard_mapping();
+  draft_head_->draft(requests, vocabulary);
+}
+
+// Appends the head's draft tokens to each span that only decodes. Returns whether any got some.
+bool Engine::add_drafts(std::span<Span> spans) {
+  if (!draft_head_ || std::ranges::count(spans, nullptr, &Span::samples) != 0) return false;
+  std::vector<DraftRequest> requests;
+  int vocabulary = 0;
+  for (const Span& span : spans) {
+    DraftRequest& request = requests.emplace_back(DraftRequest{span.sequence, span.tokens[0], 0, {}});
+    const int left = span.max_samples - static_cast<int>(span.samples->all().size()) - 1;
+    if (span.policy == nullptr || span.tokens.size() > 1 || std::min(left, span.most_drafts) <= 0) continue;
+    const int count = span.policy->begin(std::min(left, span.most_drafts), span.least_chance);
+    if (count > 0) vocabulary = std::max(vocabulary, span.policy->vocabulary(spec_->vocab_size));
+    request.count = count;
+  }
+  if (vocabulary == 0) return false;
+  // Draft tokens get only the memory that is left once every span has its own.
+  for (const Span& span : spans)
+    span.sequence->reserve(static_cast<int>(span.tokens.size()), drafts_of(span));
+  for (DraftRequest& request : requests) {
+    try {
+      if (request.count > 0) request.sequence->reserve(1 + request.count, request.count);
+    } catch (const OutOfMemoryError&) {
+      request.count = 0;
+    }
+  }
+  draft(requests, vocabulary);
+  for (size_t i = 0; i < spans.size(); ++i) {
+    std::ranges::copy(requests[i].drafts, std::back_inserter(spans[i].tokens));
+    spans[i].outputs += static_cast<int>(requests[i].drafts.size());
+  }
+  return true;
+}
+
+Batch Engine::batch_of(Results out, std::span<const Span> spans) const {
+  size_t tokens = 0;
+  for (const Span& span : spans) tokens += span.tokens.size();
+  Batch batch(*spec_, tokens);
+  for (const Output kind : {kLogits, kHidden, kScores}) {
+    batch.results[kind] = {out[kind], 0, spec_->output_widths[kind]};
+    for (const Span& span : spans) {
+      if (span.output != kind) continue;
+      span.sequence->reserve(static_cast<int>(span.tokens.size()), drafts_of(span));
+      batch.add(*span.sequence, span.tokens, span.outputs, span.second);
+      batch.results[kind].count += span.outputs;
+      if (batch.positions.back() >= spec_->max_positions)
+        fail<std::invalid_argument>("the model has only ", spec_->max_positions, " positions");
+    }
+  }
+  return batch;
+}
+
+void Engine::run(Results out, std::span<Span> spans, const std::function<void()>& poll, Observations* seen) {
+  const FloatMode mode;
+  for (const auto& file : mapped_) file->guard_mapping();
+  const bool drafted = add_drafts(spans);
+  Batch batch = batch_of(out, spans);
+  Rows& logits = batch.results[kLogits];
+  if (drafted) logits.data = logits_.get<float>(logits.size());
+  if (std::ranges::any_of(spans, &Span::policy)) {
+    batch.final_states = {states_.get<float>(batch.slots.size() * spec_->width),
+                          static_cast<int>(batch.slots.size()), spec_->width};
+  }
+  batch.observed = seen != nullptr;
+  network().run(batch, poll, seen);
+  for (const auto& file : mapped_) file->check_unchanged();
+
+  std::vector<int> rejected;
+  for (int row = 0; const Span& span : spans) {
+    rejected.push_back(span.samples != nullptr ? sample(span, logits.part(row, row + span.outputs)) : 0);
+    span.sequence->commit(static_cast<int>(span.tokens.size()), rejected.back());
+    if (span.output == kLogits) row += span.outputs;
+  }
+  for (int i = 0, row = 0; const Span& span : spans) {
+    const auto kept = std::span(span.tokens).first(span.tokens.size() - rejected[i++]);
+    if (span.policy != nullptr) {
+      span.policy->observe(kept);
+      draft_head_->follow(*span.sequence, kept, batch.final_states[row]);
+    }
+    if (span.output == kLogits) row += static_cast<int>(span.tokens.size());
+  }
+}
+
+void Engine::step(Results out, std::span<Span> spans, std::chrono::duration<double> duration,
+                  const std::function<void()>& poll, Observations* seen) {
+  for (const Span& span : spans) {
+    check(span);
+    if (std::ranges::count(spans, span.sequence, &Span::sequence) > 1)
+      fail<std::invalid_argument>("a sequence can have only one span in a step");
+  }
+  if (spans.empty()) return;
+  const auto start = std::chrono::steady_clock::now();
+  const bool decodes = std::ranges::all_of(
+      spans, [](const Span& span) { return span.samples != nullptr && span.outputs == 1; });
+  const auto goes_on = [](const Span& span) {
+    return !span.samples->ended() && std::ssize(span.samples->all()) < span.max_samples;
+  };
+  run(out, spans, poll, seen);
+  while (decodes && std::ranges::all_of(spans, goes_on) &&
+         std::chrono::steady_clock::now() - start < duration) {
+    for (Span& span : spans) span.tokens = {span.samples->all().back().token}, span.outputs = 1;
+    try {
+      run(out, spans, poll, seen);
+    } catch (const OutOfMemoryError&) {
+      return;  // the caller may not want more tokens, and will meet this again if it does
+    }
+  }
+}
+
+}  // namespace llamacore

@@ -1,0 +1,69 @@
+"""Draft heads compute what transformers' layers compute."""
+
+import numpy as np
+import pytest
+from draft_heads import head_logits, last_attention, names_of, write_assistant, write_with_head
+from families import load, weights_of, write_checkpoint
+from reference import error, rms_norm
+
+from llamacore import Model
+
+torch = pytest.importorskip("torch")
+transformers = pytest.importorskip("transformers")
+
+BOUND = 2**-9  # as for a model's logits: the KV cache is float16
+TOKENS = np.random.default_rng(0).integers(5, 256, 53).tolist()
+
+
+@pytest.mark.parametrize("name", ["qwen35", "qwen35moe", "qwen3next", "glm4moe"])
+@torch.no_grad()
+def test_a_head_in_the_file(tmp_path, name):
+    path = write_with_head(name, tmp_path / "small")
+    drafts, logits = head_logits(Model(path), TOKENS)
+
+    model, weights = load(name, write_checkpoint(name, tmp_path / "plain")), weights_of(tmp_path / "small")
+    body, offset = model.model, name.startswith("qwen")
+    _, *parts = names_of(name, len(body.layers))
+    projection, embedding_norm, state_norm, last_norm = (weights[f"{part}.weight"] for part in parts)
+    states = body(torch.tensor([TOKENS[:-1]])).last_hidden_state[0].numpy()
+    states = np.vstack([np.zeros_like(states[0]), states])
+
+    # The head is now the model without its other layers.
+    own = body.layers[last_attention(weights_of(tmp_path / "plain"))]
+    for parameter in own.parameters():
+        parameter *= -1 if parameter.ndim > 1 else 1
+    body.norm.weight[:] = torch.tensor(last_norm)
+    for layer in set(body.layers) - {own}:
+        layer.register_forward_hook(lambda _, inputs, __: inputs[0])
+    epsilon = model.config.rms_norm_eps
+    for count in range(3):
+        embeddings = body.embed_tokens.weight[TOKENS + drafts[:count]].numpy()
+        halves = (
+            rms_norm(embeddings, embedding_norm + offset, epsilon),
+            rms_norm(states, state_norm + offset, epsilon),
+        )
+        inputs = torch.tensor(np.float32(np.hstack(halves) @ projection.T))[None]
+        state = body(inputs_embeds=inputs, use_cache=False).last_hidden_state[0, -1]
+        assert error(logits[count], model.lm_head(state).numpy()) < BOUND
+        states = np.vstack([states, state.numpy()])
+    assert drafts == logits.argmax(1).tolist()
+
+
+@pytest.mark.parametrize("name", ["gemma4", "gemma4-moe"])
+@torch.no_grad()
+def test_gemma_4s_assistant(family, tmp_path, name):
+    case = family(name)
+    path = write_assistant(tmp_path / "assistant", case.folder)
+    drafts, logits = head_logits(Model(case.path, draft_head=path), TOKENS)
+
+    model, assistant = load(name, case.folder), load(name, tmp_path / "assistant")
+    seen = model.model(torch.tensor([TOKENS[:-1]]), return_shared_kv_states=True)
+    cache, state = dict(seen.shared_kv_states), seen.last_hidden_state[:, -1:]
+    window = model.config.sliding_window
+    cache["sliding_attention"] = tuple(each[:, :, -window:] for each in cache["sliding_attention"])
+    for token, ours in zip([TOKENS[-1], *drafts[:-1]], logits, strict=True):
+        inputs = torch.cat([model.model.embed_tokens(torch.tensor([[token]])), state], -1)
+        position = torch.tensor([[len(TOKENS) - 1]])
+        out = assistant(inputs_embeds=inputs, position_ids=position, shared_kv_states=cache)
+        assert error(ours, out.logits[0, 0].numpy()) < BOUND
+        state = out.last_hidden_state
