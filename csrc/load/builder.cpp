@@ -13,11 +13,11 @@ namespace {
 constexpr int kMaxLayers = 512;
 constexpr int kMaxExperts = 1024;
 
-// Some files give an RMS norm's under the key of a LayerNorm's.
+// Some files have it under the key of the other kind of norm.
 float epsilon_of(const Loader& file, Norms norms) {
-  const char* rms = "attention.layer_norm_rms_epsilon";
-  return static_cast<float>(
-      file.number(norms == Norms::kRms && file.has_key(rms) ? rms : "attention.layer_norm_epsilon"));
+  const char *own = "attention.layer_norm_rms_epsilon", *other = "attention.layer_norm_epsilon";
+  if (norms == Norms::kLayer) std::swap(own, other);
+  return static_cast<float>(file.number(file.has_key(own) ? own : other));
 }
 
 }  // namespace

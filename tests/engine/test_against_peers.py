@@ -1,8 +1,10 @@
 """Our logits beside those of transformers in float32, and of llama.cpp on the same files."""
 
+import os
+
 import gguf
 import pytest
-from families import FAMILIES, VARIANTS
+from families import FAMILIES, VARIANTS, run
 from reference import error, mean_kl
 from store_families import results_of
 from vocabularies import outside
@@ -67,3 +69,28 @@ def test_gpt2_with_its_real_weights(tmp_path):
     with torch.no_grad():
         expected = transformers.AutoModelForCausalLM.from_pretrained(name)(torch.tensor([tokens])).logits[0]
     assert mean_kl(expected.numpy(), Context(model).eval(tokens, all_logits=True)) < 1e-5
+
+
+def test_modern_bert_with_its_real_weights(tmp_path):
+    """The text is longer than the window of its sliding layers."""
+    name, text = "answerdotai/ModernBERT-base", "The cafe\u0301 by the lighthouse   was built in 1871. " * 8
+    model = Model(llamacore.convert(name, tmp_path / "m.gguf"))
+    theirs = transformers.AutoTokenizer.from_pretrained(name)
+    [tokens] = model.tokenizer.encode_documents([text])
+    assert tokens == theirs(text)["input_ids"]
+    assert model.tokenizer.encode_pair("Where?", text)[0] == theirs("Where?", text)["input_ids"]
+    expected = run(transformers.AutoModel.from_pretrained(name), tokens)
+    assert error(model.embed([text], pooling="mean", normalize=False)[0], expected.mean(0)) < 2**-9
+
+
+@pytest.mark.parametrize(
+    "name", ["ibm-granite/granite-4.0-350m", *os.environ.get("LLAMACORE_TEST_MODELS", "").split()]
+)
+def test_decoders_with_their_real_weights(tmp_path, name, record_property):
+    text = "The lighthouse was built in 1871, after two ships were lost.\n\ndef naïve(x):  return x[0] # 東京"
+    model = Model(llamacore.convert(name, tmp_path / "m.gguf", quantize="BF16"), weights="mapped")
+    tokens = model.tokenizer.encode(text)
+    assert tokens == transformers.AutoTokenizer.from_pretrained(name)(text)["input_ids"]
+    ours = mean_kl(transformers_logits(name, tokens), Context(model).eval(tokens, all_logits=True))
+    record_property("kl", float(ours))
+    assert ours < 1e-5

@@ -18,6 +18,7 @@ from families import (
     convert_family,
     run,
     sample,
+    weights_of,
 )
 from reference import error
 from rewriting import rewrite
@@ -91,6 +92,23 @@ def test_fused_tensors(family, tmp_path, name, fused, parts):
     assert np.array_equal(logits_of(path, case.tokens), logits_of(case.path, case.tokens))
 
 
+def test_the_first_files_of_qwen3_next(family, tmp_path):
+    """They have the checkpoint's own matrix, with the inputs of each key head together."""
+
+    def restore(tensors):
+        del tensors["blk.0.attn_qkv.weight"], tensors["blk.0.attn_gate.weight"]
+        tensors["blk.0.ssm_in.weight"] = weights_of(case.folder)[
+            "model.layers.0.linear_attn.in_proj_qkvz.weight"
+        ]
+
+    case = family("qwen3next")
+    path = rewrite(case.path, tmp_path / "m.gguf", restore)
+    for weights in ("packed", "mapped"):
+        assert np.array_equal(
+            logits_of(path, case.tokens, weights=weights), logits_of(case.path, case.tokens)
+        )
+
+
 def test_a_draft_block_is_passed_over(family, tmp_path):
     case = family("qwen35")
     keys = {"qwen35.block_count": 5, "qwen35.nextn_predict_layers": 1}
@@ -106,6 +124,11 @@ def test_a_draft_block_is_passed_over(family, tmp_path):
         ("qwen3moe", {"qwen3moe.expert_count": 5}, ModelFileError, "shape"),
         ("qwen35", {"qwen35.ssm.group_count": 4}, ModelFileError, "recurrent layers"),
         ("gemma4", {"gemma4.attention.shared_kv_layers": 3}, ModelFileError, "share"),
+        ("glm4moe", {"glm4moe.expert_group_count": 3}, ModelFileError, "groups"),
+        ("glm4moe", {"glm4moe.expert_group_used_count": 1}, ModelFileError, "groups"),
+        ("glm4moe", {"glm4moe.expert_gating_func": 3}, UnsupportedModelError, "expert_gating_func"),
+        ("modern-bert", {"modern-bert.attention.causal": True}, UnsupportedModelError, "causal"),
+        ("modern-bert", {"modern-bert.hidden_activation": "relu"}, UnsupportedModelError, "relu"),
         ("gemma3", {"gemma3.attention.causal": False}, UnsupportedModelError, "bidirectional"),
     ],
 )

@@ -64,6 +64,7 @@ def yarn(**settings):
             {"use_sliding_window": True, "sliding_window": 16, "layer_types": [FULL, SLIDING]},
             {"attention.sliding_window": 16, "attention.sliding_window_pattern": [False, True]},
         ),
+        ("mistral3", {}, {"rope.scaling.attn_factor": None, "rope.scaling.yarn_log_multiplier": 1.0}),
         ("smollm3", {}, {"attention.rope_pattern": None}),
         ("smollm3", {"no_rope_layer_interval": 2}, {"attention.rope_pattern": [True, False] * 2}),
         ("granite4", {"position_embedding_type": "nope"}, {"rope.scaling.finetuned": False}),
@@ -164,6 +165,13 @@ def test_the_harmless_keys_of_published_files_change_nothing(tiny_file, tmp_path
         "rope.scaling.yarn_beta_fast": 32.0,
     }
     assert np.array_equal(logits_of(tiny_with(tmp_path, keys), [1, 2, 3]), logits_of(tiny_file, [1, 2, 3]))
+
+
+def test_embedding_gemma_without_its_dense_layers_says_so(family, tmp_path):
+    path = with_keys(family("gemma-embedding").path, tmp_path / "m.gguf", {"vocab_size": None})
+    with pytest.warns(UserWarning, match="lacks EmbeddingGemma's two dense layers") as caught:
+        Model(path).embed(["a tale"], pooling="mean")
+    assert caught[0].filename == __file__
 
 
 @pytest.mark.parametrize("sign", ["v.patch_embedding.weight", "blk.0.ssm_dt", "epsilon", "gptoss"])

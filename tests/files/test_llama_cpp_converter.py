@@ -10,7 +10,7 @@ import sys
 
 import numpy as np
 import pytest
-from families import make, run
+from families import DOCUMENTS, NOMIC_CONFIG, QUERY, add_dense_modules, make, run
 from reference import error
 from tiny_checkpoint import edit
 
@@ -21,6 +21,12 @@ pytestmark = pytest.mark.skipif(not CONVERTER, reason="needs LLAMA_CPP_CONVERTER
 
 BOUND = 2**-9
 TOKENS = np.random.default_rng(0).integers(5, 256, 72).tolist()
+# The converter reads these in place of what transformers saves.
+_AS_PUBLISHED = {
+    "granite4": {"layer_types": ["attention"] * 2},
+    "granite4-moe": {"layer_types": ["attention"] * 2},
+    "minimax-m2": {"rotary_dim": 16},
+}
 # One process converts all of them, since importing torch takes longer than a conversion.
 _SERVER = """
 import json, os, runpy, sys, traceback
@@ -59,8 +65,7 @@ def with_known_tokenizer(name, folder, **changes):
     tokenizer = transformers.AutoTokenizer.from_pretrained("openai-community/gpt2")
     tokenizer.add_tokens(["<|user|>", "<|observation|>", "<|eot|>", "[gMASK]"], special_tokens=True)
     tokenizer.save_pretrained(folder)
-    if name.startswith("granite4"):
-        edit(folder / "config.json", layer_types=["attention"] * 2)  # as published
+    edit(folder / "config.json", **_AS_PUBLISHED.get(name, {}))
     return folder, model
 
 
@@ -74,6 +79,10 @@ def with_known_tokenizer(name, folder, **changes):
         ("granite4", {"shared_intermediate_size": 96, "num_experts_per_tok": 0}, []),
         ("granite4-moe", {}, []),
         ("muse-glimmer", {}, []),
+        ("mistral3", {}, []),
+        ("qwen3next", {"num_experts_per_tok": 6}, ["--no-nextn"]),
+        ("glm4moe", {}, []),
+        ("minimax-m2", {"num_experts_per_tok": 6}, []),
     ],
     ids=lambda value: value if isinstance(value, str) else "".join(value),
 )
@@ -81,3 +90,38 @@ def test_decoders(their_file, tmp_path, name, changes, options):
     folder, model = with_known_tokenizer(name, tmp_path / "small", **changes)
     logits = Context(Model(their_file(folder, *options))).eval(TOKENS, all_logits=True)
     assert error(logits, run(model, TOKENS)) < BOUND
+
+
+def check_embeddings(ours, model, matrix=None):
+    expected = [run(model, ids).mean(0) for ids in ours.tokenizer.encode_documents(DOCUMENTS)]
+    expected = expected if matrix is None else expected @ matrix.T
+    assert error(ours.embed(DOCUMENTS, pooling="mean", normalize=False), expected) < BOUND
+
+
+def test_nomic_bert(their_file, tmp_path):
+    folder, model = make("nomic-bert", tmp_path / "small")
+    (folder / "config.json").write_text(json.dumps(NOMIC_CONFIG))
+    check_embeddings(Model(their_file(folder)), model)
+
+
+def test_modern_bert(their_file, tmp_path):
+    folder, model = with_known_tokenizer("modern-bert", tmp_path / "small")
+    check_embeddings(Model(their_file(folder)), model)
+
+
+def test_gemma_embedding(their_file, tmp_path):
+    folder, model = with_known_tokenizer(
+        "gemma-embedding", tmp_path / "small", num_hidden_layers=6, layer_types=None
+    )
+    matrix = add_dense_modules(folder)
+    with pytest.warns(UserWarning, match="lacks EmbeddingGemma's two dense layers"):
+        check_embeddings(Model(their_file(folder)), model)
+    check_embeddings(Model(their_file(folder, "--sentence-transformers-dense-modules")), model, matrix)
+
+
+@pytest.mark.parametrize("pooling", ["cls", "mean"])
+def test_modern_bert_as_a_reranker(their_file, tmp_path, pooling):
+    folder, model = with_known_tokenizer("modern-bert-cross", tmp_path / "small", classifier_pooling=pooling)
+    ours = Model(their_file(folder))
+    expected = [run(model, ours.tokenizer.encode_pair(QUERY, text)[0])[0] for text in DOCUMENTS]
+    assert ours.rerank(QUERY, DOCUMENTS) == pytest.approx(expected, abs=BOUND)

@@ -34,6 +34,13 @@ LENGTH = 72  # of the reference text
 STORED = Path(__file__).with_name("stored")
 # What encoders and rerankers are given.
 QUERY, DOCUMENTS = "is it tea?", ["a cat sat on the mat, and then it went out.", "tea " * 25, "no"]
+# The config of "nomic-bert" in the words of the publisher's own code.
+NOMIC_CONFIG = {"model_type": "nomic_bert", "architectures": ["NomicBertModel"], "vocab_size": 320}
+NOMIC_CONFIG |= {"n_embd": 64, "n_head": 4, "n_layer": 2, "n_inner": 96, "layer_norm_epsilon": 1e-12}
+NOMIC_CONFIG |= {"n_positions": 8192, "max_trained_positions": 2048, "activation_function": "swiglu"}
+NOMIC_CONFIG |= {"rotary_emb_base": 1000, "rotary_emb_fraction": 1.0, "rotary_emb_scale_base": None}
+NOMIC_CONFIG |= dict.fromkeys(("causal", "prenorm", "rotary_emb_interleaved"), False) | {"type_vocab_size": 2}
+NOMIC_CONFIG |= dict.fromkeys(("qkv_proj_bias", "mlp_fc1_bias", "mlp_fc2_bias"), False) | {"pad_token_id": 0}
 
 _COMMON = {
     "vocab_size": 320,
@@ -191,7 +198,7 @@ _ENCODERS = {
     "bert": ("bert", _BERT),
     "bert-sentence": ("bert", _BERT),  # with the files of sentence-transformers, for mean pooling
     "roberta": ("roberta", _ROBERTA),
-    "nomic-bert": ("nomic_bert", _BERT),
+    "nomic-bert": ("nomic_bert", _BERT | {"max_position_embeddings": 2048}),
     "modern-bert": ("modernbert", _MODERN_BERT),
     "gemma-embedding": (
         "gemma3_text",
@@ -463,6 +470,20 @@ def add_sentence_files(folder, mode="mean_tokens", modules=("Transformer", "Pool
     }
     (folder / "1_Pooling" / "config.json").write_text(json.dumps(pooling))
     edit(folder / "sentence_bert_config.json", max_seq_length=128, do_lower_case=False)
+
+
+def add_dense_modules(folder):
+    """EmbeddingGemma's modules. Returns the product of the two matrices."""
+    add_sentence_files(folder, modules=("Transformer", "Pooling", "Dense", "Dense", "Normalize"))
+    rng, product = np.random.default_rng(0), np.eye(64)
+    for module, shape in (("2_Dense", (96, 64)), ("3_Dense", (64, 96))):
+        (folder / module).mkdir()
+        sizes = {"out_features": shape[0], "in_features": shape[1], "bias": False}
+        edit(folder / module / "config.json", activation_function="torch.nn.modules.linear.Identity", **sizes)
+        weight = np.float32(rng.normal(0, 0.125, shape))
+        save_file({"linear.weight": weight}, folder / module / "model.safetensors")
+        product = weight @ product
+    return product
 
 
 def _random_weights(kind, tensors):

@@ -29,6 +29,7 @@ CUTS = {
     "gpt-4o": ["I'M", " he's", " ", "123", "45"],
     "deepseek-coder": ["I", "'", "M", " he", "'", "s", " ", "1", "2", "3", "4", "5"],
     "deepseek-llm": ["I", "'", "M", " he", "'", "s", " ", "12345"],
+    "deepseek-v3": ["I", "'M", " he", "'s", " ", "123", "45"],
     "bloom": ["I'M", " he's", " 12345"],
 }
 
@@ -65,14 +66,22 @@ def test_cuts_are_those_of_llama_cpp(pre, tmp_path):
     metadata = revealing() | {"tokenizer.ggml.pre": pre}
     # llama.cpp gives Pixtral the pattern of Llama 3, and cuts at combining marks where case counts.
     their_name = "tekken" if pre == "pixtral" else pre
-    cuts_marks = their_name in ("tekken", "gpt-4o", "llama4")
+    cuts_marks = r"\p{Lu}\p{Lt}\p{Lm}" in PRE_TOKENIZERS[pre].patterns[0]
     path = write_gguf(tmp_path / "vocabulary.gguf", metadata | {"tokenizer.ggml.pre": their_name})
     ours, theirs = Tokenizer(metadata), llama_cpp.Llama(str(path), vocab_only=True, verbose=False)
     for text in [text for text in TEXTS if not (cuts_marks and "\u0301" in text)]:
         assert words(ours, ours.encode(text)) == words(ours, theirs.tokenize(text.encode(), add_bos=False))
 
 
-@pytest.mark.parametrize("pre", ["gpt-2", "llama-bpe", "deepseek-llm"])
+@pytest.mark.parametrize("pre", PRE_TOKENIZERS)
+def test_whole_words_and_the_bos_are_those_of_llama_cpp(pre, tmp_path):
+    llama_cpp = pytest.importorskip("llama_cpp")
+    metadata = bpe(["a b"], normal=["xyz"], control=["<bos>"], pre=pre, bos_token_id=258)
+    theirs = llama_cpp.Llama(str(write_gguf(tmp_path / "v.gguf", metadata)), vocab_only=True, verbose=False)
+    assert Tokenizer(metadata).encode("xyz") == theirs.tokenize(b"xyz")
+
+
+@pytest.mark.parametrize("pre", ["gpt-2", "llama-bpe", "deepseek-llm", "deepseek-v3"])
 def test_a_million_spaces(pre):
     text = " " * 1_000_001 + "1"
     assert Tokenizer(bpe(pre=pre)).encode(text) == list(text.encode())

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import closing
 from typing import Any, NamedTuple
@@ -44,6 +45,7 @@ def embed(
     elif (pooling := _stated_pooling(runtime.metadata)) in (None, "rank"):
         cause = "is a reranker, so use rerank" if pooling else "does not say how to pool its tokens"
         raise ValueError(f"{runtime.path} {cause}. To embed with it, give pooling='mean', 'cls' or 'last'")
+    _check_dense_layers(runtime)
     prompt, encode = _prompt(runtime, prompt_name), runtime.tokenizer.encode_documents
     ids = encode([prompt + text for text in _texts("texts", texts)], limit=_limit(runtime, truncate))
     skipped = 0
@@ -74,6 +76,18 @@ def rerank(
     if traits.causal and traits.labels > 1:  # the logits of "yes" and "no"
         scores = np.exp(scores - np.logaddexp.reduce(scores, axis=1, keepdims=True))
     return scores[:, 0].copy()
+
+
+def _check_dense_layers(runtime: Runtime) -> None:
+    """llama.cpp's converter leaves them out by default. Only files from `convert` have a `vocab_size`."""
+    keys = runtime.metadata
+    marks = ("gemma-embedding.dense_2_feat_in", "gemma-embedding.vocab_size")
+    if keys["general.architecture"] == "gemma-embedding" and not any(mark in keys for mark in marks):
+        warnings.warn(
+            f"{runtime.path} lacks EmbeddingGemma's two dense layers, so its vectors are not those of "
+            "sentence-transformers. To get them, open the model's checkpoint instead",
+            stacklevel=4,
+        )
 
 
 def _stated_pooling(metadata: Mapping[str, Any]) -> str | None:

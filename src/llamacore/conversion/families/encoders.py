@@ -7,6 +7,8 @@ from llamacore.conversion.families.rope import add_rope, base_of, kind_of, rope_
 from llamacore.conversion.folder import count, number
 from llamacore.conversion.weights import Scope
 
+_ACTIVATIONS = ("gelu", "gelu_pytorch_tanh", "gelu_new", "silu", "swish")
+
 
 class _Encoder(Family):
     def sizes(self, epsilon: float) -> None:
@@ -80,11 +82,13 @@ class ModernBert(_Encoder):
     defaults = {
         "max_position_embeddings": 8192,
         "hidden_activation": "gelu",
+        "classifier_activation": "gelu",
         "classifier_pooling": "cls",
         "global_rope_theta": 160000,
     }
     only = {
-        "hidden_activation": ("gelu", "gelu_pytorch_tanh", "gelu_new", "silu", "swish"),
+        "hidden_activation": _ACTIVATIONS,
+        "classifier_activation": _ACTIVATIONS,
         "classifier_pooling": ("cls", "mean"),
     } | dict.fromkeys(("norm_bias", "attention_bias", "mlp_bias"), (False,))
     unneeded = r"head\.|decoder\."  # the head that predicts masked tokens
@@ -102,7 +106,7 @@ class ModernBert(_Encoder):
         self.keys["hidden_activation"] = config["hidden_activation"]
         self._labels = self.labels()
         if self._labels:
-            self.require(config, "classifier_activation", "gelu")
+            self.keys["classifier.activation"] = config["classifier_activation"]
             self.keys["classifier.pooling_type"] = int(PoolingType[config["classifier_pooling"].upper()])
 
     def _windows(self) -> None:

@@ -41,23 +41,35 @@ def _either(*alternatives: str) -> tuple[str]:
 
 
 _GPT4 = _either(_CONTRACTION, _LEAD + r"\p{L}+", r"\p{N}{1,3}", _SYMBOLS + r"[\r\n]*", _SPACES)
+_QWEN2 = _either(_CONTRACTION, _LEAD + r"\p{L}+", r"\p{N}", _SYMBOLS + r"[\r\n]*", _SPACES)
+_GPT4O = _either(
+    f"{_LEAD}{_UPPER}*{_LOWER}+{_CONTRACTION}?",
+    f"{_LEAD}{_UPPER}+{_LOWER}*{_CONTRACTION}?",
+    r"\p{N}{1,3}",
+    _SYMBOLS + r"[\r\n/]*",
+    _SPACES,
+)
 
 # Each entry lists a pre-tokenizer's name, then its aliases.
 _FAMILIES = {
-    ("default",): PreTokenizer((r"[\p{P}$+<=>^~|]+", _GPT2, r"\p{N}+", "[0-9]{3}")),
-    ("gpt-2", "mpt", "phi-2", "olmo", "roberta-bpe"): PreTokenizer((_GPT2,)),
-    ("starcoder", "smollm", "refact", "command-r"): PreTokenizer((r"\p{N}", _GPT2)),
-    ("falcon",): PreTokenizer((r"[\p{P}$+<=>^~|`]+", _GPT2, "[0-9]{3}")),
-    ("llama-bpe", "llama3", "llama-v3", "falcon3"): PreTokenizer(_GPT4, whole_words=True, add_bos=True),
-    ("dbrx", "smaug-bpe"): PreTokenizer(_GPT4),
-    ("qwen2", "deepseek-r1-qwen"): PreTokenizer(
-        _either(_CONTRACTION, _LEAD + r"\p{L}+", r"\p{N}", _SYMBOLS + r"[\r\n]*", _SPACES), composes=True
+    "default": PreTokenizer((r"[\p{P}$+<=>^~|]+", _GPT2, r"\p{N}+", "[0-9]{3}")),
+    "gpt-2 mpt phi-2 olmo roberta-bpe a.x-4.0 exaone4 gigachat granite-docling jais jina-de jina-es "
+    "jina-v1-en jina-v2-code jina-v2-de jina-v2-es mellum trillion": PreTokenizer((_GPT2,)),
+    "modern-bert": PreTokenizer((_GPT2,), composes=True),
+    "starcoder smollm refact command-r codeshell exaone mellum2 minerva-7b": PreTokenizer((r"\p{N}", _GPT2)),
+    "falcon": PreTokenizer((r"[\p{P}$+<=>^~|`]+", _GPT2, "[0-9]{3}")),
+    "llama-bpe llama3 llama-v3 falcon3 falcon-h1 jina-v5-nano lfm2 midm-2.0": PreTokenizer(
+        _GPT4, whole_words=True, add_bos=True
     ),
-    ("qwen35",): PreTokenizer(
+    "glm4 glm5": PreTokenizer(_GPT4, whole_words=True),
+    "dbrx smaug-bpe chatglm-bpe": PreTokenizer(_GPT4),
+    "qwen2 deepseek-r1-qwen": PreTokenizer(_QWEN2, composes=True),
+    "stablelm2 domyn-edge f2llmv2 grok-2 hunyuan kormo megrez solar-open": PreTokenizer(_QWEN2),
+    "qwen35": PreTokenizer(
         _either(_CONTRACTION, _LEAD + r"[\p{L}\p{M}]+", r"\p{N}", r" ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*", _SPACES),
         composes=True,
     ),
-    ("tekken", "pixtral"): PreTokenizer(
+    "tekken pixtral nemotron-3.5-embed": PreTokenizer(
         _either(
             f"{_LEAD}{_UPPER}*{_LOWER}+",
             f"{_LEAD}{_UPPER}+{_LOWER}*",
@@ -68,20 +80,13 @@ _FAMILIES = {
         whole_words=True,
         add_bos=True,
     ),
-    ("gpt-4o", "llama4"): PreTokenizer(
-        _either(
-            f"{_LEAD}{_UPPER}*{_LOWER}+{_CONTRACTION}?",
-            f"{_LEAD}{_UPPER}+{_LOWER}*{_CONTRACTION}?",
-            r"\p{N}{1,3}",
-            _SYMBOLS + r"[\r\n/]*",
-            _SPACES,
-        )
-    ),
-    ("deepseek-coder",): PreTokenizer((r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", _CJK, r"\p{N}")),
-    ("deepseek-llm",): PreTokenizer(
+    "gpt-4o llama4 kanana2 minimax-m2": PreTokenizer(_GPT4O),
+    "granite-embed-multi-97m": PreTokenizer(_GPT4O, whole_words=True),
+    "deepseek-coder": PreTokenizer((r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", _CJK, r"\p{N}")),
+    "deepseek-llm": PreTokenizer(
         (r"[\r\n]", rf"\s?{_DEEPSEEK_LETTERS}+", rf"\s?{_DEEPSEEK_SYMBOLS}+", _LAST_SPACES, _CJK, r"\p{N}+")
     ),
-    ("deepseek-v3",): PreTokenizer(
+    "deepseek-v3 hunyuan-dense joyai-llm": PreTokenizer(
         (
             r"\p{N}{1,3}",
             "[\u4e00-\u9fa5\u3040-\u309f\u30a0-\u30ff]+",
@@ -93,9 +98,9 @@ _FAMILIES = {
             ),
         )
     ),
-    ("bloom",): PreTokenizer((r" ?[^(\s|[.,!?…。，、।۔،])]+",)),
+    "bloom gpt3-finnish poro-chat": PreTokenizer((r" ?[^(\s|[.,!?…。，、।۔،])]+",)),
 }
-PRE_TOKENIZERS = {name: entry for names, entry in _FAMILIES.items() for name in names}
+PRE_TOKENIZERS = {name: entry for names, entry in _FAMILIES.items() for name in names.split()}
 
 
 def find_pre_tokenizer(name: str) -> PreTokenizer:
