@@ -65,7 +65,9 @@ def _stack_experts(sums: Mapping[str, tuple[Any, ...]], experts: int) -> dict[st
     for key in sums.keys() - stacked.keys():
         name, _, expert = key.rpartition("#")
         if name not in stacked:
-            stacked[name] = tuple(np.zeros((experts, np.size(part))) for part in sums[key])
+            # The matrices of latent attention's heads are stacked too, and none of those is left out.
+            count = experts if "_exps." in name else sum(other.startswith(f"{name}#") for other in sums)
+            stacked[name] = tuple(np.zeros((count, np.size(part))) for part in sums[key])
         for rows, part in zip(stacked[name], sums[key], strict=True):
             rows[int(expert)] = part
     return stacked
