@@ -356,3 +356,12 @@ def test_a_reply_s_prefix_and_a_suffix(command, tmp_path):
     out, err = command("chat", "-m", path, "-p", "Hi", "--reply-prefix", "Oh, Su")
     assert (out, "generated: 3" in err) == ("Oh, Sure.\n", True)
     assert command("run", "-m", path, "-p", "a", "--suffix", "b")[0] == "re.\n"
+
+
+def test_only_generating_commands_load_a_draft_head(command, tiny_file, monkeypatch):
+    heads = []
+    monkeypatch.setattr("llamacore.model.find_draft_head", lambda source, *_: heads.append(source))
+    for flags in ([], ["--draft-head", "head.gguf"], ["--no-draft-head"]):
+        command("run", "-m", tiny_file, "-p", "a", "-n", 1, *flags)
+    command("bench", "-m", tiny_file, "-p", 1, "-n", 1, "-r", 1)
+    assert heads == ["auto", "head.gguf", None, None]

@@ -63,6 +63,7 @@ def test_the_dialect(template, expected):
 
 def test_variables_and_the_date():
     assert render("{{ enable_thinking }}{{ bos_token }}", enable_thinking=False, bos_token="!") == "False!"
+    assert render("{{ enable_thinking }}{{ thinking }}", thinking=False) == "FalseFalse"
     before = datetime.now().year
     assert before <= int(render("{{ strftime_now('%Y') }}")) <= datetime.now().year
 

@@ -67,6 +67,9 @@ def add_model(parser: ArgumentParser) -> None:
 def add_generating_model(parser: ArgumentParser) -> None:
     add_model(parser)
     parser.add_argument("-c", "--ctx-size", dest="context_size", type=int, help="default: the trained length")
+    head = parser.add_mutually_exclusive_group()
+    head.add_argument("--draft-head", default="auto", metavar="FILE", help="default: the model's own, if any")
+    head.add_argument("--no-draft-head", action="store_true", help="load no draft head")
 
 
 def add_chat_template(parser: ArgumentParser) -> None:
@@ -97,6 +100,7 @@ def open_model(args: Namespace, **overrides: Any) -> Model:
         cache_type=(args.cache_type_k, args.cache_type_v),
         batch_size=given["batch_size"],
         chat_template=given.get("chat_template"),
+        draft_head=None if given.get("no_draft_head") else given.get("draft_head"),
     )
 
 

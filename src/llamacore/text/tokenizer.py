@@ -223,9 +223,9 @@ class Tokenizer:
     ) -> str:
         """The prompt that the chat template makes of OpenAI-style messages and any further `variables`.
 
-        It is what `Model.generate` sends for the same messages, `tools` and `continue_final_message`.
+        It is what `Model.generate` sends for the same messages, `tools`, `thinking` and variables.
         """
-        variables["add_generation_prompt"] = add_generation_prompt
+        variables = _variables(variables, add_generation_prompt)
         return self._template.render(
             normalize_messages(messages), definitions(tools), variables, continues=continue_final_message
         )
@@ -245,7 +245,7 @@ class Tokenizer:
         With a `limit`, ContextOverflowError is raised as soon as there must be more ids than that.
         """
         turns, functions = normalize_messages(messages), definitions(tools)
-        variables["add_generation_prompt"] = add_generation_prompt
+        variables = _variables(variables, add_generation_prompt)
         render = partial(self._template.render, continues=continue_final_message)
         length = sum(len(message["content"] or "") for message in turns)
         if limit is not None and length > 8 * integer("limit", limit, 0, sys.maxsize):
@@ -283,6 +283,12 @@ class Tokenizer:
         if limit is not None and len(ids) > limit:
             raise _overflow(limit)
         return ids
+
+
+def _variables(given: dict[str, Any], add_generation_prompt: bool) -> dict[str, Any]:
+    """`thinking` works as it does in `generate`, whichever name the template has for its switch."""
+    switch = {"enable_thinking": given["thinking"]} if isinstance(given.get("thinking"), bool) else {}
+    return switch | given | {"add_generation_prompt": add_generation_prompt}
 
 
 def _checked(text: object) -> str:
