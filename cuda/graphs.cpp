@@ -26,12 +26,11 @@ int with_node(Launch& launch, const Use& use) {
 }  // namespace
 
 GraphQueue::Graph::~Graph() {
-  if (executable != nullptr) api().GraphExecDestroy(executable);
-  if (source != nullptr) api().GraphDestroy(source);
+  if (executable != nullptr) cu.GraphExecDestroy(executable);
+  if (source != nullptr) cu.GraphDestroy(source);
 }
 
 void GraphQueue::Graph::build(std::span<Launch> all) {
-  const Api& cu = api();
   check(cu.GraphCreate(&source, 0), "making a graph");
   for (Launch& launch : all) {
     const Handle before = nodes.empty() ? nullptr : nodes.back();

@@ -48,6 +48,7 @@ class GraphQueue {
     void build(std::span<Launch> all);
     void update(std::span<Launch> all);
 
+    const Api& cu = api();  // which may throw, so the destructor must not ask for it
     Handle source = nullptr, executable = nullptr;
     std::vector<Handle> nodes;
     std::vector<Launch> launches;
