@@ -30,9 +30,13 @@ Gpu open_gpu(const std::string& driver, size_t index, const std::string& cache_f
 }  // namespace
 
 py::class_<Gpu> bind_devices(py::module_& module) {
+  py::class_<Driver>(module, "Driver")
+      .def_readonly("libraries", &Driver::libraries)
+      .def_readonly("nodes", &Driver::nodes)
+      .def_property_readonly("may_exist", [](const Driver& driver) { return driver.may_exist(); });
   module.def("drivers", [] {
     py::dict out;
-    for (const Driver& driver : drivers()) out[py::cast(driver.name)] = driver.may_exist();
+    for (const Driver& driver : drivers()) out[py::cast(driver.name)] = driver;
     return out;
   });
   module.def("find_gpus", &find_gpus);
@@ -42,6 +46,7 @@ py::class_<Gpu> bind_devices(py::module_& module) {
            py::arg("host_spare") = SIZE_MAX, py::arg("budget") = SIZE_MAX)
       .def_property_readonly("shares_memory", [](const Gpu& gpu) { return gpu.device->info().shares_memory; })
       .def_property_readonly("used_bytes", [](const Gpu& gpu) { return gpu.device->used_bytes(); })
+      .def_property_readonly("kernel_count", [](const Gpu& gpu) { return gpu.device->kernel_count(); })
       .def("speedup",
            [](const Gpu& gpu) {
              const WithoutGil released;

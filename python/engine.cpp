@@ -255,6 +255,8 @@ void bind_engine(py::module_& module) {
                              [](const Engine& e) { return decode(e.draft_fault(), "replace"); })
       .def_property_readonly("placement", &placement_of)
       .def_property_readonly("host_experts", [](const Engine& e) { return e.placement().host_experts; })
+      .def_property_readonly("batch_dependence",
+                             [](const Engine& e) { return e.placement().batch_dependence; })
       .def_property_readonly("streamed_from", [](const Engine& e) { return e.placement().streamed_from; })
       .def_property_readonly("faults", &faults_of)
       .def_property_readonly("vocab_size", [](const Engine& e) { return e.spec().vocab_size; })

@@ -22,9 +22,12 @@ std::unique_ptr<Device> create_device(const DeviceInfo& info, const std::filesys
 
 constexpr auto kDrivers = std::to_array<Driver>({
     {"metal", [] { return kOnMacOs || std::getenv("LLAMACORE_METAL_LIBRARY") != nullptr; }, mtl::find_devices,
-     create_device<mtl::MetalDevice>},
-    {"cuda", [] { return !kOnMacOs; }, cuda::find_devices, create_device<cuda::CudaDevice>},
-    {"opencl", [] { return true; }, cl::find_devices, create_device<cl::OpenClDevice>},
+     create_device<mtl::MetalDevice>, "", ""},
+    // WSL2 shows any GPU as dxg. It has no OpenCL for NVIDIA's, and neither have many containers.
+    {"cuda", [] { return !kOnMacOs; }, cuda::find_devices, create_device<cuda::CudaDevice>,
+     "nvidia/*/lib/libnvrtc-builtins.so.* nvidia/*/lib/libnvrtc.so.* nvidia/*/bin/**/nvrtc*64_*.dll",
+     "nvidiactl dxg"},
+    {"opencl", [] { return true; }, cl::find_devices, create_device<cl::OpenClDevice>, "", ""},
 });
 
 }  // namespace

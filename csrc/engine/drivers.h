@@ -17,6 +17,9 @@ struct Driver {
   bool (*may_exist)();  // on this system, so that "auto" should try it
   const std::vector<DeviceInfo>& (*find)();
   std::unique_ptr<Device> (*create)(const DeviceInfo& info, const std::filesystem::path& cache_folder);
+  // For a driver that needs an optional package. Each has glob patterns, with spaces between them.
+  std::string_view libraries;  // that pip installs, and that must be loaded first
+  std::string_view nodes;      // in /dev, of a GPU that it may serve
 };
 
 // In the order in which "auto" tries them.

@@ -22,7 +22,8 @@ constexpr const char* kNoRoom = "no room on the device";
 
 class Placer {
  public:
-  Placer(Spec& spec, const Offload& offload) : spec_(spec), offload_(offload) {
+  Placer(Spec& spec, const Offload& offload, const std::function<void(size_t)>& progress)
+      : spec_(spec), offload_(offload), progress_(progress) {
     out_.obstacles.resize(spec.blocks.size());
     for (const auto& block : spec.blocks) leaders_.try_emplace(block->layer, block->layer);
     for (const auto& block : spec.blocks) {
@@ -56,7 +57,7 @@ class Placer {
     out_.faults.insert(out_.faults.end(), faults.begin(), faults.end());
   }
 
-  void load(Accelerator& gpu, const std::function<void(size_t)>& progress) {
+  void load(Accelerator& gpu) {
     std::vector<Part> parts;
     for (int layer = spec_.layers; layer >= -1; --layer) parts.push_back({layer, nullptr});
     for (const Block* block : expert_blocks()) {
@@ -68,9 +69,9 @@ class Placer {
         std::vector<Stack> stacks = stacks_of(parts[done]);
         std::erase_if(stacks, [](const Stack& stack) { return stack[0]->resident != nullptr; });
         gpu.load(stacks);
-        for (const Stack& stack : stacks) progress(stack.size() * stack[0]->bytes());
+        for (const Stack& stack : stacks) progress_(stack.size() * stack[0]->bytes());
       }
-      if (!streamed_.empty()) gpu.stream(streamed_, [&] { progress(0); });
+      if (!streamed_.empty()) gpu.stream(streamed_, [&] { progress_(0); });
     } catch (const OutOfMemoryError& error) {
       out_.faults.emplace_back(error.what());
       streamed_.clear();
@@ -176,6 +177,7 @@ class Placer {
       bytes += cache_bytes(*block);
       for (const Stack& stack : block->matrices()) {
         if (on_gpu(block)) keep_on_host(group, gpu.obstacle(stack));
+        progress_(0);
         if (!on_gpu(block)) return true;
         if (!counted_.contains(stack[0])) bytes += gpu.bytes_for(stack);
         added.insert(stack[0]);
@@ -213,6 +215,7 @@ class Placer {
       const std::vector<Stack> stacks = block->routed_experts()->stacks();
       std::optional<Obstacle> obstacle = gpu.obstacle(*block->routed_experts());
       for (const Stack& stack : stacks) obstacle = obstacle ? obstacle : gpu.obstacle(stack);
+      progress_(0);
       const bool asked = block->layer >= offload_.cpu_moe;
       if (!asked) out_.host_experts.emplace(block->layer, Obstacle{Obstacle::kNotAsked, "cpu_moe"});
       if (obstacle) {
@@ -285,6 +288,7 @@ class Placer {
 
   Spec& spec_;
   const Offload& offload_;
+  const std::function<void(size_t)>& progress_;
   std::map<int, int> leaders_;  // of each layer: the first of its group
   size_t free_bytes_ = 0;
   std::set<const Matrix*> counted_;  // so that a tied embedding counts once
@@ -296,14 +300,18 @@ class Placer {
 
 Placement place(Spec& spec, Accelerator* gpu, const Offload& offload,
                 const std::function<void(size_t)>& progress) {
-  Placer placer(spec, offload);
+  Placer placer(spec, offload, progress);
   if (gpu == nullptr) {
     placer.keep_all_on_host();
   } else {
     placer.choose(*gpu);
-    placer.load(*gpu, progress);
+    placer.load(*gpu);
   }
-  return placer.finish();
+  Placement out = placer.finish();
+  if (gpu != nullptr && out.uses_gpu()) out.batch_dependence = gpu->batch_dependence();
+  if (out.batch_dependence.empty() && out.streamed_from != 0)
+    out.batch_dependence = "the CPU and the GPU round those experts differently";
+  return out;
 }
 
 }  // namespace llamacore

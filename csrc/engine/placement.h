@@ -31,10 +31,12 @@ struct Placement {
   // For blocks on the GPU, by their layer: what keeps the routed experts on the host.
   std::map<int, Obstacle> host_experts;
   int streamed_from = 0;  // the smallest batch that copies those to the GPU, or 0 if none does
+  // Why a token's last bits depend on the rest of its batch. Empty if they do not.
+  std::string batch_dependence;
 };
 
 // Loads the GPU's blocks, if there is a GPU. Matrices that the host does not need let go of their file.
-// `progress` gets the bytes of each stack, and may throw.
+// `progress` gets the bytes of each stack, or 0 after kernels were compiled, and may throw.
 Placement place(Spec& spec, Accelerator* gpu, const Offload& offload,
                 const std::function<void(size_t)>& progress);
 

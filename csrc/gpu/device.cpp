@@ -14,14 +14,18 @@ constexpr size_t kMostLogBytes = 300;
 
 std::atomic<int64_t> driver_process = 0;
 
-// FNV-1a
-std::string digest(std::string_view bytes) {
-  uint64_t hash = 0xCBF29CE484222325;
-  for (const char byte : bytes) hash = (hash ^ static_cast<uint8_t>(byte)) * 0x100000001B3;
-  return text(hash);
-}
+std::string digest(std::string_view bytes) { return text(hash_of(bytes)); }
 
 }  // namespace
+
+// FNV-1a
+uint64_t hash_of(std::string_view bytes) {
+  uint64_t hash = 0xCBF29CE484222325;
+  for (const char byte : bytes) hash = (hash ^ static_cast<uint8_t>(byte)) * 0x100000001B3;
+  return hash;
+}
+
+std::string Program::key() const { return text(name, threads, tuned, defines); }
 
 Device::Device(DeviceInfo info, const std::filesystem::path& cache_folder)
     : info_(std::move(info)), cache_folder_(cache_folder) {}
@@ -29,12 +33,15 @@ Device::Device(DeviceInfo info, const std::filesystem::path& cache_folder)
 Kernel& Device::kernel(const Program& program) {
   enter_driver();
   std::unique_lock finding(kernel_mutex_);
-  Compiled& compiled = kernels_[text(program.name, program.threads, program.tuned, program.defines)];
+  Compiled& compiled = kernels_[program.key()];
   finding.unlock();
   if (!compiled.tried) {
     const std::scoped_lock lock(compiler_mutex_);
     try {
-      if (!compiled.tried) compiled.kernel = std::make_unique<Kernel>(compile(program), program.threads);
+      if (!compiled.tried) {
+        compiled.kernel = std::make_unique<Kernel>(compile(program), program.threads);
+        ++kernel_count_;
+      }
     } catch (const DeviceError& error) {
       compiled.error = error.what();
     }
@@ -42,6 +49,16 @@ Kernel& Device::kernel(const Program& program) {
   }
   if (!compiled.kernel) fail<DeviceError>(compiled.error);
   return *compiled.kernel;
+}
+
+uint64_t Device::test_once(const std::string& name, const std::function<uint64_t()>& test) {
+  enter_driver();
+  std::unique_lock lock(kernel_mutex_);
+  if (const auto found = passed_.find(name); found != passed_.end()) return found->second;
+  lock.unlock();
+  const uint64_t result = test();
+  lock.lock();
+  return passed_[name] = result;
 }
 
 // A file starts with a line that has the digest of the rest, since a driver may crash on a damaged program.

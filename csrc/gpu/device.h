@@ -7,6 +7,7 @@
 #include <atomic>
 #include <cstddef>
 #include <filesystem>
+#include <functional>
 #include <initializer_list>
 #include <map>
 #include <memory>
@@ -30,6 +31,10 @@ struct DeviceInfo {
   bool warpgroups = false;  // Hopper's wgmma, which only CUDA reaches
   bool simd_sums = false, simd_matrices = false;
   int ptx = 0;  // ten times the compute capability whose instructions they use, on NVIDIA's GPUs
+
+  // Whether its kernels round a token alike in any batch. NVIDIA's round by the size of the batch, and the
+  // portable kernels that serve beside them are then spared the effort.
+  bool invariant() const { return !byte_dots; }
 
   void allow_nvidia(int capability) {
     byte_dots = simd_sums = capability >= 61, tensor_cores = capability >= 75;
@@ -58,6 +63,8 @@ struct Program {
   std::string defines = {};  // NOLINT(readability-redundant-member-init): it may be left out
   bool tuned = false;        // it may use the device's own instructions
   int shared_bytes = 0;      // allocated at launch, as more than 48 KB must be
+
+  std::string key() const;
 };
 
 // The program's definitions, the driver's file of macros and the kernel, with what they include.
@@ -68,7 +75,6 @@ struct Kernel {
 
   void* const handle;  // the driver's
   const size_t threads;
-  std::atomic<bool> tested = false;  // it has passed a test that covers all its uses
 };
 
 // out[tokens][rows] = in[tokens][cols] weights[rows][cols]ᵀ, in float32. Offsets are in floats.
@@ -103,6 +109,9 @@ class Device {
 
   // Compiled once, and kept.
   Kernel& kernel(const Program& program);
+  size_t kernel_count() const { return kernel_count_; }
+  // Returns what `test` returned when it first passed under this name. A test fails by throwing.
+  uint64_t test_once(const std::string& name, const std::function<uint64_t()>& test);
   // The kernel's parameters are the buffers, of which unused ones may be null, and then one struct.
   // Metal lets no buffer be given twice.
   virtual void launch(Kernel& kernel, size_t groups_x, size_t groups_y,
@@ -139,6 +148,8 @@ class Device {
   std::filesystem::path cache_folder_;
   std::mutex kernel_mutex_, compiler_mutex_;  // two, so that one model runs while another compiles
   std::map<std::string, Compiled> kernels_;
+  std::map<std::string, uint64_t> passed_;
+  std::atomic<size_t> kernel_count_ = 0;
 };
 
 // A driver's threads and handles do not survive a fork. `enter_driver` comes before any use of one, and
@@ -149,6 +160,8 @@ bool drivers_inherited();
 // Opens the library that the environment variable names, or else the system's.
 Library driver_library(const char* variable, const char* on_linux, const char* on_macos,
                        const char* on_windows);
+
+uint64_t hash_of(std::string_view bytes);
 
 // The first error in a compiler's log, on one line.
 std::string first_error(std::string log);

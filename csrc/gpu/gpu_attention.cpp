@@ -11,6 +11,7 @@ static_assert(kPageTokens == PAGE_TOKENS && kCacheBlock == CACHE_BLOCK);
 
 constexpr int kManyQueries = 32;  // of one KV head and sequence
 constexpr int kMostSplits = 64;
+constexpr size_t kMostRecordBytes = size_t{256} << 20;  // of the segments of a split context
 
 // Writes the metadata that kernels/args.h describes.
 class MetadataWriter {
@@ -36,6 +37,13 @@ class MetadataWriter {
   const std::vector<Run>& runs() const { return runs_; }
   std::vector<int32_t>& ints() { return ints_; }
 
+  // As in kernels/segments.cl, for a tile with these first and last tokens.
+  int segments(size_t first, size_t last) const {
+    const int32_t *from = &ints_[first * SLOT_INTS], *to = &ints_[last * SLOT_INTS];
+    return ceil_div<int>(to[SLOT_KEPT], SEGMENT) + ceil_div<int>(to[SLOT_END], SEGMENT) -
+           from[SLOT_FIRST] / SEGMENT;
+  }
+
  private:
   int size() const { return static_cast<int>(ints_.size()); }
 
@@ -56,16 +64,22 @@ class MetadataWriter {
     const Slot &leader = slots_[first], &last = slots_[end - 1];
     const PageTable& table = leader.sequence->page_table(a_);
     const Window window = table.window();
-    const auto end_of = [&](const Slot& slot) { return a_.causal ? slot.position + 1 : slot.end; };
+    const auto start_of = [&](const Slot& slot) {
+      return a_.reach != 0 ? std::max(slot.position - a_.reach, 0) : window.start(slot.position);
+    };
+    const auto end_of = [&](const Slot& slot) {
+      const int ahead = a_.causal ? 0 : a_.reach != 0 ? a_.reach : INT_MAX;
+      return slot.position + 1 + std::min(ahead, slot.end - slot.position - 1);
+    };
     const int kept = leader.meets_prefix(a_) ? window.keep : 0;
     std::array<int32_t, SLOT_INTS> fields{};
     fields[SLOT_KEPT] = kept, fields[SLOT_PREFIX_POSITION] = window.size - 1;
-    fields[SLOT_PAGES] = add_pages(table, window.start(leader.position), end_of(last));
+    fields[SLOT_PAGES] = add_pages(table, start_of(leader), end_of(last));
     fields[SLOT_PREFIX_PAGES] = add_pages(table, 0, kept);
     fields[SLOT_PREFIX_ROPE] = add_rope_table(leader.prefix_rope);
     for (size_t i = first; i < end; ++i) {
       const Slot& slot = slots_[i];
-      fields[SLOT_POSITION] = slot.position, fields[SLOT_FIRST] = window.start(slot.position),
+      fields[SLOT_POSITION] = slot.position, fields[SLOT_FIRST] = start_of(slot),
       fields[SLOT_END] = end_of(slot);
       fields[SLOT_ROPE] = add_rope_table(slot.rope);
       std::ranges::copy(fields, &ints_[i * SLOT_INTS]);
@@ -115,7 +129,8 @@ const GpuBackend::HeadKernels& GpuBackend::head_kernels(const Attention& attenti
 
 const GpuBackend::AttentionMetadata& GpuBackend::metadata(const Attention& a, std::span<const Slot> slots,
                                                           const HeadKernels& kernels) {
-  AttentionMetadata made{{slots[0].sequence, slots[0].position, slots.size(), a.slides, a.rope, &kernels}};
+  AttentionMetadata made{
+      {slots[0].sequence, slots[0].position, slots.size(), a.slides, a.rope, a.reach, &kernels}};
   if (const auto found = std::ranges::find(metadata_, made.key, &AttentionMetadata::key);
       found != metadata_.end())
     return *found;
@@ -130,8 +145,12 @@ const GpuBackend::AttentionMetadata& GpuBackend::metadata(const Attention& a, st
       const int first = run.first * group, count = (run.end - run.first) * group;
       if ((run.end - run.first > 1 && count >= kManyQueries) != (many != 0)) continue;
       // The last tokens see the most, so they start first.
-      for (int i = (count - 1) / most * most; i >= 0; i -= most, ++made.tile_counts[many])
-        ints.insert(ints.end(), {first + i, std::min(most, count - i)});
+      for (int i = (count - 1) / most * most; i >= 0; i -= most, ++made.tile_counts[many]) {
+        const int size = std::min(most, count - i);
+        ints.insert(ints.end(), {first + i, size});
+        made.segments[many] = std::max(made.segments[many],
+                                       writer.segments((first + i) / group, (first + i + size - 1) / group));
+      }
       made.longest[many] = std::max(made.longest[many], run.longest);
       made.prefixes = made.prefixes || run.prefix;
     }
@@ -146,6 +165,29 @@ DeviceMemory* GpuBackend::fuse_norm(AttentionArgs& args, const Norm& head_norm, 
   if (!possible || !head_norm.is_rms_of(args.key_size)) return norm(rows, head_norm, rows), nullptr;
   args.normed = 1, args.epsilon = head_norm.epsilon;
   return vector(head_norm.weight);
+}
+
+// The kernels have one scale for all queries, so those past the first period get the rest of theirs here.
+void GpuBackend::apply_temperature(const Attention& a, std::span<const Slot> slots, Rows queries) {
+  if (std::ranges::all_of(slots, [&](const Slot& slot) { return slot.query_scale(a) == a.scale; })) return;
+  std::vector<int32_t> factors;
+  for (const Slot& slot : slots) factors.push_back(std::bit_cast<int32_t>(slot.query_scale(a) / a.scale));
+  modulate(queries, {Activation::kScale, 1}, {nullptr, queries.count, 1, list(factors)});
+}
+
+// Among how many groups each tile's context is split, so that few tiles still keep the device busy.
+int GpuBackend::count_splits(const AttentionVariant& variant, const AttentionMetadata& meta, int many,
+                             const Attention& a) const {
+  const int groups = meta.tile_counts[many] * a.kv_heads,
+            room = variant.groups_per_unit * info_.units / groups;
+  if (variant.segmented) {
+    const size_t bytes = sizeof(float) * groups * MOST_QUERIES * meta.segments[many] * (a.value_size + 2);
+    const bool fits = bytes <= std::min({kMostRecordBytes, info_.memory / 16, info_.largest_buffer});
+    return room > 1 && fits ? meta.segments[many] : 1;
+  }
+  const int steps = ceil_div(meta.longest[many], variant.program.threads);
+  if (variant.reads_f16 || steps <= 2) return 1;
+  return ceil_div(steps, ceil_div(steps, std::clamp(room, 1, std::min(steps, kMostSplits))));
 }
 
 void GpuBackend::store(const Attention& a, std::span<const Slot> all, Rows keys, Rows values) {
@@ -169,34 +211,34 @@ void GpuBackend::attend(Rows out, const Attention& a, std::span<const Slot> all,
     AttentionArgs args = args_for(a, slots);
     args.out = at(out.part(first, first)), args.queries = at(queries.part(first, first));
     const int heads = args.tokens * a.heads;
+    const Rows own = queries.part(first, first + args.tokens);
     const bool fuses = kernels.attention[0].variant.fuses_norm && kernels.attention[1].variant.fuses_norm;
-    DeviceMemory* weights = fuse_norm(args, a.q_norm, queries.part(first, first + args.tokens), fuses);
+    DeviceMemory* weights = fuse_norm(args, a.q_norm, own, fuses && a.temperature == 0);
+    apply_temperature(a, slots, own);
 
     for (const int many : {0, 1}) {
-      const AttentionChoice& selected = kernels.attention[many];
+      const AttentionVariant& variant = kernels.attention[many].variant;
       const int groups = meta.tile_counts[many] * a.kv_heads;
       if (groups == 0) continue;
-      args.tiles = meta.tiles[many], args.splits = 1;
+      args.tiles = meta.tiles[many], args.splits = count_splits(variant, meta, many, a);
       DeviceMemory* input = queries.memory;
-      if (selected.variant.reads_f16) {
+      if (variant.reads_f16) {
         input = temporary(kF16Input, 2 * heads, round_up(a.key_size, kCacheBlock) / 2).memory;
         launch(*kernels.queries, heads, meta.prefixes ? 2 : 1, {input, meta.memory, queries.memory, weights},
                args);
-      } else if (const int steps = ceil_div(meta.longest[many], selected.variant.program.threads);
-                 steps > 2) {
-        args.splits = std::clamp(selected.variant.groups_per_unit * info_.units / groups, 1,
-                                 std::min(steps, kMostSplits));
-        args.splits = ceil_div(steps, ceil_div(steps, args.splits));
       }
+      const int records = (variant.segmented ? groups * MOST_QUERIES : heads) * args.splits;
       DeviceMemory* results =
-          args.splits == 1 ? out.memory : temporary(kFloats, heads * args.splits, a.value_size + 2).memory;
+          args.splits == 1 ? out.memory : temporary(kFloats, records, a.value_size + 2).memory;
       DeviceMemory *slopes = vector(a.slopes), *sinks = vector(a.sinks);
       with_cache(a, *slots[0].sequence, [&](DeviceMemory& cache) {
-        launch(*selected.kernel, groups, args.splits,
+        launch(*kernels.attention[many].kernel, groups, args.splits,
                {results, &cache, meta.memory, input, slopes, sinks, weights}, args);
       });
-      if (args.splits > 1)
-        launch(*kernels.merge, groups, selected.variant.queries, {out.memory, results, meta.memory}, args);
+      const auto merge = [&](auto... more) {
+        launch(*kernels.merge, groups, variant.queries, {out.memory, results, meta.memory, more...}, args);
+      };
+      if (args.splits > 1) variant.segmented ? merge(sinks) : merge();
     }
   });
 }

@@ -50,7 +50,10 @@ class GpuBackend final : public Accelerator {
   std::optional<Obstacle> obstacle(const Attention& attention, CacheTypes types) override;
   std::optional<Obstacle> obstacle(const Experts& experts) override;
   std::optional<Obstacle> obstacle(const DeltaRule& net) override;
+  std::optional<Obstacle> obstacle(const Convolution& convolution) override;
+  std::optional<Obstacle> obstacle(const StateSpace& net) override;
   std::vector<std::string> faults() const override;
+  std::string batch_dependence() const override;
   // Every format, and common head sizes with each cache type.
   std::vector<Check> check_all();
 
@@ -87,8 +90,11 @@ class GpuBackend final : public Accelerator {
   std::vector<Assignment> assignments() override;
   void expert_glu(Rows out, const Experts& experts, Activation activation, Input in) override;
   void expert_sum(Rows out, const Experts& experts, Rows in, bool add) override;
+  void linear_heads(Rows out, std::span<const Linear> heads, Rows in) override;
 
   // gpu_recurrence.cpp
+  void convolve(Rows out, const Convolution& convolution, std::span<const Slot> slots, Rows in) override;
+  void scan(Rows out, const StateSpace& net, std::span<const Slot> slots, ScanInputs in) override;
   void delta_rule(Rows out, const DeltaRule& net, std::span<const Slot> slots, DeltaInputs in) override;
 
   // gpu_pages.cpp
@@ -105,6 +111,7 @@ class GpuBackend final : public Accelerator {
   struct Selected {
     Variant variant;
     Kernel* kernel = nullptr;
+    uint64_t bits = 0;  // a hash of its results, which is the same for all variants that round alike
   };
   using MatmulChoice = Selected<MatmulVariant>;
   using AttentionChoice = Selected<AttentionVariant>;
@@ -120,6 +127,7 @@ class GpuBackend final : public Accelerator {
   struct DeltaKernels {
     Kernel* whole_heads = nullptr;  // for steps with one token of each sequence; may be null
     Kernel *strips = nullptr, *gate = nullptr;
+    Kernel* drafts = nullptr;  // like `strips`, with a state after any token
     std::string fault;
   };
 
@@ -140,15 +148,22 @@ class GpuBackend final : public Accelerator {
   // An input, and the forms of it that have been made so far.
   struct Prepared {
     Input in;
-    MatmulVariant::Reads halves = MatmulVariant::kAnyInput;  // the float16 layout in the scratch buffer
+    MatmulVariant::Reads made = MatmulVariant::kAnyInput;  // the form in the scratch buffers
   };
   // The attention kernels' page tables, RoPE tables and tiles, shared by the layers that have the same ones.
   struct AttentionMetadata {
-    std::tuple<const Sequence*, int, size_t, bool, int, const HeadKernels*> key;
+    std::tuple<const Sequence*, int, size_t, bool, int, int, const HeadKernels*> key;
     DeviceMemory* memory = nullptr;
     std::array<int, 2> tiles{}, tile_counts{};  // for each of the two kernels
     std::array<int, 2> longest{};               // window
+    std::array<int, 2> segments{};              // the most of any tile
     bool prefixes = false;
+  };
+  // The recurrent layers' metadata (kernels/args.h).
+  struct Spans {
+    DeviceMemory* memory = nullptr;
+    size_t count = 0;
+    int owners = 0;  // as in ConvolveArgs
   };
   enum Temporary : uint8_t {
     kNormed,
@@ -161,6 +176,7 @@ class GpuBackend final : public Accelerator {
     kRoutes,
     kPlaces,
     kExpertRows,
+    kHeads,
     kTemporaries
   };
 
@@ -178,7 +194,8 @@ class GpuBackend final : public Accelerator {
   // The device's copy of a norm's weight or a bias, cached by its address. Null if empty.
   DeviceMemory* vector(const std::vector<float>& numbers);
   DeviceMemory* biases(const Experts& experts, Linear FeedForward::* part);
-  void normalize(Rows out, const Norm& norm, Rows in, bool add);
+  // The weights may cover several runs, which are each normed on their own.
+  void normalize(Rows out, const Norm& norm, Rows in, bool add, int runs = 1);
   void elementwise(Rows out, Rows in, int op, Activation activation = {Activation::kScale, 1},
                    DeviceMemory* list = nullptr);
   void fill(const Stack& stack, std::shared_ptr<DeviceMemory> memory, size_t offset);
@@ -192,26 +209,40 @@ class GpuBackend final : public Accelerator {
   void gate(const Operand& gate, const Operand& up, Activation activation, Prepared& prepared,
             const Routing& routing);
   bool uses_sgemm(const Routing& routing) const;
-  bool multiplies_each(const Experts& experts) const;
+  bool multiplies_each(std::initializer_list<const Matrix*> matrices) const;
   Routing routing(bool from_tokens) const;
   // A matmul's `routes`, and its number of tiles of so many tokens.
   std::pair<DeviceMemory*, int> tile_tokens(const Routing& routing, int tile);
 
   DeviceMemory* fuse_norm(AttentionArgs& args, const Norm& head_norm, Rows rows, bool possible);
+  void apply_temperature(const Attention& attention, std::span<const Slot> slots, Rows queries);
   const HeadKernels& head_kernels(const Attention& attention, const Slot& slot) const;
   const AttentionMetadata& metadata(const Attention& attention, std::span<const Slot> slots,
                                     const HeadKernels& kernels);
+  int count_splits(const AttentionVariant& variant, const AttentionMetadata& meta, int many,
+                   const Attention& attention) const;
+
+  const Spans& spans(std::span<const Slot> slots, bool any_token);
+  void convolve(Rows out, const Convolution& convolution, std::span<const Slot> slots, Rows in,
+                size_t state_bytes);
 
   template <class Test>
   std::string self_test(const std::string& what, const Test& test);
+  template <class Probe>
+  uint64_t check_once(const std::string& name, const Probe& check);
+  template <class Test>
+  std::optional<Obstacle> operation_fault(const std::string& what, const std::string& options,
+                                          const Test& test);
   template <class Variant, class Test>
   Selected<Variant> first_passing(const std::string& what, const std::vector<Variant>& variants,
-                                  std::map<std::string, Kernel*>& verdicts, const Test& test);
+                                  std::map<std::string, Selected<Variant>>& verdicts, const Test& test);
   FormatKernels test_format(const Format& format);
   HeadKernels test_heads(const Attention& attention, CacheTypes types);
+  DeltaKernels test_delta(const DeltaRule& net);
   DeltaKernels compile_delta(const DeltaRule& net, bool whole_heads);
+  void note_difference(const std::string& what);
   void choose_sgemm();
-  std::string row_fault();
+  std::optional<Obstacle> row_fault();
 
   Device& device_;
   DeviceInfo info_;  // without the instructions and memory that the options forbid
@@ -223,13 +254,14 @@ class GpuBackend final : public Accelerator {
   mutable std::recursive_mutex mutex_;
   std::map<Type, FormatKernels> formats_;
   std::map<HeadShape, HeadKernels> heads_;
-  std::map<std::pair<int, int>, DeltaKernels> deltas_;  // by head size and taps
-  std::optional<std::string> row_fault_, expert_fault_;
+  std::map<std::tuple<int, int, bool>, DeltaKernels> deltas_;  // by head size, taps and `grouped`
+  std::map<std::string, std::string> operations_;  // those with a single kernel: each one's fault, or nothing
+  std::string difference_;                         // the first kernels that were seen to round differently
   std::vector<Check> checks_;
   bool short_of_memory_ = false;  // in a check, whose fault may then pass
   std::map<std::vector<size_t>, std::weak_ptr<PagePool>> pools_;
   std::array<std::shared_ptr<PagePool>, 2> latest_pools_;  // so that the next sequence finds them grown
-  bool sgemm_ = false;
+  bool sgemm_ = false, sgemm_chosen_ = false;
 
   std::array<DeviceBuffer, static_cast<size_t>(Scratch::kCount)> buffers_;
   std::array<DeviceBuffer, kTemporaries> temporaries_;
@@ -237,9 +269,11 @@ class GpuBackend final : public Accelerator {
   std::deque<DeviceBuffer> lists_;
   size_t lists_used_ = 0;
   std::deque<AttentionMetadata> metadata_;
-  DeviceMemory* spans_ = nullptr;  // the delta nets' metadata, once this pass has made it
+  std::array<Spans, 2> spans_;  // of this pass: with the state after the last token, and after any
+  std::tuple<DeviceMemory*, int, int> head_list_;  // of this pass: each row's head, the rows, and the heads
   std::map<const void*, std::shared_ptr<DeviceMemory>> vectors_;
   RouteArgs routed_{};
+  DeviceMemory* chosen_ = nullptr;  // the expert of each assignment
 };
 
 }  // namespace llamacore

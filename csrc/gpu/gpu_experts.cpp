@@ -1,7 +1,7 @@
 // The GPU back end's mixtures of experts. The routes stay on the device.
 //
 // With few tokens, each assignment to an expert is a matvec of its own. Otherwise they are sorted, and each
-// expert multiplies all of its tokens at once.
+// expert multiplies all of its tokens at once. The matrices of latent attention's heads run as experts too.
 #include <algorithm>
 #include <utility>
 
@@ -17,7 +17,7 @@ constexpr int kRoutingThreads = 256;
 
 // Each stack is loaded as any other, and then read back.
 void GpuBackend::stream(std::span<const Experts* const> all, const std::function<void()>& poll) {
-  for (size_t part = 0; part < 3; ++part) {
+  for (size_t part = 0; part < all[0]->stacks().size(); ++part) {
     size_t most = 0;
     for (const Experts* experts : all) most = std::max(most, bytes_for(experts->stacks()[part]));
     const std::shared_ptr<DeviceMemory> staging = device_.allocate(most);
@@ -46,20 +46,25 @@ bool GpuBackend::fetch(const Experts& experts, int tokens) {
 
 void GpuBackend::route(const Experts& experts, Rows scores) {
   const int all = scores.count * experts.used;
-  const bool sorted = (scores.count > 1 && all > scores.width) || !multiplies_each(experts);
+  const auto& [gate, up, down] = experts.each[0];
+  const bool sorted =
+      (scores.count > 1 && all > scores.width) || !multiplies_each({gate.weight, up.weight, down.weight});
   routed_ = {};
   routed_.scores = at(scores), routed_.tokens = scores.count;
   routed_.experts = scores.width, routed_.used = experts.used;
   routed_.scaled = experts.scales.empty() ? 0 : 1, routed_.sorted = sorted ? 1 : 0;
-  launch(device_.kernel({"route", kRoutingThreads}), scores.count, 1,
-         {temporary(kChosen, all, 1).memory, temporary(kWeights, all, 1).memory, scores.memory,
-          vector(experts.scales)},
-         routed_);
+  chosen_ = temporary(kChosen, all, 1).memory;
+  const auto run = [&](auto... bias) {
+    launch(device_.kernel({"route", kRoutingThreads, router_options(experts.router)}), scores.count, 1,
+           {chosen_, temporary(kWeights, all, 1).memory, scores.memory, vector(experts.scales), bias...},
+           routed_);
+  };
+  experts.router.is_plain() ? run() : run(vector(experts.router.bias));
 }
 
 // The sort waits until a matmul has chosen its kernel, and is repeated if the next has tiles of another size.
 std::pair<DeviceMemory*, int> GpuBackend::tile_tokens(const Routing& routing, int tile) {
-  DeviceMemory* chosen = routing.kind != ROUTE_NONE ? temporaries_[kChosen].last() : nullptr;
+  DeviceMemory* chosen = routing.kind != ROUTE_NONE ? chosen_ : nullptr;
   if (routing.kind != ROUTE_SORTED) return {chosen, ceil_div(routing.tokens, tile)};
   const int tiles = routing.tokens / tile + routing.experts;
   DeviceMemory* routes = temporary(kRoutes, routing.tokens + tiles * ROUTE_INTS, 1).memory;
@@ -71,16 +76,15 @@ std::pair<DeviceMemory*, int> GpuBackend::tile_tokens(const Routing& routing, in
 }
 
 // Only a kernel for one token can give each its own expert.
-bool GpuBackend::multiplies_each(const Experts& experts) const {
-  const FeedForward& expert = experts.each[0];
-  return std::ranges::all_of(std::array{&expert.gate, &expert.up, &expert.down}, [&](const Linear* part) {
-    return select_matmul(*part->weight, 1, 1).variant.tokens == 1;
+bool GpuBackend::multiplies_each(std::initializer_list<const Matrix*> matrices) const {
+  return std::ranges::all_of(matrices, [&](const Matrix* matrix) {
+    return matrix == nullptr || select_matmul(*matrix, 1, 1).variant.tokens == 1;
   });
 }
 
 std::vector<Assignment> GpuBackend::assignments() {
   std::vector<int> chosen(static_cast<size_t>(routed_.tokens) * routed_.used);
-  device_.read(chosen.data(), *temporaries_[kChosen].last(), 0, sizeof(int) * chosen.size());
+  device_.read(chosen.data(), *chosen_, 0, sizeof(int) * chosen.size());
   std::vector<Assignment> all;
   all.reserve(chosen.size());
   for (int i = 0; const int expert : chosen) all.push_back({expert, i++ / routed_.used});
@@ -110,8 +114,12 @@ DeviceMemory* GpuBackend::biases(const Experts& experts, Linear FeedForward::* p
 void GpuBackend::expert_glu(Rows out, const Experts& experts, Activation activation, Input in) {
   Prepared prepared{in};
   const FeedForward& first = experts.each[0];
-  gate({out, first.gate.weight, biases(experts, &FeedForward::gate)},
-       {out, first.up.weight, biases(experts, &FeedForward::up)}, activation, prepared, routing(true));
+  const Operand gates{out, first.gate.weight, biases(experts, &FeedForward::gate)};
+  if (first.up)
+    return gate(gates, {out, first.up.weight, biases(experts, &FeedForward::up)}, activation, prepared,
+                routing(true));
+  multiply(std::array{gates}, prepared, nullptr, routing(true));
+  apply(out, activation);
 }
 
 void GpuBackend::expert_sum(Rows out, const Experts& experts, Rows in, bool add) {
@@ -122,6 +130,33 @@ void GpuBackend::expert_sum(Rows out, const Experts& experts, Rows in, bool add)
   routed_.out = at(out), routed_.width = out.width, routed_.add = add ? 1 : 0;
   launch(device_.kernel({"sum_experts", kRoutingThreads}), ceil_div<size_t>(out.size(), kRoutingThreads), 1,
          {out.memory, results.memory, temporaries_[kWeights].last(), temporaries_[kPlaces].last()}, routed_);
+}
+
+// Each head of each token is an assignment to the expert that has that head's matrix.
+void GpuBackend::linear_heads(Rows out, std::span<const Linear> heads, Rows in) {
+  const Matrix& matrix = *heads[0].weight;
+  const int count = static_cast<int>(heads.size()), all = in.count * count,
+            rest = in.width / count - matrix.cols;
+  auto& [listed, rows, period] = head_list_;
+  if (rows < all || period != count) {
+    std::vector<int32_t> chosen(all);
+    for (int i = 0; i < all; ++i) chosen[i] = i % count;
+    head_list_ = {list(chosen), all, count};
+  }
+  const bool sorted = in.count > 1 || !multiplies_each({&matrix});
+  routed_ = {}, chosen_ = listed;
+  routed_.tokens = all, routed_.experts = count, routed_.used = 1, routed_.sorted = sorted ? 1 : 0;
+
+  const Rows whole = in.reshaped(matrix.cols + rest);
+  Prepared prepared{rest != 0 ? temporary(kHeads, all, matrix.cols) : whole};
+  if (rest != 0) copy(prepared.in.rows, whole, 0);
+  const bool joins = sorted || rest != 0;
+  const Rows products = joins ? temporary(kExpertRows, all, matrix.rows) : out.reshaped(matrix.rows);
+  multiply(std::array{Operand{products, &matrix, nullptr}}, prepared, nullptr, routing(true));
+  if (!joins) return;
+  launch(device_.kernel({"join_heads", kRoutingThreads}), ceil_div<size_t>(out.size(), kRoutingThreads), 1,
+         {out.memory, products.memory, in.memory, temporaries_[kPlaces].last()},
+         JoinArgs{at(out), at(in), all, matrix.rows, matrix.cols, rest, routed_.sorted});
 }
 
 }  // namespace llamacore

@@ -82,7 +82,8 @@ void GpuBackend::multiply(std::span<const Operand> operands, Prepared& prepared,
                            : routing.kind == ROUTE_NONE
                                ? count
                                : std::max(2, count / routing.experts * 3 / 2);  // busy ones matter most
-  const auto& [variant, kernel] = select_matmul(matrix, usual_tokens, all_rows * routing.experts);
+  const MatmulChoice& choice = select_matmul(matrix, usual_tokens, all_rows * routing.experts);
+  const MatmulVariant& variant = choice.variant;
   if (prepared.in.norm != nullptr &&
       (variant.reads == MatmulVariant::kNormedInput || !prepared.in.norm->is_rms_of(matrix.cols)))
     normed(prepared);
@@ -124,12 +125,19 @@ void GpuBackend::multiply(std::span<const Operand> operands, Prepared& prepared,
   if (variant.reads >= MatmulVariant::kF16Input) {
     DeviceMemory* halves = temporary(kF16Input, count + kMostGroupTokens, args.tiles * TILE_COLS / 2).memory;
     DeviceMemory* scales = temporary(kScales, count, 1).memory;
-    if (std::exchange(prepared.halves, variant.reads) != variant.reads) {
+    if (std::exchange(prepared.made, variant.reads) != variant.reads) {
       const char* layout = variant.reads == MatmulVariant::kWarpgroupInput ? "#define WARPGROUPS 1\n" : "";
       launch(device_.kernel({"mma_input", count <= kBucketTokens.back() ? 1024 : 256, layout, true}), count,
              1, {halves, scales, input, beside, routes}, args);
     }
     input = halves, beside = scales;
+  } else if (variant.reads == MatmulVariant::kWeightedInput && in.norm != nullptr) {
+    DeviceMemory* weighted = temporary(kNormed, in.rows.count, in.rows.width).memory;
+    DeviceMemory* factors = temporary(kScales, in.rows.count, 1).memory;
+    if (std::exchange(prepared.made, variant.reads) != variant.reads)
+      launch(device_.kernel({"norm_input", MATVEC_THREADS}), in.rows.count, 1,
+             {weighted, factors, input, beside}, args);
+    input = weighted, beside = factors, args.in = 0;
   }
   const int blocks = args.a.blocks + args.b.blocks + args.c.blocks;
   args.span = 1;
@@ -138,7 +146,7 @@ void GpuBackend::multiply(std::span<const Operand> operands, Prepared& prepared,
     const int waves = ceil_div(blocks, wave * most_matvec_pairs(*matrix.resident->tiles, matrix.cols));
     args.span = ceil_div(blocks, wave * waves);
   }
-  launch(*kernel, static_cast<size_t>(ceil_div(blocks, args.span)) * args.token_tiles, 1,
+  launch(*choice.kernel, static_cast<size_t>(ceil_div(blocks, args.span)) * args.token_tiles, 1,
          {weights[0], weights[1], weights[2], biases[0], biases[1], biases[2], outs[0], outs[1], outs[2],
           routes, input, beside},
          args);

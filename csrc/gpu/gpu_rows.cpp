@@ -61,7 +61,8 @@ void GpuBackend::download(float* out, Rows in) {
     device_.read(staging_.get(), *in.memory, offset + first, count);
     pool_.run(static_cast<int>(ceil_div(count, kPieceBytes)), [&](int piece, int /*thread*/) {
       const size_t at = piece * kPieceBytes;
-      std::memcpy(out + (first + at) / sizeof(float), staging_.get() + at, std::min(kPieceBytes, count - at));
+      std::memcpy(reinterpret_cast<uint8_t*>(out) + first + at, staging_.get() + at,
+                  std::min(kPieceBytes, count - at));
     });
   }
 }
@@ -69,7 +70,7 @@ void GpuBackend::download(float* out, Rows in) {
 void GpuBackend::begin() {
   lists_used_ = 0;
   metadata_.clear();
-  spans_ = nullptr;
+  spans_ = {}, head_list_ = {};
 }
 
 DeviceMemory* GpuBackend::list(std::span<const int32_t> numbers) {
@@ -105,8 +106,10 @@ void GpuBackend::elementwise(Rows out, Rows in, int op, Activation activation, D
                              activation.kind,
                              activation.c,
                              in_place ? 1 : 0};
-  const char* option = activation.kind == Activation::kReluSquared ? "#define RELU_SQUARED 1\n" : "";
-  launch(device_.kernel({"elementwise", kThreads, option}), ceil_div<size_t>(out.size(), kThreads), 1,
+  const std::string options =
+      text(info_.invariant() ? kInvariant : "",
+           activation.kind == Activation::kReluSquared ? "#define RELU_SQUARED 1\n" : "");
+  launch(device_.kernel({"elementwise", kThreads, options}), ceil_div<size_t>(out.size(), kThreads), 1,
          {out.memory, in_place ? nullptr : in.memory, list}, args);
 }
 
@@ -129,8 +132,8 @@ void GpuBackend::modulate(Rows rows, Activation activation, Rows by) {
   elementwise(rows, by, OP_MULTIPLY, activation);
 }
 
-void GpuBackend::normalize(Rows out, const Norm& norm, Rows in, bool add) {
-  const auto size = static_cast<int>(norm.weight.size());
+void GpuBackend::normalize(Rows out, const Norm& norm, Rows in, bool add, int runs) {
+  const int size = static_cast<int>(norm.weight.size()) / runs;
   const bool in_place = in.memory == out.memory;
   const NormArgs args{
       at(out),      at(in),           size,       norm.centered ? 1 : 0, norm.bias.empty() ? 0 : 1,
@@ -138,7 +141,8 @@ void GpuBackend::normalize(Rows out, const Norm& norm, Rows in, bool add) {
   const int threads = !info_.byte_dots   ? kThreads
                       : size <= kThreads ? LANES
                                          : 2 * kThreads;  // one warp for a head
-  launch(device_.kernel({"norm", threads, {}, info_.byte_dots}), in.size() / size, 1,
+  const std::string option = runs > 1 ? text("#define RUNS ", runs, "\n") : "";
+  launch(device_.kernel({"norm", threads, option, info_.byte_dots}), in.size() / size, 1,
          {out.memory, in_place ? nullptr : in.memory, vector(norm.weight), vector(norm.bias)}, args);
 }
 

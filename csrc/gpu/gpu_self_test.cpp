@@ -1,6 +1,7 @@
 // No kernel is used before it has compiled and agreed with the CPU. One that fails falls back to the next
-// variant.
+// variant. Variants that should round alike must also give the same bits, or `batch_dependence` says so.
 #include <algorithm>
+#include <utility>
 
 #include "base/error.h"
 #include "gpu/gpu_backend.h"
@@ -26,6 +27,19 @@ std::string GpuBackend::self_test(const std::string& what, const Test& test) {
   return fault;
 }
 
+// On a tester. Runs a check unless the device has passed it before, and returns its bits, if it has any.
+template <class Probe>
+uint64_t GpuBackend::check_once(const std::string& name, const Probe& check) {
+  vectors_.clear();  // they are found by their addresses, which an earlier check's may have had
+  return device_.test_once(name, [&]() -> uint64_t {
+    if constexpr (std::is_void_v<decltype(check())>) {
+      return check(), 0;
+    } else {
+      return check();
+    }
+  });
+}
+
 namespace {
 
 std::optional<Obstacle> as_obstacle(const std::string& fault) {
@@ -34,52 +48,81 @@ std::optional<Obstacle> as_obstacle(const std::string& fault) {
 
 }  // namespace
 
-// The first variant for which test(tester, variant, kernel) passes. `verdicts` keeps each from a second test.
+// For an operation that has no variants. `options` has all else that its kernels are compiled for.
+template <class Test>
+std::optional<Obstacle> GpuBackend::operation_fault(const std::string& what, const std::string& options,
+                                                    const Test& test) {
+  const std::string name = text(what, options, info_.byte_dots);
+  if (!operations_.contains(name)) {
+    operations_[name] = self_test(
+        what, [&](GpuBackend& tester) { tester.check_once(name, [&] { test(tester, *reference_); }); });
+  }
+  return as_obstacle(operations_[name]);
+}
+
+// The first variant for which test(tester, variant, kernel) passes, and returns its bits. `verdicts` keeps
+// each from a second test.
 template <class Variant, class Test>
 GpuBackend::Selected<Variant> GpuBackend::first_passing(const std::string& what,
                                                         const std::vector<Variant>& variants,
-                                                        std::map<std::string, Kernel*>& verdicts,
+                                                        std::map<std::string, Selected<Variant>>& verdicts,
                                                         const Test& test) {
   for (const Variant& variant : variants) {
     const auto [verdict, untested] = verdicts.try_emplace(variant.name);
-    Kernel*& passed = verdict->second;
+    Selected<Variant>& passed = verdict->second;
     if (untested) {
       self_test(text(what, " (", variant.name, ")"), [&](GpuBackend& tester) {
         Kernel& kernel = device_.kernel(variant.program);
-        test(tester, variant, kernel);
-        passed = &kernel;
+        const uint64_t bits = test(tester, variant, kernel);
+        passed = {variant, &kernel, bits};
       });
     }
-    if (passed != nullptr) return {variant, passed};
+    if (passed.kernel != nullptr) return passed;
   }
   return {};
 }
 
-std::string GpuBackend::row_fault() {
-  if (!row_fault_) {
-    row_fault_ =
-        self_test("norms and activations", [&](GpuBackend& tester) { check_rows(tester, *reference_); });
-    if (row_fault_->empty()) choose_sgemm();
-  }
-  return row_fault_.value_or("");
+void GpuBackend::note_difference(const std::string& what) {
+  if (difference_.empty()) difference_ = text("this device's kernels for ", what, " round differently");
+}
+
+std::string GpuBackend::batch_dependence() const {
+  const std::scoped_lock lock(mutex_);
+  if (!info_.invariant()) return "NVIDIA's kernels round by the size of the batch";
+  return sgemm_ ? "CLBlast multiplies prompts" : difference_;
+}
+
+std::optional<Obstacle> GpuBackend::row_fault() {
+  std::optional<Obstacle> fault = operation_fault("norms and activations", "", check_rows);
+  if (!fault && !std::exchange(sgemm_chosen_, true)) choose_sgemm();
+  return fault;
 }
 
 GpuBackend::FormatKernels GpuBackend::test_format(const Format& format) {
   FormatKernels out;
   const TileFormat& tiles = tile_format(format);
-  out.fault = self_test(text("rows of ", format.name),
-                        [&](GpuBackend& tester) { check_gather(tester, *reference_, format); });
-  std::map<std::string, Kernel*> verdicts;
+  const auto rows = [&](Backend& tester, Backend& reference) { check_gather(tester, reference, format); };
+  if (const auto fault = operation_fault(text("rows of ", format.name), "", rows)) out.fault = fault->reason;
+  std::map<std::string, MatmulChoice> verdicts;
   const auto test = [&](GpuBackend& tester, const MatmulVariant& variant, Kernel& kernel) {
     tester.formats_[format.type()].matmuls.fill({variant, &kernel});
-    if (!kernel.tested) check_matmuls(tester, *reference_, format, variant.tokens + 1);
-    kernel.tested = true;
+    const std::string name = text(format.name, variant.program.key());
+    const auto check = [&](int tokens) {
+      tester.check_once(text(name, tokens), [&] { check_matmuls(tester, *reference_, format, tokens); });
+    };
+    check(variant.tokens + 1);
+    // Experts and narrow matrices bring it large batches too, for which `mma_input` has another form.
+    if (variant.reads >= MatmulVariant::kF16Input && variant.tokens < kBucketTokens.back())
+      check(kBucketTokens.back() + 1);
+    return info_.invariant() ? tester.check_once(name, [&] { return matmul_bits(tester, format); }) : 0;
   };
+  const std::string what = text(format.name, " matmuls");
   for (size_t i = 0; i < kTokenBuckets && out.fault.empty(); ++i) {
     std::vector<MatmulVariant> variants = matmul_variants(i, tiles, info_);
     for (MatmulVariant& variant : variants) variant.program.defines += tiles.defines();
-    out.matmuls[i] = first_passing(text(format.name, " matmuls"), variants, verdicts, test);
+    out.matmuls[i] = first_passing(what, variants, verdicts, test);
     if (out.matmuls[i].kernel == nullptr) out.fault = faults().back();
+    if (out.fault.empty() && out.matmuls[i].bits != out.matmuls[0].bits) note_difference(what);
   }
   return out;
 }
@@ -87,21 +130,54 @@ GpuBackend::FormatKernels GpuBackend::test_format(const Format& format) {
 GpuBackend::HeadKernels GpuBackend::test_heads(const Attention& attention, CacheTypes types) {
   HeadKernels out;
   const HeadShape shape(attention, types);
-  std::map<std::string, Kernel*> verdicts;
+  const std::string what = text(attention.latent ? "latent " : "", "attention with heads of ",
+                                attention.query_size(), " and keys of ", shape.key_bits, " bits");
+  std::map<std::string, AttentionChoice> verdicts;
   const auto test = [&](GpuBackend& tester, const AttentionVariant& variant, Kernel& kernel) {
     out.store = &device_.kernel({"store", info_.byte_dots ? 64 : 128, shape.defines(info_), info_.byte_dots});
-    out.merge = &device_.kernel({"merge", 128, {}, info_.byte_dots});
+    out.merge = &device_.kernel({variant.segmented ? "fold_segments" : "merge", 128, {}, info_.byte_dots});
     if (variant.reads_f16) out.queries = &device_.kernel({"mma_queries", LANES, shape.defines(info_), true});
     (tester.heads_[shape] = out).attention.fill({variant, &kernel});
-    check_attention(tester, *reference_, attention, types, variant.queries / shape.group + 1);
+    const int tokens = (variant.segmented ? MOST_QUERIES : variant.queries) / shape.group + 1;
+    const auto check = [&](int units) {
+      tester.info_.units = units;
+      const std::string name = text(what, attention.value_size, ",", shape.value_bits, ",", shape.group, ",",
+                                    units, info_.byte_dots, variant.program.key());
+      return tester.check_once(
+          name, [&] { return check_attention(tester, *reference_, attention, types, tokens); });
+    };
+    const uint64_t split = check(tester.info_.units);
+    if (variant.segmented && check(0) != split) note_difference(what);
+    return split;
   };
-  const std::string what =
-      text("attention with heads of ", attention.key_size, " and keys of ", shape.key_bits, " bits");
   for (const int many : {0, 1}) {
     out.attention[many] = first_passing(what, attention_variants(many != 0, shape, info_), verdicts, test);
     if (out.attention[many].kernel == nullptr) out.fault = faults().back();
   }
+  // A context may bring a new type of cache at any time, which must not take away what was promised.
+  if (info_.invariant() && out.fault.empty() && out.attention[1].bits != out.attention[0].bits)
+    out.attention[1] = out.attention[0];
   return out;
+}
+
+// The kernel for whole heads is used only if it gives the bits of that for strips.
+GpuBackend::DeltaKernels GpuBackend::test_delta(const DeltaRule& net) {
+  const auto test = [&](bool whole_heads, uint64_t& bits) {
+    DeltaKernels kernels;
+    const std::string what = text("delta nets with heads of ", net.head_size, whole_heads ? "" : " (strips)");
+    const std::string fault = self_test(what, [&](GpuBackend& tester) {
+      tester.deltas_[{net.head_size, net.taps, net.grouped}] = kernels = compile_delta(net, whole_heads);
+      bits = tester.check_once(text(what, net.taps, net.grouped, info_.byte_dots),
+                               [&] { return check_delta_rule(tester, *reference_, net); });
+    });
+    kernels.fault = fault;
+    return kernels;
+  };
+  std::array<uint64_t, 2> bits{};
+  const DeltaKernels strips = test(false, bits[0]);
+  if (!strips.fault.empty()) return strips;
+  const DeltaKernels best = test(true, bits[1]);
+  return best.fault.empty() && (bits[0] == bits[1] || !info_.invariant()) ? best : strips;
 }
 
 // The verdict is kept on disk. It takes seconds, and another one would change the results' last bits.
@@ -137,50 +213,49 @@ std::optional<Obstacle> GpuBackend::obstacle(const Stack& stack) {
 
 std::optional<Obstacle> GpuBackend::obstacle(const Format& format) {
   const std::scoped_lock lock(mutex_);
-  if (!row_fault().empty()) return as_obstacle(row_fault());
+  if (std::optional<Obstacle> found = row_fault()) return found;
   if (!formats_.contains(format.type())) formats_[format.type()] = test_format(format);
   return as_obstacle(formats_[format.type()].fault);
 }
 
 std::optional<Obstacle> GpuBackend::obstacle(const Attention& attention, CacheTypes types) {
-  if (attention.reach != 0 || attention.temperature != 0 || attention.latent)
-    return as_obstacle("the GPU has no kernel for this kind of attention");
   const std::scoped_lock lock(mutex_);
-  if (!row_fault().empty()) return as_obstacle(row_fault());
+  if (std::optional<Obstacle> found = row_fault()) return found;
+  if (attention.latent) {
+    if (std::optional<Obstacle> found = obstacle(format_named("F32"))) return found;
+    if (auto found = operation_fault("the matrices of heads", "", check_linear_heads)) return found;
+  }
   const HeadShape shape(attention, types);
   if (!heads_.contains(shape)) heads_[shape] = test_heads(attention, types);
   return as_obstacle(heads_[shape].fault);
 }
 
 std::optional<Obstacle> GpuBackend::obstacle(const Experts& experts) {
-  if (!experts.router.is_plain() || (!experts.each.empty() && !experts.each[0].up))
-    return as_obstacle("the GPU has no kernel for this kind of experts");
   const std::scoped_lock lock(mutex_);
   if (std::optional<Obstacle> found = obstacle(format_named("F32"))) return found;
-  if (!expert_fault_)
-    expert_fault_ = self_test("experts", [&](GpuBackend& tester) { check_experts(tester, *reference_); });
-  return as_obstacle(expert_fault_.value_or(""));
+  const Router& router = experts.router;
+  return operation_fault(
+      router.is_plain() ? "experts" : "experts with other routing", router_options(router),
+      [&](Backend& tester, Backend& reference) { check_experts(tester, reference, router); });
 }
 
 std::optional<Obstacle> GpuBackend::obstacle(const DeltaRule& net) {
-  if (net.grouped) return as_obstacle("the GPU has no kernel for this kind of delta net");
   const std::scoped_lock lock(mutex_);
-  const std::pair shape(net.head_size, net.taps);
-  const auto test = [&](bool whole_heads) {
-    DeltaKernels kernels;
-    const std::string what = text("delta nets with heads of ", net.head_size, whole_heads ? "" : " (strips)");
-    const std::string fault = self_test(what, [&](GpuBackend& tester) {
-      tester.deltas_[shape] = kernels = compile_delta(net, whole_heads);
-      check_delta_rule(tester, *reference_, net.head_size, net.taps);
-    });
-    kernels.fault = fault;
-    return kernels;
-  };
-  if (!deltas_.contains(shape)) {
-    const DeltaKernels best = test(true);
-    deltas_[shape] = best.fault.empty() ? best : test(false);
-  }
+  const std::tuple shape(net.head_size, net.taps, net.grouped);
+  if (!deltas_.contains(shape)) deltas_[shape] = test_delta(net);
   return as_obstacle(deltas_[shape].fault);
+}
+
+std::optional<Obstacle> GpuBackend::obstacle(const Convolution& /*convolution*/) {
+  const std::scoped_lock lock(mutex_);
+  return operation_fault("convolutions", "", check_convolution);
+}
+
+std::optional<Obstacle> GpuBackend::obstacle(const StateSpace& net) {
+  const std::scoped_lock lock(mutex_);
+  return operation_fault(text("Mamba-2 with states of ", net.state_size),
+                         text(" ", net.groups, " ", net.inner() / net.groups),
+                         [&](Backend& tester, Backend& reference) { check_scan(tester, reference, net); });
 }
 
 std::vector<std::string> GpuBackend::faults() const {
@@ -195,10 +270,20 @@ std::vector<std::string> GpuBackend::faults() const {
 std::vector<Check> GpuBackend::check_all() {
   const std::scoped_lock lock(mutex_);
   for (const TileFormat& tiles : tile_formats()) obstacle(*find_format(static_cast<uint32_t>(tiles.type)));
-  obstacle(Experts());
+  Experts experts;
+  obstacle(experts);
+  experts.router = {.sigmoid = true, .bias = {0}, .groups = 8, .used_groups = 4};
+  obstacle(experts);
   DeltaRule net;
   net.head_size = 128, net.taps = 4;
   obstacle(net);
+  obstacle(Convolution());
+  StateSpace space;
+  space.heads = space.groups = 8, space.head_size = 64, space.state_size = 128;
+  obstacle(space);
+  Attention latent;
+  latent.heads = 16, latent.kv_heads = 1, latent.key_size = 64, latent.value_size = 512, latent.latent = true;
+  obstacle(latent, {CacheType::kF16, CacheType::kF16});
   for (const int size : {32, 64, 80, 128, 256}) {
     Attention attention;
     attention.heads = 4, attention.kv_heads = 1, attention.key_size = attention.value_size = size;

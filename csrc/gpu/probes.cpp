@@ -7,6 +7,7 @@
 
 #include "base/bits.h"
 #include "base/error.h"
+#include "gpu/device.h"
 #include "model/single_ops.h"
 
 namespace llamacore {
@@ -16,6 +17,11 @@ namespace {
 constexpr double kFloatError = 0.004, kQuantizedError = 0.04;
 // A kernel that sums in float16 is close enough on small numbers. With inputs of this size it overflows.
 constexpr float kLarge = 1 << 24;
+
+// The tokens of two sequences in each step of a recurrent layer. Each kernel starts a text, and goes on from
+// the state that another has left.
+constexpr int kRecurrentTokens = 26;
+std::vector<std::vector<int>> recurrent_steps() { return {{1, 0}, {18, 2}, {1, 1}, {2, 1}}; }
 
 // Owns what a problem is made of.
 class Problem {
@@ -50,18 +56,43 @@ class Problem {
     return {&matrices_.emplace_back(Matrix{{}, &format, rows, cols, bytes.data(), nullptr}), numbers(rows)};
   }
 
+  // A matrix for each of some experts or heads, loaded for `tested`.
+  std::vector<Linear> stack(Backend& tested, int count, int rows, int cols) {
+    std::vector<Linear> all(count);
+    Stack matrices;
+    for (Linear& each : all) matrices.push_back((each = linear(format_named("F32"), rows, cols)).weight);
+    SingleOps(tested).load({matrices});
+    return all;
+  }
+
+  void keep(Rows results) {
+    results_.append(reinterpret_cast<const char*>(results.data), sizeof(float) * results.size());
+  }
+  // Of all that was kept, and of all that a tested back end gave in a comparison.
+  uint64_t bits() const { return hash_of(results_); }
+
   // Calls run(ops, out) for both back ends, from the same `out`.
   template <class Run>
   void compare(Backend& tested, Backend& reference, int count, int width, double bound, const Run& run) {
     std::vector<float> ours = numbers(static_cast<size_t>(count) * width), theirs = ours;
     run(SingleOps(tested), Rows{ours.data(), count, width});
     run(SingleOps(reference), Rows{theirs.data(), count, width});
+    keep({ours.data(), count, width});
     for (size_t first = 0; first < ours.size(); first += width) {
       double error = 0, size = 0;
       for (size_t i = first; i < first + width; ++i)
         error += std::pow(ours[i] - theirs[i], 2), size += std::pow(theirs[i], 2);
       if (!(error <= bound * bound * size))
         fail<DeviceError>("its results differ from the CPU's by ", std::sqrt(error / size), " of their size");
+    }
+  }
+
+  // The same for a recurrent layer, without drafts and then going on from before rejected ones.
+  template <class Run>
+  void compare_steps(Backend& tested, Backend& reference, int width, const Run& run) {
+    for (const int drafts : {0, 2}) {
+      compare(tested, reference, kRecurrentTokens, width, kFloatError,
+              [&](const SingleOps& t, Rows out) { run(t.rejecting(drafts), out); });
     }
   }
 
@@ -74,6 +105,7 @@ class Problem {
   std::deque<std::vector<float>> floats_;
   std::deque<std::vector<uint8_t>> bytes_;
   std::deque<Matrix> matrices_;
+  std::string results_;
 };
 
 }  // namespace
@@ -120,37 +152,67 @@ void check_matmuls(Backend& tested, Backend& reference, const Format& format, in
             [&](const SingleOps& t, Rows out) { t.linear(out, ffn.gate, large, false); });
 }
 
-void check_experts(Backend& tested, Backend& reference) {
-  constexpr int kExperts = 35, kWidth = 24;
+// The rows are long enough for a slice to have two chunks.
+uint64_t matmul_bits(Backend& tested, const Format& format) {
+  constexpr int kRows = 16;
+  const int cols = round_up(1100, format.block_values);
+  Problem p;
+  const FeedForward ffn{p.linear(format, kRows, cols), p.linear(format, kRows, cols), {}};
+  const Rows in = p.rows(1, cols), out = p.rows(2, kRows);
+  const Norm norm{p.numbers(cols), 1e-5F, false, {}};
+  const SingleOps ops(tested);
+  ops.load({Stack{ffn.gate.weight}, Stack{ffn.up.weight}});
+  ops.linear(out.part(0, 1), ffn.gate, {norm, in}, true);
+  ops.glu(out.part(1, 2), ffn, {Activation::kGelu, 0}, in);
+  p.keep(out);
+  return p.bits();
+}
+
+void check_experts(Backend& tested, Backend& reference, const Router& router) {
+  constexpr int kWidth = 24;
+  const int members = std::max(router.group_best, ceil_div(35, router.groups)),
+            count = members * router.groups;
   Problem p;
   Experts experts;
-  experts.used = 7, experts.scales = p.numbers(kExperts);
-  experts.each.resize(kExperts);
+  experts.used = std::min(7, members * router.used_groups), experts.scales = p.numbers(count);
+  experts.router = router;
+  if (!router.bias.empty()) experts.router.bias = p.numbers(count);
+  experts.each.resize(count);
   for (const auto part : {&FeedForward::gate, &FeedForward::up, &FeedForward::down}) {
-    Stack stack;
-    for (FeedForward& expert : experts.each)
-      stack.push_back((expert.*part = p.linear(format_named("F32"), kWidth, kWidth)).weight);
-    SingleOps(tested).load({stack});
+    for (size_t e = 0; Linear& linear : p.stack(tested, count, kWidth, kWidth))
+      experts.each[e++].*part = std::move(linear);
   }
   for (const int tokens : {1, 40}) {
-    const Rows scores = p.rows(tokens, kExperts), in = p.rows(tokens, kWidth);
+    const Rows scores = p.rows(tokens, count), in = p.rows(tokens, kWidth);
     p.compare(tested, reference, tokens, kWidth, kFloatError,
               [&](const SingleOps& t, Rows out) { t.experts(out, experts, scores, in); });
   }
 }
 
+void check_linear_heads(Backend& tested, Backend& reference) {
+  constexpr int kHeads = 3, kRows = 20, kCols = 36, kRest = 5;
+  Problem p;
+  std::vector<Linear> heads = p.stack(tested, kHeads, kRows, kCols);
+  for (Linear& head : heads) head.bias = {};
+  for (const int tokens : {1, 3}) {
+    const Rows in = p.rows(tokens, kHeads * (kCols + kRest));
+    p.compare(tested, reference, tokens, kHeads * (kRows + kRest), kFloatError,
+              [&](const SingleOps& t, Rows out) { t.linear_heads(out, heads, in); });
+  }
+}
+
 // The window has shifted, and is long enough to be split.
-void check_attention(Backend& tested, Backend& reference, const Attention& shape, CacheTypes types,
-                     int queries) {
+uint64_t check_attention(Backend& tested, Backend& reference, const Attention& shape, CacheTypes types,
+                         int queries) {
   constexpr int kTokens = 330;
   Problem p;
   Attention a;
   a.kv_heads = 1, a.key_size = shape.key_size, a.value_size = shape.value_size;
-  a.heads = shape.heads / shape.kv_heads;
-  a.scale = 4 / std::sqrt(static_cast<float>(a.key_size)), a.cap = 30, a.sinks = p.numbers(a.heads);
-  a.q_norm = a.k_norm = {p.numbers(a.key_size), 1e-5F, false, {}};
+  a.heads = shape.heads / shape.kv_heads, a.latent = shape.latent;
+  a.scale = 4 / std::sqrt(static_cast<float>(a.query_size())), a.cap = 30, a.sinks = p.numbers(a.heads);
+  if (!a.latent) a.q_norm = a.k_norm = {p.numbers(a.key_size), 1e-5F, false, {}};
   const Rope rope{std::vector<double>(a.key_size / 2, 0.1), 1, {}};
-  const Rows q = p.rows(queries, a.heads * a.key_size), k = p.rows(kTokens, a.key_size),
+  const Rows q = p.rows(queries, a.heads * a.query_size()), k = p.rows(kTokens, a.key_size),
              v = p.rows(kTokens, a.value_size);
   // A row of very few numbers may be near zero by chance, so such rows are judged together.
   const int width = a.heads * a.value_size, together = width < 16 ? queries : 1;
@@ -166,23 +228,50 @@ void check_attention(Backend& tested, Backend& reference, const Attention& shape
   p.compare(tested, reference, 1, width, kQuantizedError, [&](const SingleOps& t, Rows out) {
     t.attention(out, a, rope, {300, 4}, types, q.part(0, 1), k, large);
   });
+  return p.bits();
 }
 
-// Each kernel starts a text, and goes on from the state that the other has left.
-void check_delta_rule(Backend& tested, Backend& reference, int head_size, int taps) {
-  constexpr int kTokens = 26, kHeads = 4;
-  const std::vector<std::vector<int>> steps{{1, 0}, {18, 2}, {1, 1}, {2, 1}};
+uint64_t check_delta_rule(Backend& tested, Backend& reference, const DeltaRule& shape) {
+  constexpr int kTokens = kRecurrentTokens, kHeads = 4;
+  const int size = shape.head_size;
   Problem p;
   DeltaRule net;
-  net.key_heads = 2, net.value_heads = kHeads, net.head_size = head_size, net.taps = taps,
-  net.epsilon = 1e-6F;
-  net.filter = p.numbers(static_cast<size_t>(taps) * net.channels());
+  net.key_heads = 2, net.value_heads = kHeads, net.head_size = size, net.taps = shape.taps;
+  net.grouped = shape.grouped, net.epsilon = 1e-6F;
+  net.filter = p.numbers(static_cast<size_t>(net.taps) * net.channels());
   net.decay = {-0.1F, -0.3F, -1, -3}, net.alpha_bias = p.numbers(kHeads);
-  net.norm = {p.numbers(head_size), 1e-6F, false, p.numbers(head_size)};
-  const DeltaInputs in{p.rows(kTokens, net.channels(), 2), p.rows(kTokens, kHeads * head_size, 2),
+  net.norm = {p.numbers(size), 1e-6F, false, p.numbers(size)};
+  const DeltaInputs in{p.rows(kTokens, net.channels(), 2), p.rows(kTokens, kHeads * size, 2),
                        p.rows(kTokens, kHeads, 2), p.rows(kTokens, kHeads, 2)};
-  p.compare(tested, reference, kTokens, kHeads * head_size, kFloatError,
-            [&](const SingleOps& t, Rows out) { t.delta_rule(out, net, steps, in); });
+  p.compare_steps(tested, reference, kHeads * size,
+                  [&](const SingleOps& t, Rows out) { t.delta_rule(out, net, recurrent_steps(), in); });
+  return p.bits();
+}
+
+void check_convolution(Backend& tested, Backend& reference) {
+  constexpr int kChannels = 300;
+  Problem p;
+  const Convolution convolution{3, 0, p.numbers(size_t{3} * kChannels), {}, false};
+  const Rows in = p.rows(kRecurrentTokens, kChannels);
+  p.compare_steps(tested, reference, kChannels,
+                  [&](const SingleOps& t, Rows out) { t.convolve(out, convolution, recurrent_steps(), in); });
+}
+
+// The norm's kernel depends on the groups and on whether they are large.
+void check_scan(Backend& tested, Backend& reference, const StateSpace& shape) {
+  Problem p;
+  StateSpace net;
+  net.taps = 4, net.groups = shape.groups, net.state_size = shape.state_size, net.head_size = 38;
+  net.heads = net.groups * std::min(7, ceil_div(shape.inner() / net.groups, net.head_size));
+  net.filter = p.numbers(static_cast<size_t>(net.taps) * net.channels()),
+  net.bias = p.numbers(net.channels());
+  net.decay = p.numbers(net.heads), net.step_bias = p.numbers(net.heads), net.skip = p.numbers(net.heads);
+  for (float& decay : net.decay) decay -= 1;
+  net.norm = {p.numbers(net.inner()), 1e-5F, false, {}};
+  const ScanInputs in{p.rows(kRecurrentTokens, net.channels(), 2), p.rows(kRecurrentTokens, net.inner(), 2),
+                      p.rows(kRecurrentTokens, net.heads, 2)};
+  p.compare_steps(tested, reference, net.inner(),
+                  [&](const SingleOps& t, Rows out) { t.scan(out, net, recurrent_steps(), in); });
 }
 
 double time_matmul(Backend& backend, int size, int tokens) {

@@ -9,11 +9,17 @@ namespace llamacore {
 void check_rows(Backend& tested, Backend& reference);
 void check_gather(Backend& tested, Backend& reference, const Format& format);
 void check_matmuls(Backend& tested, Backend& reference, const Format& format, int tokens);
-// With F32 matrices.
-void check_experts(Backend& tested, Backend& reference);
-void check_attention(Backend& tested, Backend& reference, const Attention& shape, CacheTypes types,
-                     int queries);
-void check_delta_rule(Backend& tested, Backend& reference, int head_size, int taps);
+// These two have F32 matrices. The router's bias only says whether there is one.
+void check_experts(Backend& tested, Backend& reference, const Router& router);
+void check_linear_heads(Backend& tested, Backend& reference);
+void check_convolution(Backend& tested, Backend& reference);
+void check_scan(Backend& tested, Backend& reference, const StateSpace& shape);
+
+// These return a hash of the tested back end's results.
+uint64_t check_attention(Backend& tested, Backend& reference, const Attention& shape, CacheTypes types,
+                         int queries);
+uint64_t check_delta_rule(Backend& tested, Backend& reference, const DeltaRule& shape);
+uint64_t matmul_bits(Backend& tested, const Format& format);
 
 // The shortest of a few timings of a matmul with a square Q4_0 matrix.
 double time_matmul(Backend& backend, int size, int tokens);

@@ -9,10 +9,10 @@
 namespace llamacore {
 namespace {
 
-MatmulVariant matvec(const char* name, int tokens, int depth) {
+MatmulVariant matvec(const char* name, int tokens, int depth, const char* option) {
   const std::string defines =
-      text("#define TOKENS ", tokens, "\n#define PANELS 2\n#define DEPTH ", depth, "\n");
-  return {name, {"matvec", 256, defines}, tokens, PANEL_ROWS, MatmulVariant::kAnyInput};
+      text("#define TOKENS ", tokens, "\n#define PANELS 2\n#define DEPTH ", depth, "\n", option);
+  return {name, {"matvec", MATVEC_THREADS, defines}, tokens, PANEL_ROWS, MatmulVariant::kAnyInput};
 }
 
 MatmulVariant dot_matvec() {
@@ -59,10 +59,14 @@ std::vector<MatmulVariant> matmul_variants(size_t bucket, const TileFormat& form
                                            const DeviceInfo& device) {
   // A CPU device such as PoCL has no latency to hide, and compiles unrolled code slowly.
   const int depth = format.bits > 8 || !device.gpu ? 1 : 2;
-  const MatmulVariant one = matvec("one token", 1, depth);
-  const MatmulVariant four = matvec("four tokens", 4, 1);
-  const MatmulVariant tiles{
-      "tiles", {"matmul", 128, "#define TOKENS 64\n"}, 64, 64, MatmulVariant::kNormedInput};
+  const char* option = device.invariant() ? kInvariant : "";
+  const MatmulVariant one = matvec("one token", 1, depth, option);
+  const MatmulVariant four = matvec("four tokens", 4, 1, option);
+  const MatmulVariant tiles{"tiles",
+                            {"matmul", 128, text("#define TOKENS 64\n", option)},
+                            64,
+                            64,
+                            device.invariant() ? MatmulVariant::kWeightedInput : MatmulVariant::kNormedInput};
   std::vector variants = bucket == 0   ? std::vector{one, four, tiles}
                          : bucket == 1 ? std::vector{four, one, tiles}
                                        : std::vector{tiles, four, one};
@@ -76,7 +80,7 @@ std::vector<MatmulVariant> matmul_variants(size_t bucket, const TileFormat& form
             {"simd_matmul", 128, "#define TOKENS 32\n", true},
             32,
             64,
-            MatmulVariant::kNormedInput});
+            MatmulVariant::kWeightedInput});
   if (!device.tensor_cores || format.bits > 16) return variants;
   if (bucket == 1) prefer(mma("tensor cores, 8 tokens", 8, true));
   if (bucket == 2 || bucket == 3) prefer(mma("tensor cores, 32 tokens", 32, true));
@@ -92,12 +96,20 @@ int most_matvec_pairs(const TileFormat& format, int cols) {
                          MATVEC_MOST_PAIRS);
 }
 
+std::string router_options(const Router& router) {
+  if (router.is_plain()) return {};
+  return text("#define SIGMOID ", router.sigmoid, "\n#define NORMALIZED ", router.normalized,
+              "\n#define BIASED ", !router.bias.empty(), "\n#define GROUPS ", router.groups,
+              "\n#define USED_GROUPS ", router.used_groups, "\n#define GROUP_BEST ", router.group_best, "\n");
+}
+
 HeadShape::HeadShape(const Attention& attention, CacheTypes types)
     : key_size(round_up(attention.key_size, kCacheBlock)),
       value_size(round_up(attention.value_size, kCacheBlock)),
       key_bits(static_cast<int>(types.keys)),
       value_bits(static_cast<int>(types.values)),
-      group(attention.heads / attention.kv_heads) {}
+      group(attention.heads / attention.kv_heads),
+      latent(attention.latent) {}
 
 std::string HeadShape::defines(const DeviceInfo& device) const {
   if (!device.gpu) return {};
@@ -107,14 +119,23 @@ std::string HeadShape::defines(const DeviceInfo& device) const {
 
 std::vector<AttentionVariant> attention_variants(bool many, const HeadShape& shape,
                                                  const DeviceInfo& device) {
+  // Only the portable kernel has latent attention.
+  const bool segmented = device.invariant() || shape.latent;
   const auto plain = [&](int queries) {
-    queries = std::min({queries, 8, 4096 / shape.key_size});
+    const int room = shape.latent ? 5120 / (shape.key_size + shape.value_size) : 4096 / shape.key_size;
+    queries = std::min<int>({queries, MOST_QUERIES, room});
     const int ahead = !device.gpu ? 1 : queries > 2 ? 4 : 16;
-    const std::string defines = text("#define QUERIES ", queries, "\n#define KEYS_AHEAD ", ahead, "\n");
-    return AttentionVariant{
-        text(queries, " queries"), {"attend", 128, defines + shape.defines(device)}, queries, false};
+    const std::string defines =
+        text("#define QUERIES ", queries, "\n#define KEYS_AHEAD ", ahead, "\n", shape.defines(device),
+             segmented ? kInvariant : "", shape.latent ? "#define LATENT 1\n" : "");
+    return AttentionVariant{.name = text(queries, " queries"),
+                            .program = {segmented ? "attend" : "split_attend", 128, defines},
+                            .queries = queries,
+                            .reads_f16 = false,
+                            .segmented = segmented};
   };
-  const bool on_tensor_cores = device.tensor_cores && shape.key_size <= 256 && shape.value_size <= 256;
+  const bool on_tensor_cores =
+      device.tensor_cores && !shape.latent && shape.key_size <= 256 && shape.value_size <= 256;
   if (!many && on_tensor_cores)
     return {{"tensor cores, 8 queries", {"mma_decode", 128, shape.defines(device), true}, 8, false, true, 2},
             plain(shape.group),

@@ -12,8 +12,12 @@
 
 namespace llamacore {
 
+// The kernel option under which a token's bits do not depend on its batch.
+constexpr const char* kInvariant = "#define INVARIANT 1\n";
+
 struct MatmulVariant {
-  enum Reads : uint8_t { kAnyInput, kRoundedInput, kNormedInput, kF16Input, kWarpgroupInput };
+  // kWeightedInput is what `norm_input` makes, and the last two are `mma_input`'s.
+  enum Reads : uint8_t { kAnyInput, kRoundedInput, kNormedInput, kWeightedInput, kF16Input, kWarpgroupInput };
 
   std::string name;
   Program program;        // without a format's definitions
@@ -31,6 +35,9 @@ int most_matvec_pairs(const TileFormat& format, int cols);
 // Best first. The later ones are fallbacks.
 std::vector<MatmulVariant> matmul_variants(size_t bucket, const TileFormat& format, const DeviceInfo& device);
 
+// What `route` is compiled for.
+std::string router_options(const Router& router);
+
 // What the attention kernels are compiled for.
 struct HeadShape {
   HeadShape(const Attention& attention, CacheTypes types);
@@ -42,6 +49,7 @@ struct HeadShape {
   int key_size, value_size;  // padded
   int key_bits, value_bits;
   int group;
+  bool latent;
 };
 
 struct AttentionVariant {
@@ -51,6 +59,7 @@ struct AttentionVariant {
   bool reads_f16;
   bool fuses_norm = false;
   int groups_per_unit = 8;  // that keep a device's memory busy
+  bool segmented = false;   // it splits a context as segments.cl says, and not evenly
 };
 
 // For a sequence with few new tokens, or with many.

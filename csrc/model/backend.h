@@ -8,7 +8,6 @@
 #include <initializer_list>
 #include <optional>
 #include <span>
-#include <stdexcept>
 #include <vector>
 
 #include "kv/sequence.h"
@@ -154,7 +153,7 @@ class Ops {
   virtual void linear(std::initializer_list<Matmul> matmuls, Input in) = 0;
   // Cuts the rows of `in` and `out` into a head for each matrix, which multiplies the start of its own head.
   // The rest of the head is copied after the product. The matrices have no biases.
-  virtual void linear_heads(Rows /*out*/, std::span<const Linear> /*heads*/, Rows /*in*/) { missing(); }
+  virtual void linear_heads(Rows out, std::span<const Linear> heads, Rows in) = 0;
   // activation(gate in), times (up in) if there is one.
   virtual void glu(Rows out, const FeedForward& ffn, Activation activation, Input in) = 0;
   // Returns whether this back end runs these experts for so many tokens. A GPU may first copy their weights.
@@ -167,22 +166,13 @@ class Ops {
   // For each token, the weighted sum of `down` over its assignments. It may be added to `out`.
   virtual void expert_sum(Rows out, const Experts& experts, Rows in, bool add) = 0;
   // These three start from each sequence's current state, and write each slot's `state_after`.
-  virtual void convolve(Rows /*out*/, const Convolution& /*convolution*/, std::span<const Slot> /*slots*/,
-                        Rows /*in*/) {
-    missing();
-  }
-  virtual void scan(Rows /*out*/, const StateSpace& /*net*/, std::span<const Slot> /*slots*/,
-                    ScanInputs /*in*/) {
-    missing();
-  }
+  virtual void convolve(Rows out, const Convolution& convolution, std::span<const Slot> slots, Rows in) = 0;
+  virtual void scan(Rows out, const StateSpace& net, std::span<const Slot> slots, ScanInputs in) = 0;
   virtual void delta_rule(Rows out, const DeltaRule& net, std::span<const Slot> slots, DeltaInputs in) = 0;
   // Applies their norm and RoPE to the keys, and writes them and the values to their slots' pages.
   virtual void store(const Attention& attention, std::span<const Slot> slots, Rows keys, Rows values) = 0;
   // softmax(scale RoPE(q) Kᵀ) V, over each slot's window in the cache. Both may overwrite their inputs.
   virtual void attend(Rows out, const Attention& attention, std::span<const Slot> slots, Rows queries) = 0;
-
- private:
-  [[noreturn]] static void missing() { throw std::logic_error("the back end lacks an operation"); }
 };
 
 // Some consecutive positions of one layer, in the form that saved contexts have on every device
@@ -225,17 +215,13 @@ class Accelerator : public Backend {
   virtual std::optional<Obstacle> obstacle(const Attention& attention, CacheTypes types) = 0;
   virtual std::optional<Obstacle> obstacle(const Experts& experts) = 0;
   virtual std::optional<Obstacle> obstacle(const DeltaRule& net) = 0;
-  virtual std::optional<Obstacle> obstacle(const Convolution& /*convolution*/) {
-    return Obstacle{Obstacle::kFaultyKernel, "the GPU has no kernel for convolutions"};
-  }
-  virtual std::optional<Obstacle> obstacle(const StateSpace& /*net*/) {
-    return Obstacle{Obstacle::kFaultyKernel, "the GPU has no kernel for Mamba-2"};
-  }
+  virtual std::optional<Obstacle> obstacle(const Convolution& convolution) = 0;
+  virtual std::optional<Obstacle> obstacle(const StateSpace& net) = 0;
   // The kernels that failed so far, whether or not another took their place.
   virtual std::vector<std::string> faults() const = 0;
   // Why a token's last bits depend on the rest of its batch, with the kernels chosen so far. Empty if they do
   // not.
-  virtual std::string batch_dependence() const { return {}; }
+  virtual std::string batch_dependence() const = 0;
 
   virtual size_t bytes_for(const Stack& stack) const = 0;
   // Whether what it takes is taken from the host.

@@ -41,17 +41,18 @@ class SingleOps {
     const CacheLayout layout{
         .offsets = {0}, .pages = {}, .sliding_pages = {}, .state = shape_of(state_bytes)};
     std::vector sequences(steps[0].size(), Sequence(std::make_shared<Budget>(), layout, {INT_MAX, 0}));
+    const auto drafts = [&](int count) { return std::clamp(count - 1, 0, rejected_); };
     for (int first = 0; const std::vector<int>& counts : steps) {
       Batch batch(spec, 0);
       for (size_t i = 0; i < counts.size(); ++i) {
-        sequences[i].reserve(counts[i]);
+        sequences[i].reserve(counts[i], drafts(counts[i]));
         batch.add(sequences[i], std::vector<int32_t>(counts[i]), 0);
       }
       const int end = first + static_cast<int>(batch.slots.size());
       const auto own = [&](Scratch scratch, Rows rows) { return copied(scratch, rows.part(first, end)); };
       run(out.part(first, end), false, [&](Rows to) { body(to, batch.slots, own); });
       for (size_t i = 0; i < counts.size(); ++i) {
-        if (counts[i] != 0) sequences[i].commit(counts[i]);
+        if (counts[i] != 0) sequences[i].commit(counts[i], drafts(counts[i]));
       }
       first = end;
     }
@@ -59,9 +60,17 @@ class SingleOps {
 
   Backend& op_;
   Accelerator* gpu_;  // the same, or null
+  int rejected_ = 0;
 
  public:
   explicit SingleOps(Backend& backend) : op_(backend), gpu_(dynamic_cast<Accelerator*>(&backend)) {}
+
+  // In each step of a recurrent layer, a sequence's last tokens are then rejected drafts, up to so many.
+  SingleOps rejecting(int drafts) const {
+    SingleOps out = *this;
+    out.rejected_ = drafts;
+    return out;
+  }
 
   // Puts matrices that have their source where the back end can use them.
   void load(const std::vector<Stack>& stacks) const {

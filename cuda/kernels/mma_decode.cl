@@ -1,4 +1,4 @@
-// Attention for up to 8 queries of one KV head, on the tensor cores: the form for decoding. Like `attend`, it
+// Attention for up to 8 queries of one KV head, on the tensor cores: the form for decoding. It
 // may take one split of a long context.
 //
 // Each warp takes 16 positions at a time, and reads them straight into the fragments. The order of a head's

@@ -2,6 +2,7 @@
 // (macOS 11). Only what the kernels use is taken from its namespace, so that none of their names can clash.
 using metal::exp;
 using metal::fabs;
+using metal::fma;
 using metal::fmax;
 using metal::fmin;
 using metal::max;

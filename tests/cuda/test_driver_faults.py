@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 from scripts import script
 
+from llamacore import Model
 from llamacore.hardware import devices
 
 # Any function that is not written out here succeeds and does nothing.
@@ -81,11 +82,29 @@ def test_a_driver_that_does_not_start_is_passed_over(open_on):
     assert warning.startswith("OpenCL is not installed")
 
 
-def test_a_gpu_that_no_driver_reaches_gets_its_remedy(monkeypatch):
+@pytest.fixture
+def probed(monkeypatch):
+    """The drivers that were asked for their devices, on a machine with NVIDIA's GPU where none works."""
+    asked = []
+
     def missing(driver):
+        asked.append(driver)
         raise devices.DeviceError(f"install something for {driver}")
 
     monkeypatch.setattr(devices, "_devices_of", missing)
-    monkeypatch.setattr(devices, "_has_nvidia_gpu", lambda: True)
+    monkeypatch.setattr(devices, "_has_node", lambda patterns: "nvidiactl" in patterns)
+    return asked
+
+
+def test_a_gpu_that_no_driver_reaches_gets_its_remedy(probed, tiny_file, monkeypatch):
     with pytest.warns(devices.DeviceWarning, match="install something for cuda"):
         assert [device.id for device in devices.devices()] == ["cpu"]
+    monkeypatch.delenv("LLAMACORE_GPU")
+    with pytest.warns(devices.DeviceWarning, match="opencl: running on the CPU. install something for cuda"):
+        Model(tiny_file)
+
+
+def test_no_driver_is_started_for_a_hidden_gpu(probed, tiny_file):
+    with pytest.warns(devices.DeviceWarning, match="LLAMACORE_GPU=0 hides every GPU: running on the CPU$"):
+        Model(tiny_file, gpu_layers=2)
+    assert probed == []

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from cache import busy_bytes, used_bytes
 from reference import error
+from test_models import passed_through
 from units import GPUS, device_of, open_unit
 
 import llamacore
@@ -107,12 +108,9 @@ def test_a_saved_state_opens_on_any_device(load, tmp_path):
     models = [load(gpu_layers=layers) for layers in (4, 2, 0)]
     context = Context(models[0])
     context.eval(TOKENS[:20])
-    context.save(tmp_path / "0")
+    opened = passed_through(models, context, tmp_path)
     expected = context.eval(TOKENS[20:21])
-    for index, model in enumerate(models):
-        loaded = Context.load(model, tmp_path / str(index))
-        loaded.save(tmp_path / str(index + 1))
-        assert (tmp_path / str(index + 1)).read_bytes() == (tmp_path / "0").read_bytes()
+    for index, loaded in enumerate(opened):
         assert len(loaded._state.sequence) == 20
         assert error(loaded.eval(TOKENS[20:21]), expected) <= (BOUND if index else 0)
 

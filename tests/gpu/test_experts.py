@@ -63,10 +63,12 @@ def test_experts_on_the_cpu_give_the_logits_of_transformers(gpu, family, name):
 def test_streamed_experts_give_the_bits_of_resident_ones(gpu, family, name):
     least = {"qwen35moe": 96, "gpt-oss-mxfp4": 64}[name]
     split, whole = (Model(family(name).path, device=gpu.id, cpu_moe=n) for n in (2, False))
-    assert split.device.endswith(
+    assert not split.device.batch_invariant
+    assert (
         "layers; the experts of layers 0-1 on the CPU: cpu_moe; "
-        f"a batch of {least} tokens or more streams experts through the GPU"
-    )
+        f"a batch of {least} tokens or more streams experts through the GPU; "
+        "the last bits of a result depend on its batch: "
+    ) in split.device
     for count in (least, least - 1):
         logits = [Context(model).eval(TOKENS[:count], all_logits=True) for model in (split, whole)]
         assert np.array_equal(*logits) == (count == least)

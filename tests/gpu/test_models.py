@@ -35,6 +35,17 @@ def in_pieces(context, tokens, sizes=(1, 1, 3, 20)):
     return np.concatenate([context.eval(piece.tolist(), all_logits=True) for piece in pieces if len(piece)])
 
 
+def passed_through(models, context, folder):
+    """Saves a context, and returns it as each model opens it. Each must save it again with the same bytes."""
+    context.save(folder / "0")
+    opened = []
+    for index, model in enumerate(models):
+        opened.append(Context.load(model, folder / str(index)))
+        opened[-1].save(folder / str(index + 1))
+        assert (folder / str(index + 1)).read_bytes() == (folder / "0").read_bytes()
+    return opened
+
+
 def on_cpu(path, tokens, **options):
     return Context(Model(path, device="cpu"), **options).eval(tokens, all_logits=True)
 
@@ -51,8 +62,12 @@ FAMILY_CASES = [
 def test_each_family_gives_the_logits_of_transformers(gpu, family, name):
     case = family(name)
     model = Model(case.path, device=gpu.id)
-    assert case.error(in_pieces(Context(model), case.tokens)) < gpu.bound
+    logits = in_pieces(Context(model), case.tokens)
+    assert case.error(logits) < gpu.bound
     assert not model.device.on_cpu
+    assert model.device.batch_invariant == (gpu.name not in NVIDIA)
+    if model.device.batch_invariant:
+        assert np.array_equal(Context(model).eval(case.tokens, all_logits=True), logits)
     half = Model(case.path, device=gpu.id, gpu_layers=model.device.gpu_layers // 2 or 1)
     assert error(Context(half).eval(case.tokens), on_cpu(case.path, case.tokens)[-1]) < gpu.bound
 
@@ -73,7 +88,7 @@ def test_encoders(gpu, family, name, layers):
 def test_every_format(gpu, tmp_path, formats, layers):
     tiny = TinyModel(formats, **WIDE)
     model = Model(tiny.write(tmp_path / "m.gguf"), device=gpu.id, gpu_layers=layers)
-    assert model.device.gpu_layers == (layers or 2)
+    assert (model.device.gpu_layers, model.device.batch_invariant) == (layers or 2, gpu.name not in NVIDIA)
     # As on the CPU where inputs are rounded to 8 bits.
     bound = gpu.bound if gpu.name not in NVIDIA and layers is None else 0.009 * 9**0.5 * 2
     assert error(in_pieces(Context(model), TOKENS[:100]), tiny.logits(TOKENS[:100])) < bound
@@ -150,22 +165,21 @@ def test_a_saved_context_opens_on_any_device(gpu, tiny_file, tmp_path, kind):
     models = [Model(tiny_file, device=gpu.id, gpu_layers=layers) for layers in (2, 1, 0)]
     context = Context(models[0], size=70, cache_type=kind)
     context.eval(TOKENS[:200])
-    context.save(tmp_path / "0")
+    opened = passed_through(models, context, tmp_path)
     expected = context.eval(TOKENS[200:201])
-    for index, model in enumerate(models):
-        loaded = Context.load(model, tmp_path / str(index))
-        loaded.save(tmp_path / str(index + 1))
-        assert (tmp_path / str(index + 1)).read_bytes() == (tmp_path / "0").read_bytes()
+    for loaded in opened:
         # The one new key and value may round to other codes.
         assert error(loaded.eval(TOKENS[200:201]), expected) < (gpu.bound if kind == "f16" else 2**-6)
 
 
-def test_a_seed_gives_the_same_text_in_every_run_and_nothing_is_guessed(gpu, tiny_file):
+def test_a_seed_gives_the_same_text_in_every_run_and_drafts_are_made_where_they_change_nothing(
+    gpu, tiny_file
+):
     options = {"max_tokens": 60, "ignore_eos": True, "seed": 1, "logprobs": 0, "logit_bias": {10: 12, 11: 12}}
     first, second = (Model(tiny_file, device=gpu.id) for _ in "12")
     steps = record_steps(first)
-    assert first.generate(TOKENS[:20], **options) == second.generate(TOKENS[:20], **options)
-    assert max(map(sum, steps[1:])) == 1
+    assert first.generate(TOKENS[:20], **options) == second.generate(TOKENS[:20], draft=None, **options)
+    assert (max(map(sum, steps[1:])) > 1) == first.device.batch_invariant == (gpu.name not in NVIDIA)
 
 
 def test_activations_beyond_float16_stay_right_over_a_long_text(gpu, tmp_path):

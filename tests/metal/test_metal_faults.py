@@ -56,6 +56,12 @@ def test_a_matrix_kernel_that_the_gpu_cannot_compile_costs_only_itself(report):
     assert "undefined label" in report({"device": "metal"}, **fault)["raised"]
 
 
+def test_matrices_that_sum_in_another_order_are_used_and_declared(report):
+    fault = broken("KERNEL simd_matmul", "int k = 0; k < 32; k += 8", "int k = 24; k >= 0; k -= 8")
+    result = report({"device": "metal"}, **fault)
+    assert result["device"].endswith("its batch: this device's kernels for F32 matmuls round differently")
+
+
 def test_a_zero_length_array_at_head_size_64_steps_down(report, tmp_path):
     fault = broken("KERNEL attend", "SHARED uint places", "float rest[KEY_SIZE % 64]; SHARED uint places")
     path = TinyModel(head_size=64).write(tmp_path / "m.gguf")
@@ -72,8 +78,11 @@ def test_a_zero_length_array_at_head_size_64_steps_down(report, tmp_path):
             broken(ONE_TOKEN, "#define MAD metal::fma", "#define MAD (float)(half)metal::fma"),
             "metal",
         ),
-        (broken("KERNEL simd_matmul", "w[t * THREADS + at] + a", "(half)w[t * THREADS + at] + a"), "metal"),
-        (broken("KERNEL attend", "sum += scores[p * V", "sum = (half)sum + (half)scores[p * V"), "opencl"),
+        (
+            broken("KERNEL simd_matmul", "MAD(w[t * THREADS + at]", "MAD((float)(half)w[t * THREADS + at]"),
+            "metal",
+        ),
+        (broken("KERNEL attend", "sum += scratch[p * V", "sum = (half)sum + (half)scratch[p * V"), "opencl"),
         (broken("KERNEL norm", "squares = MAD", "squares = (half)MAD"), "opencl"),
     ],
     ids=["generation", "prompts", "attention", "norms"],
@@ -90,9 +99,9 @@ def test_half_precision_sums_are_caught_before_any_text(report, fault, backend):
         (broken("KERNEL simd_matmul", "      BARRIER;\n      if (strip", "if (strip"), "differ from"),
         (broken("KERNEL simd_matmul", "id / SIMD_WIDTH", "id / 32"), "went different ways"),
         (broken("KERNEL simd_matmul", "s), THREADS)", "s), 99 * THREADS)"), "outside the group"),
-        (broken(ONE_TOKEN, "SIMD_SWAP(two, 2)", "SIMD_SWAP(two, 64)"), "past its SIMD group"),
+        (broken(ONE_TOKEN, "= x[d][t] * factors[d]", "= SIMD_SWAP(1.0F, 64)"), "past its SIMD group"),
         (broken(ONE_TOKEN, "  BARRIER;\n  if (id <", "  if (id < 64) BARRIER;\n  if (id <"), "only some"),
-        (broken(ONE_TOKEN, "totals[id] = total", "((GLOBAL float*)totals)[id] = total"), "address space"),
+        (broken(ONE_TOKEN, "totals[id] = sum_", "((GLOBAL float*)totals)[id] = sum_"), "address space"),
         (broken(ONE_TOKEN, "  int share;", "  int share, more;"), "size of a struct"),
         ({"METAL_THREADS": "128"}, "needs groups of 256 threads, and may have 128"),
         ({"METAL_GPUS": "unified 4 apple7"}, "SIMD groups of 4"),

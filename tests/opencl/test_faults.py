@@ -33,7 +33,11 @@ def report(driver, tiny_file, tmp_path):
         ({"KERNEL": "KERNEL matmul", **REJECTED}, "F32 matmuls (tiles) failed: the compiler rejected it", 2),
         ({"KERNEL": "KERNEL norm", **REJECTED}, "nonsense", 0),
         (
-            {"KERNEL": "KERNEL matvec|TOKENS 1\n", "FIND": "* scale +", "REPLACE": "* scale -"},
+            {
+                "KERNEL": "KERNEL matvec|TOKENS 1\n",
+                "FIND": "MAD(own[0], scale",
+                "REPLACE": "MAD(own[0], -scale",
+            },
             "differ from",
             2,
         ),

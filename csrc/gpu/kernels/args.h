@@ -7,6 +7,8 @@
 
 // A matrix is a run of panels, and a panel a run of tiles (gpu/tiles.h).
 enum { PANEL_ROWS = 8, TILE_COLS = 128, LANES = 32, PAGE_TOKENS = 32, CACHE_BLOCK = 32 };
+// A row's sum is cut into slices (matmul_common.cl). `matvec` has a thread for each in each row of a panel.
+enum { SLICES = 32, MATVEC_THREADS = 256 };
 // The bytes before a panel's tiles in a codebook format, and the unit of the distance that they hold.
 enum { PANEL_HEADER = 32 };
 
@@ -96,6 +98,13 @@ typedef struct {
   int tile;  // the tokens of a matmul's group
 } RouteArgs;
 
+// Each of `heads` has a product of a matrix's `rows` and `cols`, and `rest` more numbers.
+typedef struct {
+  unsigned out, in;
+  int heads, rows, cols, rest;
+  int sorted;
+} JoinArgs;
+
 // Attention's metadata is a list of ints, which starts with these fields for each token. The last four are
 // offsets in the list, of page tables and RoPE tables.
 enum {
@@ -111,6 +120,9 @@ enum {
   SLOT_INTS
 };
 
+// Of `attend`: the positions of a segment, and the most queries of a tile.
+enum { SEGMENT = 256, MOST_QUERIES = 8 };
+
 typedef struct {
   unsigned out, queries, keys, values;
   int tokens, heads, kv_heads, key_size, value_size;
@@ -125,8 +137,10 @@ typedef struct {
   float epsilon;
 } AttentionArgs;
 
-// A delta net's metadata has these fields for each sequence. The last two are slots in the pool of states,
-// and at the start of a text the first of them is -1.
+// The recurrent layers' metadata starts with these fields for each sequence. The last two are slots in the
+// pool of states, and at the start of a text the first of them is -1. For a kernel that can keep a state
+// after any token, SPAN_AFTER is instead an offset in the metadata, where each of the tokens has its slot or
+// -1.
 enum { SPAN_ROW, SPAN_TOKENS, SPAN_BEFORE, SPAN_AFTER, SPAN_INTS };
 enum { STRIP = 32 };  // as in DeltaRule
 
@@ -137,6 +151,18 @@ typedef struct {
   int biased;
   float epsilon, norm_epsilon;
 } DeltaArgs;
+
+typedef struct {
+  unsigned out, in, state_floats;
+  int owners;  // where the metadata has the sequence of each row
+  int channels, taps, tail_floats;
+  int biased, silu;
+} ConvolveArgs;
+
+typedef struct {
+  unsigned out, gate, step, state_floats;
+  int heads, head_size, groups, tail_floats;
+} ScanArgs;
 
 // NOLINTEND(performance-enum-size)
 #endif

@@ -1,5 +1,5 @@
 // A delta net's norm and gate, in place, with a group for each head of each token.
-#include "delta_common.cl"
+#include "recurrence_common.cl"
 
 KERNEL delta_gate(GLOBAL float* out, GLOBAL const float* gates, GLOBAL const float* weight,
                   GLOBAL const float* bias, ARGS(DeltaArgs)) {

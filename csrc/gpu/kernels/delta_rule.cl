@@ -6,7 +6,18 @@
 //
 // With WHOLE_HEAD, a group has all of a head's columns and one token, and applies the norm and the gate too.
 // Without it, a group has one strip, which spreads a prompt over the device, and delta_gate.cl follows.
-#include "delta_common.cl"
+// With DRAFTS, it writes the state after any token that asks for it, and otherwise only after the last.
+// GROUPED is as in DeltaRule.
+#include "recurrence_common.cl"
+#include "tails.cl"
+
+#if GROUPED
+#define KEY_HEAD_OF(head) ((head) / (args.value_heads / args.key_heads))
+#define LEADS_KEY_HEAD(head) ((head) % (args.value_heads / args.key_heads) == 0)
+#else
+#define KEY_HEAD_OF(head) ((head) % args.key_heads)
+#define LEADS_KEY_HEAD(head) ((head) < args.key_heads)
+#endif
 
 #define STRIPS (WHOLE_HEAD ? PADDED / STRIP : 1)
 #define COLUMNS (STRIPS * STRIP)
@@ -26,15 +37,6 @@ INLINE float silu(float x) {
   return (x < 0 ? x * e : x) * root * root;
 }
 
-// log(1 + e) is 2 atanh(e / (2 + e)), whose series stays accurate for a small e. Metal has no log1p.
-INLINE float softplus(float x) {
-  const float e = exp(-fabs(x)), z = e / (2 + e);
-  float series = 0;
-  UNROLL
-  for (int n = 15; n > 0; n -= 2) series = MAD(series, z * z, 2.0F / (float)n);
-  return MAD(series, z, x < 0 ? 0.0F : x);
-}
-
 // `dots` has the parts of q·q, k·k and q·k. Keys get the length 1, and queries 1 / sqrt(SIZE).
 INLINE void find_factors(LOCAL float* f, LOCAL const float* dots, float epsilon, float decay, float beta) {
   const float q_scale = rsqrt((sum_of_parts(dots, 1) + epsilon) * SIZE);
@@ -44,10 +46,10 @@ INLINE void find_factors(LOCAL float* f, LOCAL const float* dots, float epsilon,
 }
 
 // The channel behind place `at` of a token's MIXED numbers, or -1 for padding.
-INLINE int channel_at(int at, int head, int first_column, int key_heads) {
+INLINE int channel_at(int at, int head, int first_column, DeltaArgs args) {
   const int kind = min(at / PADDED, 2), i = at - kind * PADDED + (kind == 2 ? first_column : 0);
   if (at >= MIXED || i >= SIZE) return -1;
-  return (kind * key_heads + (kind == 2 ? head : head % key_heads)) * SIZE + i;
+  return (kind * args.key_heads + (kind == 2 ? head : KEY_HEAD_OF(head))) * SIZE + i;
 }
 
 // A channel's inputs for the chunk that starts at `first`.
@@ -56,25 +58,6 @@ INLINE void load_inputs(PRIVATE float* inputs, GLOBAL const float* qkv, int chan
   UNROLL
   for (int t = 0; t < CHUNK; ++t)
     inputs[t] = channel >= 0 && first + t < tokens ? qkv[(uint)((first + t) * channels + channel)] : 0;
-}
-
-// Four rows of a strip's column.
-INLINE float4 load_rows(GLOBAL const float* column, int row, int rows) {
-  return FLOAT4(row < rows ? column[row * STRIP] : 0, row + 1 < rows ? column[(row + 1) * STRIP] : 0,
-                row + 2 < rows ? column[(row + 2) * STRIP] : 0,
-                row + 3 < rows ? column[(row + 3) * STRIP] : 0);
-}
-
-INLINE void store_rows(GLOBAL float* column, int row, float4 four) {
-  if (row < SIZE) column[row * STRIP] = four.x;
-  if (row + 1 < SIZE) column[(row + 1) * STRIP] = four.y;
-  if (row + 2 < SIZE) column[(row + 2) * STRIP] = four.z;
-  if (row + 3 < SIZE) column[(row + 3) * STRIP] = four.w;
-}
-
-INLINE float4 updated(float4 s, float decay, float4 k, float change) {
-  return FLOAT4(MAD(k.x, change, s.x * decay), MAD(k.y, change, s.y * decay), MAD(k.z, change, s.z * decay),
-                MAD(k.w, change, s.w * decay));
 }
 
 KERNEL delta_rule(GLOBAL float* out, GLOBAL float* states, GLOBAL const int* spans, GLOBAL const float* qkv,
@@ -95,7 +78,11 @@ KERNEL delta_rule(GLOBAL float* out, GLOBAL float* states, GLOBAL const int* spa
   const int tokens = WHOLE_HEAD ? 1 : span[SPAN_TOKENS], fresh = span[SPAN_BEFORE] < 0;
   const size_t row = (size_t)span[SPAN_ROW];
   GLOBAL const float* before = states + (size_t)max(span[SPAN_BEFORE], 0) * args.state_floats;
+#if DRAFTS
+  GLOBAL const int* afters = spans + span[SPAN_AFTER];
+#else
   GLOBAL float* after = states + (size_t)span[SPAN_AFTER] * args.state_floats;
+#endif
   const size_t own_column = tail_floats + (size_t)GROUP_X * COLUMNS * SIZE + lane;
   qkv += args.qkv + row * channels;
   out += args.out + row * width + head * SIZE + first_column;
@@ -113,7 +100,7 @@ KERNEL delta_rule(GLOBAL float* out, GLOBAL float* states, GLOBAL const int* spa
   float taps[ROUNDS][TAPS], inputs[ROUNDS][TAIL + CHUNK];
   UNROLL
   for (int r = 0; r < ROUNDS; ++r) {
-    const int c = own_channels[r] = channel_at(r * THREADS + id, head, first_column, args.key_heads);
+    const int c = own_channels[r] = channel_at(r * THREADS + id, head, first_column, args);
     UNROLL
     for (int i = 0; i < TAPS; ++i) taps[r][i] = filter[i * channels + max(c, 0)];
     UNROLL
@@ -146,12 +133,14 @@ KERNEL delta_rule(GLOBAL float* out, GLOBAL float* states, GLOBAL const int* spa
         UNROLL
         for (int i = 0; i < TAIL; ++i) inputs[r][i] = inputs[r][CHUNK + i];
         load_inputs(inputs[r] + TAIL, qkv, c, channels, first + CHUNK, tokens);
-      } else if (c >= 0 && (place >= 2 * PADDED || (head < args.key_heads && first_column == 0))) {
+#if !DRAFTS
+      } else if (c >= 0 && (place >= 2 * PADDED || (LEADS_KEY_HEAD(head) && first_column == 0))) {
         // The last inputs go into the state. Of the groups that share a q and a k, the first writes those.
         UNROLL
         for (int i = 1; i < TAIL + CHUNK; ++i) {
           if (i >= count && i < count + TAIL) after[(i - count) * channels + c] = inputs[r][i];
         }
+#endif
       }
     }
     BARRIER;
@@ -197,6 +186,10 @@ KERNEL delta_rule(GLOBAL float* out, GLOBAL float* states, GLOBAL const int* spa
               MAD(sum_of_parts(read + s * STRIP, COLUMNS), f[READ], change * f[OVERLAP]);
         }
       }
+#if DRAFTS
+      if (afters[first + t] >= 0)
+        store_part(states + (size_t)afters[first + t] * args.state_floats + own_column, state[0], part);
+#endif
     }
     BARRIER;
 #if !WHOLE_HEAD
@@ -205,13 +198,16 @@ KERNEL delta_rule(GLOBAL float* out, GLOBAL float* states, GLOBAL const int* spa
 #endif
   }
 
-  UNROLL
-  for (int s = 0; s < STRIPS; ++s) {
-    UNROLL
-    for (int i = 0; i < QUADS; ++i)
-      store_rows(after + own_column + s * STRIP * SIZE, 4 * (part * QUADS + i), state[s][i]);
+#if DRAFTS
+  for (int t = tokens - 1; t >= 0 && afters[t] >= 0; --t) {
+    for (int i = GROUP_X * THREADS + id; i < tail_floats; i += args.value_heads * GROUPS_PER_HEAD * THREADS)
+      states[(size_t)afters[t] * args.state_floats + i] = tail_at(qkv, before, fresh, t, i, channels, TAIL);
   }
+#else
+  UNROLL
+  for (int s = 0; s < STRIPS; ++s) store_part(after + own_column + s * STRIP * SIZE, state[s], part);
   if (GROUP_X == 0 && TAIL * channels + id < tail_floats) after[TAIL * channels + id] = 0;
+#endif
 #if WHOLE_HEAD
   if (id < PARTS) dots[id] = part_of_dot(results, results, id);
   BARRIER;

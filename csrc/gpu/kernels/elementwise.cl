@@ -26,7 +26,11 @@ INLINE float activation(int kind, float c, float x) {
     case ACTIVATION_SILU:
       return times_sigmoid(x, x);
     case ACTIVATION_GELU:
+#if INVARIANT  // as a matmul's fused gate rounds it
+      return times_sigmoid(x, x * MAD(0.071354816F * x, x, 1.5957691F));
+#else
       return times_sigmoid(x, x * MAD(x * x, 0.071354816F, 1.5957691F));
+#endif
     case ACTIVATION_EXACT_GELU:
       return exact_gelu(x);
     default:

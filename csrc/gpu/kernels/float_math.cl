@@ -74,3 +74,22 @@ INLINE float2 sum_and_max(float sum, float most, LOCAL float2* scratch, int id) 
   return FLOAT2(sum, most);
 #endif
 }
+
+// Of MATVEC_THREADS threads, each has left a sum. This adds those of one row in the slices' order.
+INLINE float sum_of_slices(LOCAL const float4* sums, int row) {
+  float total = 0;
+  UNROLL
+  for (int i = 0; i < SLICES / 4; ++i) {
+    const float4 four = sums[i * PANEL_ROWS + row];
+    total = total + four.x + four.y + four.z + four.w;
+  }
+  return total;
+}
+
+// The factor of an RMS norm that is fused into a matmul, from PANEL_ROWS parts of the sum of squares.
+INLINE float input_factor(LOCAL const float* parts, MatmulArgs args) {
+  float squares = 0;
+  UNROLL
+  for (int i = 0; i < PANEL_ROWS; ++i) squares += parts[i];
+  return args.normed ? rsqrt(squares / (float)args.cols + args.epsilon) : 1;
+}

@@ -3,7 +3,7 @@
 #define SIDE_ROWS 64
 #include "matmul_common.cl"
 
-KERNEL matmul(MATMUL_BUFFERS, GLOBAL const float* in, GLOBAL const float* unused, ARGS(MatmulArgs)) {
+KERNEL matmul(MATMUL_BUFFERS, GLOBAL const float* in, GLOBAL const float* factors, ARGS(MatmulArgs)) {
   SHARED float4 w[32 * THREADS / 4];  // [column][row]
   SHARED float4 x[32 * TOKENS / 4];   // [column][token]
   AWAIT_INPUTS;
@@ -19,6 +19,15 @@ KERNEL matmul(MATMUL_BUFFERS, GLOBAL const float* in, GLOBAL const float* unused
   float4 sums[8][2];
   UNROLL
   for (int t = 0; t < 8; ++t) sums[t][0] = sums[t][1] = FLOAT4(0, 0, 0, 0);
+#if INVARIANT
+  // `sums` has the slice at hand, and this the earlier ones.
+  float4 totals[8][2];
+  UNROLL
+  for (int t = 0; t < 8; ++t) totals[t][0] = totals[t][1] = FLOAT4(0, 0, 0, 0);
+  int next = 0;
+#else
+#define totals sums
+#endif
   Chunk chunk = load_chunk(panel, 0, lane);
   float4 inputs[4];
   UNROLL
@@ -33,7 +42,12 @@ KERNEL matmul(MATMUL_BUFFERS, GLOBAL const float* in, GLOBAL const float* unused
     for (int i = 0; i < 4; ++i)
       put_columns((LOCAL float*)x + (column + 4 * i) * TOKENS + id % TOKENS, TOKENS, inputs[i]);
     BARRIER;
+#if INVARIANT
+    const int last_of_slice = ends_slice(next, steps);
+    next = next_chunk(next, steps);
+#else
     const int next = min(step, steps - 1);
+#endif
     chunk = load_chunk(panel, next / 4, lane + next % 4);
     UNROLL
     for (int i = 0; i < 4; ++i) inputs[i] = load4(row, 32 * next + column + 4 * i, args.cols);
@@ -45,6 +59,13 @@ KERNEL matmul(MATMUL_BUFFERS, GLOBAL const float* in, GLOBAL const float* unused
       UNROLL
       for (int t = 0; t < 8; ++t) sums[t][0] += a * each[t], sums[t][1] += b * each[t];
     }
+#if INVARIANT
+    if (last_of_slice) {
+      UNROLL
+      for (int i = 0; i < 16; ++i)
+        totals[i / 2][i % 2] += sums[i / 2][i % 2], sums[i / 2][i % 2] = FLOAT4(0, 0, 0, 0);
+    }
+#endif
     BARRIER;
   }
 
@@ -54,7 +75,7 @@ KERNEL matmul(MATMUL_BUFFERS, GLOBAL const float* in, GLOBAL const float* unused
     UNROLL
     for (int t = 0; t < 4; ++t) {
       UNROLL
-      for (int s = 0; s < 2; ++s) w[((tokens * 4 + t) * 2 + s) * 16 + rows] = sums[4 * half_index + t][s];
+      for (int s = 0; s < 2; ++s) w[((tokens * 4 + t) * 2 + s) * 16 + rows] = totals[4 * half_index + t][s];
     }
     BARRIER;
     const int at = id % SIDE_ROWS;
@@ -62,8 +83,13 @@ KERNEL matmul(MATMUL_BUFFERS, GLOBAL const float* in, GLOBAL const float* unused
     UNROLL_BY(1)
     for (int t = id / SIDE_ROWS; t < 32; t += 2) {
       LOCAL const float* pair = (LOCAL const float*)w + t * 2 * SIDE_ROWS + at;
-      write_output(job, args, job.first + t / 4 * 8 + 4 * half_index + t % 4, at, pair[0] + first,
-                   pair[SIDE_ROWS] + second);
+      const int token = job.first + t / 4 * 8 + 4 * half_index + t % 4;
+#if INVARIANT
+      const float factor = factor_at(factors, routes, args, token);
+      write_output(job, args, token, at, MAD(pair[0], factor, first), MAD(pair[SIDE_ROWS], factor, second));
+#else
+      write_output(job, args, token, at, pair[0] + first, pair[SIDE_ROWS] + second);
+#endif
     }
     BARRIER;
   }

@@ -4,6 +4,11 @@
 // or in a fused GLU they are the same rows of the gate and up matrices.
 //
 // A group without tokens runs through with nothing to do: PoCL miscompiles a return before a barrier.
+//
+// With INVARIANT, all kernels round alike, so that a token's bits do not depend on the size of its batch.
+// Chunk c of a row belongs to slice c % SLICES. A slice is one chain of multiply-adds of decoded weights, in
+// the order of the columns, and the slices are added in their order. An RMS norm's weights go into the input,
+// and its factor into the sum. A matvec gives each slice a thread, and the other kernels take them in turn.
 #include "weights.cl"
 
 #define MATMUL_BUFFERS                                                                         \
@@ -72,6 +77,17 @@ INLINE GLOBAL const uchar* panel_at(Job job, Side side, MatmulArgs args, int at)
 
 INLINE void put_columns(LOCAL float* to, int step, float4 v) {
   to[0] = v.x, to[step] = v.y, to[2 * step] = v.z, to[3 * step] = v.w;
+}
+
+// For a kernel that goes through a row's chunks slice by slice. After the last, it gets any valid one.
+INLINE int ends_slice(int chunk, int chunks) { return chunk + SLICES >= chunks; }
+INLINE int next_chunk(int chunk, int chunks) {
+  return ends_slice(chunk, chunks) ? min(chunk % SLICES + 1, chunks - 1) : chunk + SLICES;
+}
+
+// The factor that `norm_input` has left for a row of the output.
+INLINE float factor_at(GLOBAL const float* factors, GLOBAL const int* routes, MatmulArgs args, int token) {
+  return args.normed ? factors[input_row(routes, args, token)] : 1;
 }
 
 INLINE float bias_at(Job job, Side side, int at) {

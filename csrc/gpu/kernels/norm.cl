@@ -9,6 +9,10 @@ KERNEL norm(GLOBAL float* out, GLOBAL const float* in, GLOBAL const float* weigh
   if (args.in_place) in = out;
   in += args.in + (size_t)GROUP_X * args.size;
   out += args.out + (size_t)GROUP_X * args.size;
+#ifdef RUNS  // of a row, each with weights of its own
+  weight += GROUP_X % RUNS * args.size;
+  if (args.biased) bias += GROUP_X % RUNS * args.size;
+#endif
 
   float sum = 0, most = 0;
   for (int i = id; i < args.size; i += THREADS) sum += in[i], most = fmax(most, fabs(in[i]));

@@ -164,7 +164,8 @@ INLINE float4 codes(Chunk c, int j) {
 #endif
 }
 
+// A code times its scale is exact in a format that has mins, so it does not matter whether this is fused.
 INLINE float4 weights(Chunk c, Scales s, int j) {
-  const float4 scaled = codes(c, j) * s.scale[j * PARTS / 8];
-  return MINS ? scaled + s.min[j * PARTS / 8] : scaled;
+  const int part = j * PARTS / 8;
+  return MINS ? codes(c, j) * s.scale[part] + s.min[part] : codes(c, j) * s.scale[part];
 }

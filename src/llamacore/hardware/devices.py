@@ -7,7 +7,7 @@ import os
 import re
 import sys
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import cache
 from importlib.util import find_spec
@@ -22,7 +22,6 @@ from llamacore.hardware.placement import Placement
 from llamacore.hardware.resources import available_memory, instruction_set, thread_count
 
 _GPU_NODES = ("nvidiactl", "kfd", "dxg", "mali*", "kgsl*", "dri/renderD*")
-_NVRTC_FILES = ("*/lib/libnvrtc-builtins.so.*", "*/lib/libnvrtc.so.*", "*/bin/**/nvrtc*64_*.dll")
 
 
 class Device(NamedTuple):
@@ -41,10 +40,13 @@ class Device(NamedTuple):
 def devices() -> list[Device]:
     """The CPU, and then every Metal, CUDA and OpenCL device, best first."""
     found = [Device("cpu", instruction_set(), "", False, available_memory())]
+    remedy = ""
     for driver in _drivers():
-        with suppress(DeviceError):
+        try:
             found += _devices_of(driver)
-    if not any(device.is_gpu for device in found) and (remedy := _nvidia_remedy()):
+        except DeviceError as error:
+            remedy = remedy or _remedy(driver, error)
+    if remedy and not any(device.is_gpu for device in found):
         warnings.warn(f"this machine's GPU cannot be used: {remedy}", DeviceWarning, stacklevel=2)
     return found
 
@@ -62,46 +64,40 @@ def self_test(device: str) -> list[tuple[str, str | None]]:
 
 
 def _drivers() -> list[str]:
-    return [name for name, may_exist in _core.drivers().items() if may_exist]
+    return [name for name, driver in _core.drivers().items() if driver.may_exist]
 
 
 @cache
-def _load_nvrtc() -> None:
-    """pip puts NVRTC where the system does not look. Once it is loaded, the engine finds it by its name."""
-    spec = find_spec("nvidia")
-    for folder in map(Path, (spec and spec.submodule_search_locations) or ()):
-        for pattern in _NVRTC_FILES:
-            for library in folder.glob(pattern):
+def _load_libraries(driver: str) -> None:
+    """pip puts them where the system does not look. Once they are loaded, the engine finds them by name."""
+    for pattern in _core.drivers()[driver].libraries.split():
+        package, _, files = pattern.partition("/")
+        spec = find_spec(package)
+        for folder in (spec and spec.submodule_search_locations) or ():
+            for library in Path(folder).glob(files):
                 with suppress(OSError):
                     ctypes.CDLL(str(library))
 
 
-def _nvidia_remedy() -> str:
-    """What CUDA lacks, on a machine that may have a GPU for it."""
-    try:
-        if _has_nvidia_gpu():
-            _devices_of("cuda")
-    except DeviceError as error:
-        return str(error)
-    return ""
-
-
 def _devices_of(driver: str) -> list[Device]:
-    if driver == "cuda":
-        _load_nvrtc()
+    _load_libraries(driver)
     return [Device(f"{driver}:{index}", *facts) for index, facts in enumerate(_core.find_gpus(driver))]
+
+
+def _remedy(driver: str, error: DeviceError) -> str:
+    """What a driver lacks, on a machine that may have a GPU for it."""
+    return str(error) if _has_node(_core.drivers()[driver].nodes.split()) else ""
+
+
+def _has_node(patterns: Iterable[str]) -> bool:
+    return any(any(Path("/dev").glob(pattern)) for pattern in patterns)
 
 
 def _may_have_gpu() -> bool:
     """Starting OpenCL loads every driver into the process, which a machine without a GPU is spared."""
     if (setting := _setting("LLAMACORE_GPU", ("0", "1"))) != "auto":
         return setting == "1"
-    return sys.platform != "linux" or any(any(Path("/dev").glob(node)) for node in _GPU_NODES)
-
-
-def _has_nvidia_gpu() -> bool:
-    """WSL2 shows any GPU as dxg. It has no OpenCL for NVIDIA's, and neither have many containers."""
-    return any(Path("/dev", node).exists() for node in ("nvidiactl", "dxg"))
+    return sys.platform != "linux" or _has_node(_GPU_NODES)
 
 
 def _setting(name: str, choices: tuple[str, ...]) -> str:
@@ -131,6 +127,7 @@ class DeviceChoice:
         self._device: Device | None = None
         self._problems: list[str] = []
         self._untried: list[str] = []
+        self._remedy = ""
         self._name, self._threads = device, threads
 
         if device == "cpu" and self.layers:
@@ -142,10 +139,14 @@ class DeviceChoice:
         if device != "auto":
             self._untried = [device.partition(":")[0]]
         elif _may_have_gpu():
-            self._untried = ["opencl"] if self._gemm == "clblast" else _drivers()
-            self._pass_over_cuda()
+            self._untried = ["opencl"] if self._gemm == "clblast" else list(filter(self._has, _drivers()))
         elif self.layers:
-            self._problems.append(f"gpu_layers={self.layers}, but this machine has no GPU")
+            why = (
+                "LLAMACORE_GPU=0 hides every GPU"
+                if os.environ.get("LLAMACORE_GPU") == "0"
+                else "this machine has no GPU"
+            )
+            self._problems.append(f"gpu_layers={self.layers}, but {why}")
         self._open_next()
 
     def load(self, make: Callable[[], _core.Engine]) -> _core.Engine:
@@ -173,6 +174,10 @@ class DeviceChoice:
                 return core
             del core
 
+    def kernel_count(self) -> int:
+        """How many kernels the device has ready."""
+        return self.gpu.kernel_count if self.gpu else 0
+
     def settle(self, core: _core.Engine) -> Placement:
         """Where a loaded model runs. This gives the one warning, as from the caller of `Model`."""
         placement = Placement._of(self._device, core)
@@ -180,18 +185,19 @@ class DeviceChoice:
             self._failed(placement.on_cpu[core.placement[-1][0] - 1])
         if self._problems:
             more = f" (and {len(self._problems) - 1} more)" if len(self._problems) > 1 else ""
-            remedy = "" if placement.gpu_layers else _nvidia_remedy()
-            outcome = placement if placement.gpu_layers else "the CPU" + (remedy and f". {remedy}")
+            outcome = (
+                placement if placement.gpu_layers else "the CPU" + (self._remedy and f". {self._remedy}")
+            )
             warnings.warn(f"{self._problems[0]}{more}: running on {outcome}", DeviceWarning, stacklevel=3)
         return placement
 
-    def _pass_over_cuda(self) -> None:
-        """Without NVIDIA's driver or NVRTC, OpenCL serves, which is no cause for a warning."""
+    def _has(self, driver: str) -> bool:
+        """One that needs an optional package may well be missing, which alone is no cause to warn."""
         try:
-            if "cuda" in self._untried:
-                _devices_of("cuda")
-        except DeviceError:
-            self._untried.remove("cuda")
+            return not _core.drivers()[driver].libraries or bool(_devices_of(driver))
+        except DeviceError as error:
+            self._remedy = self._remedy or _remedy(driver, error)
+            return False
 
     def _failed(self, problem: str, *, fatal: bool = False) -> None:
         """Note what went wrong, or raise if the device was asked for by name. A forced CLBlast is `fatal`."""

@@ -13,13 +13,14 @@ class Placement(str):
     `backend` is "cpu", "cuda", "metal" or "opencl". `gpu_layers` counts the layers on the device. `on_cpu`
     has the reason for each part that is not there, under the layer's number, "embedding", "head" or
     "experts". `cpu_experts` has the layers on the device whose routed experts are on the CPU, each with its
-    reason.
+    reason. `batch_invariant` says whether a token's logits have the same bits in any batch.
     """
 
     backend: str
     gpu_layers: int
     on_cpu: dict[int | str, str]
     cpu_experts: dict[int, str]
+    batch_invariant: bool
 
     @classmethod
     def _of(cls, device: object, core: Engine) -> Placement:
@@ -39,7 +40,10 @@ class Placement(str):
             on_cpu["experts"] = "; ".join(reasons)
         if core.streamed_from:
             words += f"; a batch of {core.streamed_from} tokens or more streams experts through the GPU"
+        if core.batch_dependence:
+            words += f"; the last bits of a result depend on its batch: {core.batch_dependence}"
         placement = cls(words)
+        placement.batch_invariant = not core.batch_dependence
         placement.backend = words.partition(":")[0]
         placement.gpu_layers, placement.on_cpu, placement.cpu_experts = count, on_cpu, experts
         return placement

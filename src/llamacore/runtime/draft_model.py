@@ -14,7 +14,7 @@ def drafters(runtime: Runtime, draft: Any) -> Callable[[CacheConfig], Drafter | 
     """Checks the option `draft`, and returns what makes the drafter of each job."""
     engine, automatic = runtime.engine, isinstance(draft, str) and draft == "auto"
     # Where a token's bits depend on its batch, verifying draft tokens could change the text.
-    if draft is None or (automatic and engine.traits.on_gpu):
+    if draft is None or (automatic and engine.core.batch_dependence):
         return lambda _: None
     if automatic:
         return lambda _: HeadDrafter(engine) if engine.traits.draft_head else NgramDrafter()

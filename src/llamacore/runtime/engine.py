@@ -28,7 +28,7 @@ class Traits(NamedTuple):
     recurrent: bool
     draft_head: bool
     experts: bool
-    on_gpu: bool  # some of it, so the way that work is cut changes a result's last bits
+    on_gpu: bool  # some of it
     short_context: int  # LongRoPE's original length, beyond which a text has other frequencies
 
 

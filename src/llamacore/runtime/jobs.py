@@ -367,7 +367,5 @@ class DecodeJob(Job):
         return min(self._limit, self.accepted + LOOKAHEAD) if self.decoding else self.sampled + 1
 
     def _most_draft_tokens(self) -> int:
-        if self.state.engine.traits.recurrent and self.state.engine.traits.on_gpu:
-            return 0  # its kernels write only the last state
         most = _MOST_RECURRENT_DRAFT_TOKENS if self.state.engine.traits.recurrent else _MOST_DRAFT_TOKENS
         return min(most, self._most_samples() - self.sampled - 1)

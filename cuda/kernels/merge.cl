@@ -1,5 +1,5 @@
-// Combines the splits of `attend`. Each has left its sums, its largest score and its total weight.
-// A group has one query of a tile.
+// Combines the splits of `mma_decode` or `split_attend`. Each has left its sums, its largest score and its
+// total weight. A group has one query of a tile.
 #include "attention_metadata.cl"
 
 KERNEL merge(GLOBAL float* out, GLOBAL const float* parts, GLOBAL const int* metadata, ARGS(AttentionArgs)) {
