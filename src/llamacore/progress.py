@@ -11,6 +11,8 @@ from typing import Any, TypeAlias
 
 Progress: TypeAlias = bool | Callable[[int, int], object] | None
 
+_PATIENCE = 0.5  # seconds
+
 
 @contextmanager
 def report(progress: Progress, total: int, description: str, unit: str) -> Iterator[Callable[[int], None]]:
@@ -26,6 +28,37 @@ def report(progress: Progress, total: int, description: str, unit: str) -> Itera
             yield _counter(lambda done, _: bar.update(done - bar.n), total)
     else:
         yield lambda n: None
+
+
+@contextmanager
+def report_count(
+    progress: Progress, description: str, count: Callable[[], int]
+) -> Iterator[Callable[[], None]]:
+    """For work of unknown length, which often takes no time. Yields `show()`, to be called now and then.
+
+    A bar with the growth of `count()` appears if that still grows after half a second. A `progress` that is a
+    function is not called.
+    """
+    started, first, last, bar = time.monotonic(), count(), 0, None
+
+    def show() -> None:
+        nonlocal last, bar
+        done = count() - first
+        if bar is not None:
+            bar.update(done - bar.n)
+        elif (
+            done > last
+            and time.monotonic() - started > _PATIENCE
+            and not callable(progress)
+            and _wants_bar(progress)
+        ):
+            bar = stack.enter_context(
+                _bar(desc=description, initial=done, bar_format="{desc}: {n}", leave=False)
+            )
+        last = done
+
+    with ExitStack() as stack:
+        yield show
 
 
 @contextmanager

@@ -7,7 +7,7 @@ from llamacore import _core
 from llamacore.errors import OutOfMemoryError
 from llamacore.hardware import memory
 from llamacore.hardware.devices import DeviceChoice
-from llamacore.progress import Progress, report
+from llamacore.progress import Progress, report, report_count
 from llamacore.runtime.sequence import CacheTypes
 from llamacore.sources.draft_heads import DraftFile, warn_without_head
 
@@ -32,7 +32,11 @@ class Loading:
 
     def run(self, file: _core.Gguf) -> _core.Engine:
         size, head = sum(tensor.nbytes for tensor in file.tensors), self.draft_head
-        with report(self.progress, size, "loading", "B") as advance, memory.HOST.reservation() as reserve:
+        with (
+            report(self.progress, size, "loading", "B") as advance,
+            report_count(self.progress, "compiling kernels", self.choice.kernel_count) as show_kernels,
+            memory.HOST.reservation() as reserve,
+        ):
             shown = resident = 0
 
             def packs(on_host: int) -> bool:
@@ -43,6 +47,7 @@ class Loading:
             def show(done: int) -> None:
                 nonlocal shown
                 done = min(done, size)  # a tied embedding may be loaded for two back ends
+                show_kernels()
                 advance(done - shown)
                 reserve(min(resident, size - done))
                 shown = done
