@@ -28,6 +28,7 @@ ALL = [
     "135M-Q8_0:tg128",
     "7B-Q4_0:pp128,tg16",
     *(f"{shape}-Q4_K_M:pp512,tg32" for shape in ("qwen3-1.7B", "qwen3moe-5B", "qwen35-2B", "gemma3-1B")),
+    *(f"{shape}-Q4_K_M:pp512,tg32" for shape in ("glm-flash-4B", "granite-h-1B", "lfm2-1.2B")),
 ]
 
 

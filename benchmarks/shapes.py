@@ -37,6 +37,8 @@ def _config(kind: str, vocab: int, layers: int, width: int, inner: int, heads: i
 _QWEN = {"head_dim": 128, "rope_theta": 1e6}
 _EXPERTS = {"num_experts": 128, "moe_intermediate_size": 768, "norm_topk_prob": True}
 _TIED = {"tie_word_embeddings": True}
+_GRANITE = {"layer_types": (["mamba"] * 5 + ["attention"] + ["mamba"] * 4) * 4, "num_key_value_heads": 4}
+_GRANITE |= {"mamba_n_heads": 48, "mamba_d_state": 128, "shared_intermediate_size": 4096, "num_experts": 0}
 SHAPES = {
     "7B": _config("llama", 32000, 32, 4096, 11008, 32, max_position_embeddings=4096, rms_norm_eps=1e-5),
     "smol-1.7B": _config(
@@ -55,6 +57,12 @@ SHAPES = {
     ),
     "gemma3-1B": _config("gemma3", 262144, 26, 1152, 6912, 4, num_key_value_heads=1, sliding_window=512),
     "gemma3-4B": _config("gemma3", 262208, 34, 2560, 10240, 8, sliding_window=1024),
+    # GLM-4.7-Flash with 6 of its 47 layers
+    "glm-flash-4B": _config(
+        "glm4_moe_lite", 154880, 6, 2048, 10240, 20, n_routed_experts=64, moe_intermediate_size=1536
+    ),
+    "granite-h-1B": _config("granitemoehybrid", 100352, 40, 1536, 4096, 12, **_GRANITE, **_TIED),
+    "lfm2-1.2B": _config("lfm2", 65536, 16, 2048, 12288, 32, full_attn_idxs=[2, 5, 8, 10, 12, 14]),
 }
 
 _POOL_BLOCKS = 16411  # of 256 weights; a prime, so that the rows of a matrix differ
@@ -102,10 +110,10 @@ def write_random(path: Path, shape: str, mix: str = "Q4_K_M", *, pure: bool = Fa
 
 
 def _chunks(tensor: Tensor, spread: float, first_block: int) -> Iterator[np.ndarray]:
-    if len(tensor.shape) == 1:  # norms, and the decay of a delta net
+    if len(tensor.shape) == 1 or tensor.name.endswith(("ssm_a", "ssm_d", "norm.weight")):
         yield np.full(tensor.shape, -0.05 if tensor.name.endswith("ssm_a") else 1, np.float32)
         return
-    pool = _pool(tensor.format, 0.5 if "conv1d" in tensor.name else spread)
+    pool = _pool(tensor.format, 0.5 if tensor.name.endswith(("conv1d.weight", "conv.weight")) else spread)
     run, left = pool[first_block:].ravel(), tensor.nbytes
     while left > 0:
         yield run[:left]

@@ -37,6 +37,7 @@ Memory CpuBackend::pack(std::span<Matrix* const> matrices, const std::function<v
     matrix.packed = next;
     matrix.source = nullptr;
     matrix.file = nullptr;
+    matrix.storage = nullptr;
     next += packed_bytes(matrix);
     progress(matrix.bytes());
   }

@@ -103,7 +103,8 @@ class ObservedOps final : public Ops {
     time(roles(tensors), [&] { inner_.linear(matmuls, in); });
   }
   void linear_heads(Rows out, std::span<const Linear> heads, Rows in) override {
-    if (seen_.wants_inputs) {
+    // Heads that are no stack in the file were rearranged while loading, and their columns are not its.
+    if (seen_.wants_inputs && heads[0].weight->name.ends_with("#0")) {
       const Rows all = on_the_host(in).reshaped(in.width / static_cast<int>(heads.size()));
       for (int i = 0; i < all.count; ++i) {
         const Matrix& matrix = *heads[i % heads.size()].weight;

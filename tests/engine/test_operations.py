@@ -5,7 +5,7 @@ import functools
 import numpy as np
 import pytest
 import reference
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from reference import doubles
 from units import GPUS, open_unit, rounds_to_halves
@@ -179,6 +179,27 @@ def test_a_quantized_cache_is_read_exactly(unit, rng, tokens, group, key_size, v
     arguments = (q, k, v, 0.125, [], size, 4)
     error = abs(attend(unit, *arguments, types) - reference.attention(*arguments))
     assert np.all(error <= attention_bound(unit, *arguments[:4], 16 * EPS))
+
+
+@settings(max_examples=15)
+@given(
+    rng=rngs,
+    tokens=st.integers(1, 70),
+    heads=st.sampled_from([1, 2, 5, 16]),
+    shape=st.sampled_from([(32, 40, "f16"), (64, 512, "f16"), (64, 96, "q8_0"), (32, 64, "q4_0")]),
+    size=st.integers(5, 80),
+)
+@example(rng=np.random.default_rng(0), tokens=270, heads=2, shape=(32, 40, "f16"), size=320)
+def test_latent_attention(unit, rng, tokens, heads, shape, size):
+    """It is attention whose keys have their values appended, which RoPE leaves alone."""
+    key_size, latent_size, kind = shape
+    k = as_stored(rng, kind, (tokens, 1, key_size), keys=True)
+    v = as_stored(rng, kind, (tokens, 1, latent_size), keys=False)
+    q = doubles(np.float32(rng.normal(0, 1, (tokens, heads, latent_size + key_size))))
+    rest = (0.0625, [0.9, 0.1] if kind == "f16" and key_size == 32 else [], size, 4)
+    plain = (np.roll(q, key_size, -1), np.dstack([k, v]), v)
+    error = abs(attend(unit, q, k, v, *rest, (kind, kind)) - reference.attention(*plain, *rest))
+    assert np.all(error <= attention_bound(unit, *plain, rest[0], HALF_EPS if rest[1] else 16 * EPS))
 
 
 @pytest.mark.parametrize("size", range(32, 257, 32))

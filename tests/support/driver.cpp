@@ -69,6 +69,7 @@ void attention(Request& r, const SingleOps& ops) {
   Attention a;
   a.heads = r.next(), a.kv_heads = r.next(), a.scale = r.next<float>();
   a.key_size = k.width / a.kv_heads, a.value_size = v.width / a.kv_heads;
+  a.latent = q.width != a.heads * a.key_size;
   const Window window{r.next(), r.next()};
   const CacheTypes types{static_cast<CacheType>(r.next()), static_cast<CacheType>(r.next())};
   ops.attention(r.result(q.count, a.heads * a.value_size), a, rope, window, types, q, k, v);

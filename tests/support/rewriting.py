@@ -6,7 +6,7 @@ import numpy as np
 from llamacore import Lora, Model
 
 RANK, ALPHA = 5, 10.0
-UNTOUCHED = ("position_embd", "per_layer_token_embd", "conv1d")
+UNTOUCHED = ("position_embd", "per_layer_token_embd", "conv1d", "shortconv.conv", "ssm_norm")
 
 
 def tensors_of(path):

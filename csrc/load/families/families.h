@@ -12,11 +12,10 @@ using Build = void(Builder& b);
 Build bert, bloom, falcon, gemma2, gemma3, gemma4, gpt_oss, gpt2, llama, mpt, phi3, qwen2, qwen3, qwen35;
 Build gemma_embedding, glm4moe, granite, minimax_m2, mistral3, modern_bert, muse_glimmer, nomic_bert;
 Build qwen3next, smollm3;
+Build deepseek2, lfm2, nemotron_h;
 
 // GPT-2's layers and head, with ALiBi unless `max_bias` is 0.
 void gpt2_layers(Builder& b, double max_bias);
-// What follows Granite's layers: RoPE or none, the head, and its scales.
-void granite_end(Builder& b);
 
 struct Family {
   std::string_view name;  // its general.architecture
@@ -27,6 +26,7 @@ struct Family {
 constexpr auto kAll = std::to_array<Family>({
     {"bert", bert, Norms::kLayer},
     {"bloom", bloom, Norms::kLayer},
+    {"deepseek2", deepseek2},
     {"falcon", falcon, Norms::kLayer},
     {"gemma-embedding", gemma_embedding},
     {"gemma2", gemma2},
@@ -36,7 +36,10 @@ constexpr auto kAll = std::to_array<Family>({
     {"gpt-oss", gpt_oss},
     {"gpt2", gpt2, Norms::kLayer},
     {"granite", granite},
+    {"granitehybrid", granite},
     {"granitemoe", granite},
+    {"lfm2", lfm2},
+    {"lfm2moe", lfm2},
     {"llama", llama},
     {"minimax-m2", minimax_m2},
     {"mistral3", mistral3},
@@ -44,6 +47,8 @@ constexpr auto kAll = std::to_array<Family>({
     {"mpt", mpt, Norms::kLayer},
     {"muse-glimmer", muse_glimmer},
     {"nomic-bert", nomic_bert, Norms::kLayer},
+    {"nemotron_h", nemotron_h},
+    {"nemotron_h_moe", nemotron_h},
     {"phi3", phi3},
     {"qwen2", qwen2},
     {"qwen3", qwen3},

@@ -1,6 +1,8 @@
 #include "load/families/families.h"
+#include "load/families/recurrent.h"
 
 namespace llamacore::families {
+namespace {
 
 // Granite multiplies each block's result by `residual_scale`. The stream is read only through RMS norms, so
 // it may as well be larger by that factor's inverse from the start, which costs no work in the layers.
@@ -18,12 +20,20 @@ void granite_end(Builder& b) {
   for (const auto& block : b.spec.blocks) block->pre_norm.epsilon /= static_cast<float>(residual * residual);
 }
 
+}  // namespace
+
 void granite(Builder& b) {
   while (b.next_layer()) {
-    b.attention(b.norm("attn_norm"));
+    if (b.file.flag("attention.head_count_kv", true, b.layer)) {
+      b.attention(b.norm("attn_norm"));
+    } else {
+      mamba(b);
+    }
     b.shared_expert(b.dense_or_experts(b.norm("ffn_norm")));
   }
-  b.file.skip_keys({"ssm."});  // Granite 4 has them even if it has no recurrent layer
+  // Granite 4 has the keys of both kinds of layer, even if all are of one.
+  b.file.skip_keys(
+      {"attention.head_count", "attention.key_length", "attention.value_length", "attention.scale", "ssm."});
   granite_end(b);
 }
 

@@ -1,10 +1,9 @@
 #include "load/families/families.h"
+#include "load/families/recurrent.h"
 #include "model/blocks/delta_net.h"
 
 namespace llamacore::families {
 namespace {
-
-constexpr int kMaxTaps = 16;
 
 void qwen(Builder& b, bool head_norms) {
   while (b.next_layer()) {
@@ -40,7 +39,7 @@ void delta_net(Builder& b, bool grouped) {
   rule.key_heads = b.file.count("ssm.group_count", kMaxHeads);
   rule.value_heads = b.file.count("ssm.time_step_rank", kMaxHeads);
   rule.head_size = b.file.count("ssm.state_size", kMaxHeadSize);
-  rule.taps = b.file.count("ssm.conv_kernel", kMaxTaps);
+  rule.taps = b.file.count("ssm.conv_kernel", Convolution::kMostTaps);
   const int heads = rule.value_heads, inner = heads * rule.head_size, width = b.spec.width;
   if (heads % rule.key_heads != 0 || rule.head_size % 2 != 0 ||
       b.file.count("ssm.inner_size", kMaxWidth) != inner)
@@ -65,14 +64,10 @@ void delta_net(Builder& b, bool grouped) {
   rule.norm = b.norm("ssm_norm", rule.head_size);
   block.out = b.linear("ssm_out", width, inner);
 
-  const std::vector<float> by_channel =
-      b.file.vector(b.name("ssm_conv1d.weight"), rule.taps, rule.channels());
-  for (int tap = 0; tap < rule.taps; ++tap) {
-    for (size_t i = tap; i < by_channel.size(); i += rule.taps) rule.filter.push_back(by_channel[i]);
-  }
+  read_convolution(b, rule, "ssm_conv1d", rule.channels(), /*biased=*/false);
   rule.decay = b.file.vector(b.name("ssm_a"), heads);
   rule.alpha_bias = b.file.vector(b.name("ssm_dt.bias"), heads);
-  rule.owner = block.index, rule.grouped = grouped, rule.epsilon = rule.norm.epsilon;
+  rule.grouped = grouped, rule.epsilon = rule.norm.epsilon;
 }
 
 void hybrid(Builder& b, bool grouped) {

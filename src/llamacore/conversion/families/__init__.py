@@ -1,6 +1,7 @@
 """The model families that `convert` knows, by the `model_type` of their config."""
 
 from llamacore.conversion.families.bert import Bert, Roberta
+from llamacore.conversion.families.deepseek import DeepseekV2, DeepseekV3, Glm4MoeLite
 from llamacore.conversion.families.encoders import ModernBert, NomicBert
 from llamacore.conversion.families.family import Family
 from llamacore.conversion.families.gemma import Gemma2, Gemma3
@@ -9,8 +10,10 @@ from llamacore.conversion.families.gemma4_assistant import Gemma4Assistant
 from llamacore.conversion.families.glm import Glm4Moe
 from llamacore.conversion.families.gpt import Bloom, Falcon, Gpt2, Mpt
 from llamacore.conversion.families.gpt_oss import GptOss
-from llamacore.conversion.families.granite import Granite, Granite4, GraniteMoe
+from llamacore.conversion.families.granite import Granite, GraniteMoe
+from llamacore.conversion.families.lfm2 import Lfm2, Lfm2Moe
 from llamacore.conversion.families.llama import Llama, Mistral, Mistral3, Mixtral, SmolLm3
+from llamacore.conversion.families.mamba import GraniteHybrid, NemotronH
 from llamacore.conversion.families.minimax import MiniMaxM2
 from llamacore.conversion.families.muse import MuseGlimmer
 from llamacore.conversion.families.phi3 import Phi3
@@ -22,6 +25,8 @@ __all__ = ["FAMILIES", "Family"]
 FAMILIES: dict[str, type[Family]] = {
     "bert": Bert,
     "bloom": Bloom,
+    "deepseek_v2": DeepseekV2,
+    "deepseek_v3": DeepseekV3,
     "falcon": Falcon,
     "gemma2": Gemma2,
     "gemma3": Gemma3,
@@ -33,12 +38,15 @@ FAMILIES: dict[str, type[Family]] = {
     "gemma4_unified_assistant": Gemma4Assistant,
     "gemma4_unified_text": Gemma4Unified,
     "glm4_moe": Glm4Moe,
+    "glm4_moe_lite": Glm4MoeLite,
     "gpt2": Gpt2,
     "gpt_oss": GptOss,
     "granite": Granite,
     "granitemoe": GraniteMoe,
-    "granitemoehybrid": Granite4,
+    "granitemoehybrid": GraniteHybrid,
     "granitemoeshared": GraniteMoe,
+    "lfm2": Lfm2,
+    "lfm2_moe": Lfm2Moe,
     "llama": Llama,
     "minimax_m2": MiniMaxM2,
     "ministral": Mistral,
@@ -50,6 +58,7 @@ FAMILIES: dict[str, type[Family]] = {
     "mpt": Mpt,
     "muse_glimmer": MuseGlimmer,
     "nomic_bert": NomicBert,
+    "nemotron_h": NemotronH,
     "phi3": Phi3,
     "qwen2": Qwen2,
     "qwen3": Qwen3,

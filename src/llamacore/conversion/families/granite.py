@@ -59,7 +59,7 @@ class GraniteMoe(Granite):
 
 
 class Granite4(GraniteMoe):
-    """Granite 4 with attention in every layer."""
+    """Granite 4, apart from its Mamba-2 layers."""
 
     defaults = GraniteMoe.defaults | {"shared_intermediate_size": 1024}
 
@@ -69,8 +69,3 @@ class Granite4(GraniteMoe):
     def describe(self) -> None:
         super().describe()
         self.keys["rope.scaling.finetuned"] = self.config.get("position_embedding_type") == "rope"
-        self.mixers()
-
-    def mixers(self) -> None:
-        if others := set(self.config.get("layer_types") or ["mamba"]) - {"attention", "full_attention"}:
-            raise self.unsupported(f"has {min(others)!r} in layer_types", "has only attention")
