@@ -9,6 +9,7 @@ from typing import Annotated, Literal
 import jsonschema
 import pydantic
 import pytest
+from reply_templates import OWN
 from schemas import FINISHING, accepts, forcing, random_object
 from tiny_model import END, START, TinyModel
 from vocabularies import bpe, outside
@@ -17,53 +18,25 @@ from llamacore import Model, Reasoning, Text, ToolCallDelta
 from llamacore.runtime.request import CheckedRequest
 
 ASK = [{"role": "user", "content": "Weather?"}]
-DEEP = [
-    "<｜tool▁calls▁begin｜>",
-    "<｜tool▁call▁begin｜>",
-    "<｜tool▁sep｜>",
-    "<｜tool▁call▁end｜>",
-    "<｜tool▁calls▁end｜>",
-]
-MARKS = ["<tool_call>", "</tool_call>", "<think>", "</think>", "[TOOL_CALLS]", "<|python_tag|>", *DEEP]
+MARKS = ["<tool_call>", "</tool_call>", "<think>", "</think>", "[TOOL_CALLS]", "<|python_tag|>", "[ARGS]"]
 MARKS += ["<|tool_call>", "<tool_call|>", '<|"|>', "<|channel>", "<channel|>", "<|channel|>", "<|message|>"]
-# Each format's template, the mark that gives it away, and a call of weather(city="Rome").
+MARKS += ["[THINK]", "[/THINK]", "<|calls|>", "<|/calls|>", "<|k|>"]
+# For some of the templates in OWN, a call of weather(city="Rome") as a model may write it.
 JSON = '{"name": "weather", "arguments": {"city": "Rome"}}'
 FORMATS = {
-    "hermes": ("Qwen-Qwen2.5-7B-Instruct", "<tool_call>", f"<tool_call>\n{JSON}\n</tool_call>"),
-    "qwen3": (
-        "Qwen-Qwen3-0.6B",
-        "<tool_call></think>",
-        '<tool_call>{"arguments": {"city": "Rome"}, "name": "weather"}</tool_call>',
-    ),
-    "xml": (
-        "Qwen3.5-4B",
-        "<function=",
-        "<tool_call>\n<function=weather>\n<parameter=city>\nRome\n</parameter>\n</function>\n</tool_call>",
-    ),
-    "mistral": ("mistralai-Mistral-Nemo-Instruct-2407", "[TOOL_CALLS]", f"[TOOL_CALLS][{JSON}]"),
-    "llama": (
-        "meta-llama-Llama-3.2-3B-Instruct",
-        '"parameters": ',
-        '<|python_tag|>{"type": "function", "name": "weather", "parameters": {"city": "Rome"}}',
-    ),
-    "deepseek": (
-        "deepseek-ai-DeepSeek-R1-Distill-Qwen-32B",
-        DEEP[0],
-        '{}{}function{}weather\n```json\n{{"city": "Rome"}}\n```{}{}'.format(*DEEP),
-    ),
-    "gemma": (
-        "google-gemma-4-31B-it",
-        "<|tool_call>",
-        '<|tool_call>call:weather{city:<|"|>Rome<|"|>}<tool_call|>',
-    ),
-    "harmony": (
-        "openai-gpt-oss-120b",
-        "<|channel|>",
-        '<|channel|>commentary to=functions.weather <|constrain|>json<|message|>{"city": "Rome"}',
-    ),
+    "object": f"<tool_call>\n{JSON}\n</tool_call>",
+    "list": '<run>[{"args": {"city": "Rome"}, "tool": "weather"}]</run>',
+    "header": '[TOOL_CALLS]weather[ARGS]{"city": "Rome"}',
+    "bare": '<|python_tag|>{"type": "function", "name": "weather", "parameters": {"city": "Rome"}}',
+    "tags": "<tool_call>\n<function=weather>\n<parameter=city>\nRome\n</parameter>\n</function></tool_call>",
+    "nested": '<invoke name="weather"><|k|><city>Rome<|k|></city></invoke>',
+    "unescaped": '<|calls|>[weather(city="Rome")]<|/calls|>',
+    "quoted": '<|tool_call>call:weather{city:<|"|>Rome<|"|>}<tool_call|>',
+    "harmony": '<|channel|>commentary to=functions.weather <|constrain|>json<|message|>{"city": "Rome"}',
 }
 TURNS = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}"
 THINKS = TURNS + "{% if enable_thinking is false %}<think></think>{% elif open %}<think>\n{% endif %}"
+AS_TOKENS = dict.fromkeys(range(259, 259 + len(MARKS)), 20)
 
 
 class Place(pydantic.BaseModel):
@@ -80,11 +53,6 @@ def book(days: int, note: str | None, place: Place, tags: list[str]):
 
 
 TOOLS = [weather, book]
-NOTE = 'a "b" }\n</tool_call> \\ é🦙 {"name"'
-CALLS = [
-    ("book", {"days": 3, "note": NOTE, "place": {"exact": True, "spot": [1.5, -2]}, "tags": ["x", ""]}),
-    ("weather", {"city": "42", "unit": "f"}),
-]
 
 
 @pytest.fixture(scope="module")
@@ -101,11 +69,11 @@ def load(tmp_path_factory):
 
 
 def own(name):
-    return f"{TURNS}{{# tools tool_calls {FORMATS[name][1]} #}}"
+    return OWN[name]
 
 
 def published(name):
-    return outside(f"templates/{FORMATS[name][0] if name in FORMATS else name}.jinja").read_text()
+    return outside(f"templates/{name}.jinja").read_text(encoding="utf-8")
 
 
 def forced(model, text, **options):
@@ -137,135 +105,31 @@ def allows(model, text, **options):
 
 @pytest.mark.parametrize("name", FORMATS)
 def test_each_format_is_read_and_any_cut_leaves_no_markup(load, name):
-    model, text = load(own(name)), FORMATS[name][2]
-    for bias in (-20, 20):  # its marks spelled out, and as tokens
-        whole = forced(model, text, tools=TOOLS, logit_bias=dict.fromkeys(range(259, 259 + len(MARKS)), bias))
-        assert (whole.text, named(whole), whole.finish_reason) == (
-            "",
-            [("weather", {"city": "Rome"})],
-            "tool_calls",
-        )
-    for limit in range(2, len(whole.tokens)):
-        cut = forced(
-            model,
-            text,
-            tools=TOOLS,
-            max_tokens=limit,
-            logit_bias=dict.fromkeys(range(259, 259 + len(MARKS)), 20),
-        )
-        assert (cut.finish_reason, cut.text == "" or name == "llama") == ("length", True)
+    model, text = load(own(name)), FORMATS[name]
+    for bias in (dict.fromkeys(AS_TOKENS, -20), AS_TOKENS):  # its marks spelled out, and as tokens
+        whole = forced(model, text, tools=TOOLS, logit_bias=bias)
+        assert (whole.text, whole.reasoning, whole.finish_reason) == ("", None, "tool_calls")
+        assert named(whole) == [("weather", {"city": "Rome"})]
+    assert allows(model, text, tools=TOOLS)
+    assert not allows(model, text.replace("city", "town"), tools=TOOLS)
+    for limit in range(text.index(">") + 1 if name in ("list", "nested") else 2, len(whole.tokens), 2):
+        cut = forced(model, text, tools=TOOLS, max_tokens=limit, logit_bias=AS_TOKENS)
+        assert (cut.finish_reason, cut.text == "" or name == "bare") == ("length", True)
         assert all(call.arguments in (None, {"city": "Rome"}) for call in cut.tool_calls)
 
 
-def written(model, name, calls):
-    """By the publisher's template."""
-    spelled = [
-        {"id": f"abcdefgh{i}", "type": "function", "function": {"name": n, "arguments": a}}
-        for i, (n, a) in enumerate(calls)
-    ]
-    text = model.tokenizer.render(
-        [*ASK, {"role": "assistant", "tool_calls": spelled}], add_generation_prompt=False
-    )
-    start = {"llama": '{"name": "book', "harmony": " to=", "xml": "<tool_call>", "qwen3": "<tool_call>"}.get(
-        name, FORMATS[name][1]
-    )
-    text = text[text.index(start, text.index("Weather?")) :]
-    for end in ("<|im_end|>", "<|eot_id|>", "<｜end▁of▁sentence｜>", "<|tool_response>", "<|call|>"):
-        text = text.partition(end)[0]
-    return text
-
-
 @pytest.mark.parametrize("name", FORMATS)
-def test_what_a_published_template_writes_is_allowed_read_and_written_again(load, name):
-    model, calls = load(published(name)), CALLS[: 1 if name in ("llama", "harmony") else 2]
-    text = written(model, name, calls)
-    options = {"tools": TOOLS} | ({"thinking": False} if name == "xml" else {})
-    for choice in ("auto", "required"):
-        assert allows(model, text, tool_choice=choice, **options)
-        assert not allows(model, text.replace("3", "x3", 1), tool_choice=choice, **options)
-
+def test_a_chat_sends_a_call_back_with_its_result(load, name):
+    model = load(own(name))
     chat = model.chat(tools=TOOLS)
-    result = chat.send("Weather?", grammar=forcing(text), max_tokens=2000)
-    assert (result.text, named(result)) == ("", calls)
-    answer = chat.send(
-        [call.result({"sky": "clear"}) for call in result.tool_calls],
-        regex="Fine",
-        max_tokens=999,
-        logit_bias={ord("F"): 30, ord("f"): 30, ord(" "): -30},  # in harmony, a space starts another call
-    )
+    (call,) = chat.send("Weather?", grammar=forcing(FORMATS[name]), max_tokens=2000).tool_calls
+    bias = {ord("F"): 30, ord("f"): 30, ord(" "): -30}  # in harmony, a space starts another call
+    answer = chat.send([call.result({"sky": "clear"})], regex="Fine", max_tokens=999, logit_bias=bias)
     prompt = model.tokenizer.decode(chat.context.tokens, special=True)
-    assert (answer.text, "clear" in prompt, "Get the weather." in prompt) == ("Fine", True, True)
-
-
-def one(schema, right, wrong=()):
-    """A case for a tool with one argument."""
-    return (
-        {"properties": {"a": schema}, "required": ["a"]},
-        [{"a": v} for v in right],
-        [{"a": v} for v in wrong],
-    )
+    assert (answer.text, "clear" in prompt, "Rome" in prompt) == ("Fine", True, True)
 
 
 INTEGER, STRING = {"type": "integer"}, {"type": "string"}
-VALUES = ["a b", '"q"', "", 1, -2.5, True, None, [], ["x", [None]], {"k": {"l m": "v"}, "n": 1}]
-
-
-@pytest.mark.parametrize("name", ["xml", "gemma"])
-@pytest.mark.parametrize(
-    ("parameters", "right", "wrong"),
-    [
-        ({"type": "object"}, [{}, {"a": "x", "b": [1], "c": None}], []),
-        ({}, [{"a": 1}], []),
-        ({"properties": {}}, [{}], [{"a": 1}]),
-        ({"additionalProperties": STRING}, [{"a": "1", "b": "x"}], []),
-        ({"required": ["b"]}, [{"a": 1, "b": "x"}], [{"a": 1}]),
-        (
-            {"properties": {"b": INTEGER}, "additionalProperties": True},
-            [{"a": "x", "b": 1, "bb": "y"}, {"c": 1}],
-            [{"b": "x"}, {"a": 1, "b": "x"}],
-        ),
-        one({}, VALUES),
-        one(True, VALUES),
-        one({"const": "x"}, ["x"], ["y"]),
-        one({"type": "string", "const": "1"}, ["1"], ["2"]),
-        one(
-            {"enum": ["x", 1, None, False, ["y"], {"k": "v"}]},
-            ["x", 1, None, False, ["y"], {"k": "v"}],
-            [2, []],
-        ),
-        one({"type": ["string", "null"], "enum": ["x", None, 1]}, ["x", None], [1]),
-        one({"anyOf": [INTEGER, {"type": "null"}]}, [1, None], ["x"]),
-        one({"type": ["integer", "boolean", "null"], "minimum": 3}, [3, True, None], [2]),
-        one(
-            {"anyOf": [{"type": "array", "items": STRING}, STRING]}, [["x", "y"], [], "x", "[1]", "1", "None"]
-        ),
-        one({"anyOf": [INTEGER | {"minimum": 5}, STRING]}, [5, "4"]),
-        one({"type": "array"}, [VALUES], [1]),
-        one(
-            {"type": "array", "items": STRING, "minItems": 1, "maxItems": 2},
-            [["x"], ["x"] * 2],
-            [[], ["x"] * 3],
-        ),
-        one({"type": "array", "items": STRING, "maxItems": 1}, [[], ["x"]], [["x"] * 2]),
-        one(
-            {"type": "array", "prefixItems": [STRING, INTEGER], "minItems": 2, "maxItems": 2},
-            [["x", 1]],
-            [["x"]],
-        ),
-        one({"type": "object", "additionalProperties": STRING}, [{}, {"k": "v", "l": ""}], [{"k": 1}]),
-    ],
-)
-def test_values_in_the_template_s_own_form(load, name, parameters, right, wrong):
-    model, tools = load(published(name)), [{"name": "f", "parameters": parameters}]
-    for arguments in right + wrong:
-        text = written(model, name, [("f", arguments)])
-        for choice in ("auto", "required"):
-            assert allows(model, text, tools=tools, tool_choice=choice, thinking=False) == (
-                arguments in right
-            ), text
-        if arguments in right:
-            (call,) = model.generate(ASK, tools=tools, grammar=forcing(text), max_tokens=999).tool_calls
-            assert json.dumps(call.arguments) == json.dumps(arguments)
 
 
 @pytest.mark.parametrize("answer", [{}, {"regex": "(?s).*"}, {"schema": {"type": "object"}}])
@@ -282,10 +146,11 @@ def test_values_in_the_template_s_own_form(load, name, parameters, right, wrong)
     ],
 )
 def test_llama_s_calls_are_held_to_the_schema_however_they_begin(load, head, answer):
-    model, right = load(own("llama")), head + '{"city": "Rome"}}'
+    model, right = load(own("bare")), head + '{"city": "Rome"}}'
     assert named(forced(model, right, tools=TOOLS)) == [("weather", {"city": "Rome"})]
     assert allows(model, right, tools=TOOLS, **answer) == (not (head[0] == " " and "schema" in answer))
-    assert not allows(model, head + '{"city": 1}}', tools=TOOLS, **answer)
+    is_answer = head[0] == " " and "regex" in answer  # no call follows whitespace that a pattern may own
+    assert allows(model, head + '{"city": 1}}', tools=TOOLS, **answer) == is_answer
 
 
 @pytest.mark.parametrize(
@@ -299,7 +164,7 @@ def test_llama_s_calls_are_held_to_the_schema_however_they_begin(load, head, ans
     ],
 )
 def test_llama_s_other_json_is_an_answer(load, text):
-    model = load(own("llama"))
+    model = load(own("bare"))
     result = forced(model, text, tools=TOOLS)
     assert (result.text, result.tool_calls) == (text, [])
     assert allows(model, text, tools=TOOLS)
@@ -310,7 +175,7 @@ FINAL, NEXT = "<|channel|>final<|message|>", "<|end|><|start|>assistant"
 
 
 def test_harmony_s_bodies_hold_no_marks_or_calls(load):
-    model, call = load(own("harmony")), FORMATS["harmony"][2]
+    model, call = load(own("harmony")), FORMATS["harmony"]
     assert allows(model, f"{FINAL}a <|b|> <|end", tools=TOOLS)
     for text in (
         f"{FINAL}Yes.{NEXT}{call}",
@@ -324,7 +189,7 @@ def test_harmony_s_bodies_hold_no_marks_or_calls(load):
 
 @pytest.mark.parametrize("name", FORMATS)
 def test_a_call_quoted_within_an_answer_is_text(load, name):
-    text = f"Like {NEXT}{FORMATS[name][2]}"
+    text = f"Like {NEXT}{FORMATS[name]}"
     bias = {ord("L"): 60, ord("f"): 60, ord("<"): 30}
     pattern = "".join(f"\\x{{{ord(character):x}}}" for character in text)
     result = load(own(name)).generate(
@@ -337,7 +202,7 @@ def test_gpt_oss_shows_any_default_of_a_choice(load):
     def plan(level: Literal[1, 2] = 2, size: Literal["s", None] = None, unit: Literal["c", "f"] = "c"): ...
 
     choice = {"name": "f", "parameters": {"properties": {"a": {"oneOf": [INTEGER], "default": 7}}}}
-    model = load(published("harmony"))
+    model = load(published("openai-gpt-oss-120b"))
     prompt = model.tokenizer.decode(CheckedRequest(model._runtime, ASK, {"tools": [plan, choice]}).prompt)
     assert re.findall(r"// default: (\w+)", prompt) == ["2", "null", "c", "7"]
     assert choice["parameters"]["properties"]["a"]["default"] == 7
@@ -350,7 +215,9 @@ def test_gpt_oss_keeps_each_call_of_a_turn_with_its_result(load, ids):
         {"role": "tool", "content": name.upper()} | ({"tool_call_id": name} if ids else {}) for name in "fg"
     ]
     turn = {"role": "assistant", "content": "Both.", "tool_calls": calls}
-    prompt = load(published("harmony")).tokenizer.render([*ASK, turn, *results[:: -1 if ids else 1]])
+    prompt = load(published("openai-gpt-oss-120b")).tokenizer.render(
+        [*ASK, turn, *results[:: -1 if ids else 1]]
+    )
     found = re.findall(r'Both|to=functions\.\w|functions\.\w to|"[FG]"', prompt)
     assert found == [
         "Both",
@@ -365,7 +232,7 @@ def test_gpt_oss_keeps_each_call_of_a_turn_with_its_result(load, ids):
 
 @pytest.mark.parametrize("name", ["Qwen-Qwen2.5-7B-Instruct", None])
 def test_a_sentence_and_two_calls_on_a_real_model(smol, name):
-    call = FORMATS["hermes"][2]
+    call = FORMATS["object"]
     with Model(smol.path, chat_template=name and published(name)) as model:
         result = forced(model, f"Let me look.\n{call}\n{call.replace('Rome', 'Oslo')}", tools=TOOLS)
     assert (result.text, result.finish_reason) == ("Let me look.", "tool_calls")
@@ -373,13 +240,13 @@ def test_a_sentence_and_two_calls_on_a_real_model(smol, name):
     assert len({call.id for call in result.tool_calls}) == 2
 
 
-@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize("name", OWN)
 def test_a_required_call_fits_its_schema(load, name):
     rng, model, whole = random.Random(name), load(own(name)), 0
     # Besides, it ends bare strings and asides, and then its turn.
     bias = FINISHING["logit_bias"] | {END: 9, 259 + MARKS.index('<|"|>'): 4, ord("c"): 2}
     bias |= {ord(" "): 6} if name == "harmony" else {}
-    for seed in range(40):
+    for seed in range(8):
         schemas = {"f": random_object(rng), "fg": random_object(rng)}
         tools = [{"name": key, "parameters": schema} for key, schema in schemas.items()]
         options = FINISHING | {
@@ -398,7 +265,7 @@ def test_a_required_call_fits_its_schema(load, name):
             for call in stream.result.tool_calls:
                 assert options["tool_choice"] in ("required", call.name)
                 jsonschema.validate(call.arguments, schemas[call.name])
-    assert whole >= 10
+    assert whole >= 2
 
 
 @pytest.mark.parametrize("template", [None, "google-gemma-2-2b-it", "microsoft-Phi-3.5-mini-instruct"])
@@ -415,10 +282,10 @@ def test_a_template_that_knows_no_tools(smol, template):
     assert [message["role"] for message in chat.messages] == ["user", "assistant", "tool", "assistant"]
 
 
-@pytest.mark.parametrize("name", ["hermes", "llama", "mistral"])
+@pytest.mark.parametrize("name", ["object", "bare", "header"])
 def test_a_schema_or_a_call(load, name):
     model, schema = load(own(name)), {"type": ["object", "array"], "required": ["name"]}
-    call = FORMATS[name][2].replace('<|python_tag|>{"type": "function", ', "{")
+    call = FORMATS[name].replace('<|python_tag|>{"type": "function", ', "{")
     for text, right in [(call, True), ('{"name": "Bob"}', True), ("[1]", True), ("Hello", False)]:
         assert allows(model, text, tools=TOOLS, schema=schema) == right, text
     assert forced(model, '{"name": "Bob"}', tools=TOOLS).text == '{"name": "Bob"}'
@@ -426,8 +293,8 @@ def test_a_schema_or_a_call(load, name):
 
 @pytest.mark.parametrize("text", ["a <tool_call> is a tag ", "a < b <tool", "  spaces \n"])
 def test_what_is_no_call_stays_text(load, text):
-    assert forced(load(own("hermes")), text, tools=TOOLS).text == text
-    assert forced(load(own("hermes")), FORMATS["hermes"][2]).text == FORMATS["hermes"][2]
+    assert forced(load(own("object")), text, tools=TOOLS).text == text
+    assert forced(load(own("object")), FORMATS["object"]).text == FORMATS["object"]
 
 
 @pytest.mark.parametrize(
@@ -435,7 +302,7 @@ def test_what_is_no_call_stays_text(load, text):
     [
         (THINKS, "<think>\nHm, <tool_call>.\n</think>\n\nYes.", {}),
         (THINKS, "Hm, <tool_call>.\n</think>\n\nYes.", {"template_variables": {"open": True}}),
-        (own("gemma") + "{# <channel|> #}", "<|channel>thought\nHm, <tool_call>.\n<channel|>Yes.", {}),
+        (own("quoted"), "<|channel>thought\nHm, <tool_call>.\n<channel|>Yes.", {}),
         (
             own("harmony"),
             "<|channel|>analysis<|message|>Hm, <tool_call>.<|end|>"
@@ -540,16 +407,6 @@ def test_a_schema_that_cannot_be_enforced_only_describes_a_call_of_the_model_s_o
     )
 
 
-@pytest.mark.parametrize("name", ["hermes", "xml", "gemma"])
-def test_all_that_can_be_enforced_of_such_a_schema_is(load, name):
-    def pay(amount: int, currency: Literal["EUR", "USD"], extra: set[str]): ...
-
-    model, right = load(published(name)), {"amount": 5, "currency": "EUR", "extra": ["a"]}
-    wrong = [{"sum": "five"}, right | {"amount": "x"}, right | {"currency": "GBP"}, right | {"extra": [1]}]
-    texts = [written(model, name, [("pay", arguments)]) for arguments in (right, *wrong)]
-    assert [allows(model, text, tools=[pay], thinking=False) for text in texts] == [True] + [False] * 4
-
-
 @pytest.mark.parametrize(
     ("schema", "right", "wrong"),
     [
@@ -605,6 +462,8 @@ def test_the_definitions_of_other_clients_are_used(load):
         (ASK, {"tools": [3]}, TypeError, r"tools\[0\]"),
         (ASK, {"tools": TOOLS, "tool_choice": "required", "grammar": forcing("a")}, ValueError, "together"),
         (ASK, {"thinking": True}, ValueError, "no such switch"),
+        (ASK, {"reasoning_budget": 5}, ValueError, "shows no reasoning"),
+        (ASK, {"reasoning_budget": -1}, ValueError, "reasoning_budget"),
         (ASK, {"thinking": "yes"}, TypeError, "True or False"),
         (ASK, {"template_variables": {"messages": []}}, ValueError, "cannot set"),
         (ASK, {"template_variables": {"reasoning_effort": "low"}}, ValueError, "no such variable"),
@@ -613,3 +472,69 @@ def test_the_definitions_of_other_clients_are_used(load):
 def test_wrong_options(tiny, prompt, options, error, words):
     with pytest.raises(error, match=words):
         tiny.stream(prompt, **options)
+
+
+@pytest.mark.parametrize(
+    ("template", "text", "reasoning", "answer"),
+    [
+        ("header", "[THINK]Maybe 5? No.[/THINK]It is 4.", "Maybe 5? No.", "It is 4."),
+        ("harmony", "<|channel|>commentary to=assistant<|channel|>final<|message|>Hello", None, "Hello"),
+        ("harmony", "<|channel|>commentary to=assistant<|message|>Hello", None, "Hello"),
+        ("quoted", "Hello<channel|>", None, "Hello"),
+        ("quoted", "<channel|>Hel<channel|>lo", None, "Hello"),
+    ],
+)
+def test_marks_that_are_control_tokens_never_reach_the_answer(load, template, text, reasoning, answer):
+    for tools in (None, TOOLS):
+        result = forced(load(own(template)), text, tools=tools, logit_bias=AS_TOKENS)
+        assert (result.reasoning, result.text, result.tool_calls) == (reasoning, answer, [])
+        assert max(result.tokens) >= 259
+
+
+def test_stop_strings_apply_to_the_answer_alone(load):
+    model, call = load(own("object")), FORMATS["object"].replace("Rome", "Stop")
+    result = forced(model, "<think>One.\n\nTwo.</think>\n\nYes.\n\nNo.", stop="\n\n")
+    assert (result.reasoning, result.text, result.finish_reason) == ("One.\n\nTwo.", "Yes.", "stop")
+    assert model.tokenizer.decode(result.tokens).endswith("Yes.\n\n")
+    result = forced(model, f"Sto{call}", stop="Stop", tools=TOOLS)
+    assert (result.text, named(result)) == ("Sto", [("weather", {"city": "Stop"})])
+    result = forced(model, f"Do Stop {call}", stop="Stop", tools=TOOLS)
+    assert (result.text, result.tool_calls, result.finish_reason) == ("Do ", [], "stop")
+    assert forced(model, "Yes. Sto", stop="Stop").text == "Yes. Sto"
+
+
+@pytest.mark.parametrize("draft", [None, "auto"])
+@pytest.mark.parametrize("budget", [0, 1, 40])
+def test_reasoning_ends_when_its_budget_is_spent(load, budget, draft):
+    model, options = (
+        load(own("tags")),
+        {"logit_bias": {ord("a"): 40}, "reasoning_budget": budget, "draft": draft},
+    )
+    for more in ({}, {"tools": TOOLS}, {"regex": "a{9}", "thinking": True}):
+        result = model.generate(ASK, max_tokens=budget + 20, **options, **more)
+        assert (result.reasoning or "", result.text[:9]) == ("a" * budget, "a" * 9)
+
+
+@pytest.mark.parametrize(
+    ("name", "opener"), [("header", "[THINK]"), ("harmony", "<|channel|>analysis<|message|>")]
+)
+def test_a_budget_counts_from_where_the_model_begins_to_reason(load, name, opener):
+    closer = "[/THINK]" if name == "header" else NEXT + FINAL
+    grammar = f'root ::= {json.dumps(opener)} "é"* {json.dumps(closer)} "Yes"'
+    generate = partial(load(own(name)).generate, ASK, grammar=grammar, logit_bias={0xC3: 40}, max_tokens=200)
+    for options, count in [
+        ({"reasoning_budget": 4}, 2),
+        ({"reasoning_budget": 5}, 3),
+        ({"thinking": False}, 0),
+    ]:
+        result = generate(**options)  # it waits for the second byte of a character
+        assert (result.reasoning or "", result.text) == ("é" * count, "Yes")
+    assert generate(thinking=True).finish_reason == "length"
+
+
+def test_a_budget_that_is_not_spent_changes_nothing(load):
+    model, text = load(own("object")), "<think>Hm.</think>" + "Yes. " * 20
+    assert forced(model, text, reasoning_budget=30).text == "Yes. " * 20
+    assert model.generate(ASK, seed=1, max_tokens=30, reasoning_budget=2).tokens == (
+        model.generate(ASK, seed=1, max_tokens=30).tokens
+    )

@@ -41,7 +41,7 @@ class Generation:
             return False
         elif (token := job.tokens[job.prompt_length + job.accepted]) in self._request.end_tokens:
             piece, reason = text.finish(), "stop"
-            self._whole = not text.stopped
+            self._whole = True
         elif len(self._state.tokens) >= self._state.config.size and not self._overflow():
             piece, reason = text.finish(), "length"
         else:
@@ -50,17 +50,17 @@ class Generation:
             self.events.append(Token(token) if logprobs is None else logprobs[job.accepted])
             self.job.accept()
             piece, reason = text.push(token), None
-        last = text.stopped or reason is not None
         if self._reply:
-            self.events += self._reply.push(piece, last=last, whole=self._whole)
+            self.events += self._reply.push(piece, last=reason is not None, whole=self._whole)
         elif piece:
             self._pieces.append(piece)
             self.events.append(Text(piece))
-        if last:
-            ended: FinishReason = (
-                "tool_calls" if self._whole and self._reply and self._reply.calls else "stop"
-            )
-            self.finish_reason = "length" if reason == "length" and not text.stopped else ended
+        if (self._reply or text).stops.found:
+            self._whole, self.finish_reason = False, "stop"
+        elif reason == "length":
+            self.finish_reason = "length"
+        elif reason:
+            self.finish_reason = "tool_calls" if self._reply and self._reply.calls else "stop"
         return True
 
     def completion(self) -> Completion:

@@ -23,6 +23,7 @@ from llamacore.runtime.turns import likely_branches
 
 if TYPE_CHECKING:
     from llamacore.text.constraints.matcher import Matcher
+    from llamacore.text.constraints.reasoning_budget import ReasoningBudget
 
 # How far decoding runs ahead of its reader. The cache can take back this many tokens even after a shift.
 LOOKAHEAD = _core.PAGE_TOKENS
@@ -220,7 +221,7 @@ class Decoding(NamedTuple):
     """How a reply is sampled. It lasts for the whole reply, which may take several jobs."""
 
     samples: _core.SampleStream
-    matcher: Matcher | None
+    matcher: Matcher | ReasoningBudget | None
     logprobs: list[Token] | None  # gains an entry for each sampled token, if they were asked for
     seconds: dict[str, float]  # spent on "prefill", "decode" and "sampling"
 

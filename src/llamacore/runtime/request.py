@@ -24,7 +24,7 @@ from llamacore.sampler import FIELDS, Sampler
 from llamacore.text.constraints.relax import faulty_field
 from llamacore.text.infill import Infill, infill
 from llamacore.text.replies import plan
-from llamacore.text.replies.detokenizer import Detokenizer
+from llamacore.text.replies.detokenizer import Detokenizer, Stops
 from llamacore.text.replies.reply import Reply
 from llamacore.text.schemas.typed import json_schema
 from llamacore.text.templates.chat_template import continued_key
@@ -112,11 +112,13 @@ class CheckedRequest:
         stop = options.get("stop")
         if not isinstance(stop, Iterable | None):
             raise TypeError(f"stop must be a str or a sequence of them, not {stop!r}")
-        stops = () if stop is None else (stop,) if isinstance(stop, str) else tuple(stop)
+        self._stops = stops = () if stop is None else (stop,) if isinstance(stop, str) else tuple(stop)
+        Stops(stops)  # checks them
         # The first word of a reply, or of a text with nothing before it, has no space in front.
         opens = not continued if is_chat else self.prompt == [tokenizer.bos]
         strips = opens and self._plan.answer is None
-        self.text = Detokenizer(tokenizer, stops, strip_prefix_space=strips, shown=self._plan.shown)
+        on_all = () if self._plan.is_read else stops  # a reply that is read has them on its answer alone
+        self.text = Detokenizer(tokenizer, on_all, strip_prefix_space=strips, shown=self._plan.shown)
         # A control token adds no text, so a stop string that spells one has to match by id.
         spelled = (tokenizer.encode(stop[:_LONGEST_SPELLING], add_special=False) for stop in stops)
         self.end_tokens = ends | {ids[0] for ids in spelled if len(ids) == 1 and not tokenizer.piece(ids[0])}
@@ -124,7 +126,7 @@ class CheckedRequest:
         self.seed = self._settings.seed
 
     def reply(self) -> Reply | None:
-        return self._plan.reply(self.prompt, self.seed)
+        return self._plan.reply(self.prompt, self.seed, self._stops) if self._plan.is_read else None
 
     def decoding(self) -> Decoding:
         samples = _core.SampleStream(_core.Sampler(self._settings, self.prompt), self._logprobs)
@@ -136,7 +138,7 @@ class CheckedRequest:
         # An embedding table is often padded beyond the vocabulary, with rows that spell nothing.
         banned = {*tokenizer.suppressed_tokens, *range(len(tokenizer), vocab_size)}
         if options.get("ignore_eos"):
-            if self.matcher:
+            if self._plan.constrains:
                 raise ValueError(
                     "ignore_eos cannot take effect with a constraint or tools, which end the reply"
                 )

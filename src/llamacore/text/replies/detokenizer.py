@@ -21,48 +21,58 @@ class Detokenizer:
         strip_prefix_space: bool = False,
         shown: Collection[int] = (),
     ) -> None:
-        self.stopped = False
+        self.stops = Stops([stop] if isinstance(stop, str) else stop)
         self._piece, self._shown = tokenizer.piece, shown
         self._first = strip_prefix_space
         self._bytes = b""  # the start of a character
-        self._text = ""  # the start of a stop string, perhaps
-        self._stops: dict[str, list[str]] = {}  # by first character
-        for text in [stop] if isinstance(stop, str) else stop:
-            if not isinstance(text, str):
-                raise TypeError(f"a stop string must be a str, not {type(text).__name__}")
-            if not text:
-                raise ValueError("a stop string is empty, and would end every reply before it starts")
-            self._stops.setdefault(text[0], []).append(text)
+
+    @property
+    def stopped(self) -> bool:
+        return self.stops.found
 
     def push(self, token: int) -> str:
         """Add a token, and return the text that is now certain. After a stop, that is nothing."""
-        if self.stopped:
-            return ""
         piece = self._piece(token, special=token in self._shown, first=self._first)
         if self._first and (piece or self._piece(token)):
             self._first = False
         data = self._bytes + piece
         text, used = utf_8_decode(data, "replace", False)
         self._bytes = data[used:]
-        return self._release(text) if self._stops else text
+        return self.stops.push(text)
 
     def finish(self) -> str:
         """Return what was held back. A character that was cut short becomes U+FFFD."""
-        if self.stopped:
-            return ""
-        text = self._release(self._bytes.decode(errors="replace")) + self._text
-        self._bytes, self._text = b"", ""
-        return text
+        rest, self._bytes = self._bytes.decode(errors="replace"), b""
+        return self.stops.push(rest) + self.stops.finish()
 
-    def _release(self, new: str) -> str:
-        text = self._text + new
+
+class Stops:
+    """Passes a text on, up to the first of some strings."""
+
+    def __init__(self, stops: Sequence[str]) -> None:
+        self.found = False
+        self._text = ""  # the start of a stop string, perhaps
+        self._stops: dict[str, list[str]] = {}  # by first character
+        for text in stops:
+            if not isinstance(text, str):
+                raise TypeError(f"a stop string must be a str, not {type(text).__name__}")
+            if not text:
+                raise ValueError("a stop string is empty, and would end every reply before it starts")
+            self._stops.setdefault(text[0], []).append(text)
+
+    def push(self, new: str) -> str:
+        text = "" if self.found else self._text + new
         certain = len(text)
-        for start, character in enumerate(text):
+        for start, character in enumerate(text if self._stops else ""):
             for stop in self._stops.get(character, ()):
                 if text.startswith(stop, start):
-                    self.stopped, self._text = True, ""
+                    self.found, self._text = True, ""
                     return text[:start]
                 if start < certain and stop.startswith(text[start:]):
                     certain = start
         self._text = text[certain:]
         return text[:certain]
+
+    def finish(self) -> str:
+        text, self._text = self._text, ""
+        return text

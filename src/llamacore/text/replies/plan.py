@@ -1,26 +1,44 @@
 """From a request's options to what its template gets, what it may sample, and how its reply is read."""
 
-from collections.abc import Mapping
+import json
+import re
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
+from llamacore.arguments import integer
 from llamacore.text.constraints.answer import answer_of
 from llamacore.text.constraints.lark import Lark
 from llamacore.text.constraints.matcher import Matcher, compile_grammar
+from llamacore.text.constraints.reasoning_budget import Phase, ReasoningBudget
 from llamacore.text.constraints.relax import relaxed
-from llamacore.text.replies.format import ReplySpec
-from llamacore.text.replies.formats import asks_for_unknown_calls, format_of
+from llamacore.text.constraints.schema import enforceable
+from llamacore.text.replies.detokenizer import Detokenizer
+from llamacore.text.replies.format import Format, ReplySpec
+from llamacore.text.replies.harmony import Harmony
+from llamacore.text.replies.marks import TAG
+from llamacore.text.replies.probing import format_of
 from llamacore.text.replies.reply import Reply
+from llamacore.text.schemas.parts import inlined
 from llamacore.text.tokenizer import Tokenizer
 from llamacore.text.tools import choose, definitions, schema_of
 
-CHAT_OPTIONS = ("tools", "tool_choice", "parallel_tool_calls", "thinking", "template_variables")
+CHAT_OPTIONS = (
+    "tools",
+    "tool_choice",
+    "parallel_tool_calls",
+    "thinking",
+    "reasoning_budget",
+    "template_variables",
+)
 OPTIONS = ("schema", "regex", "grammar", *CHAT_OPTIONS)
 
 _OWN_VARIABLES = {"messages", "tools", "add_generation_prompt", "continue_final_message", "limit", "self"}
 
 
 class ReplyPlan:
+    """`continued` is "reasoning" or "answer" if the reply goes on from that part of a message."""
+
     def __init__(
         self, tokenizer: Tokenizer, options: Mapping[str, Any], *, is_chat: bool, continued: str | None = None
     ) -> None:
@@ -29,58 +47,90 @@ class ReplyPlan:
                 raise ValueError(
                     f"{name} goes through the chat template, so the prompt must be a list of messages"
                 )
-        self._tokenizer, self._is_chat, self._continued = tokenizer, is_chat, continued
+        self._tokenizer, self._continued = tokenizer, continued
         self.answer = answer_of(options)
         tools = definitions(options.get("tools"))
         self._functions, self._must_call = choose(tools, options.get("tool_choice"))
-        self._tools = {function["name"]: schema_of(function) for function in self._functions}
+        self._tools = {function["name"]: inlined(schema_of(function)) for function in self._functions}
         self._several = _switch(options, "parallel_tool_calls") is not False
         self.constrains = bool(self.answer or self._tools)
 
-        source = tokenizer.template_source(tools=bool(self._tools))
-        self._format = format_of(source)
-        if self._tools and not self._must_call and asks_for_unknown_calls(source):
-            raise ValueError(
-                "the chat template asks for tool calls in a form that llamacore cannot read. "
-                "Use tool_choice='required', or another chat_template"
-            )
-        marks = self._format.reasoning_marks
+        self.variables = _variables(options, tokenizer.template_source(tools=bool(self._tools)))
+        thinking = _switch(options, "thinking", self.variables.pop("enable_thinking", None))
+        self._format = self._learned() if is_chat else Format()
         # The user's own grammar has the last word on calls, and also on reasoning if it speaks of that.
         own = self.answer.given if self.answer and self.answer.option == "grammar" else None
-        self._own_calls, self._own_reasoning = own is not None, any(mark in (own or "") for mark in marks)
+        self._own_calls = own is not None
+        self._own_reasoning = any(
+            tag in (own or "") for tag in re.findall(TAG, self._format.marks(calls=False))
+        )
         if self._own_calls and self._must_call:
             raise ValueError("grammar and a tool_choice that requires a call cannot be enforced together")
         if self.answer and self._must_call:
             self.answer = None  # there will be no text for it
-        self.variables = self._variables(options, source) | {"tools": tools if self._tools else None}
-        shown = marks + self._format.call_marks if self.constrains else marks if is_chat else ()
-        ids = {tokenizer.special_tokens[mark] for mark in shown if mark in tokenizer.special_tokens}
-        self.shown = frozenset(token for token in ids - tokenizer.end_tokens if not tokenizer.piece(token))
+        self._set_reasoning(thinking, options.get("reasoning_budget"))
+        self.variables["tools"] = tools if self._tools else None
+        self.is_read = bool(self._tools or self._format.unthink or self._format.say)
+        marks, specials = self._format.marks(calls=True), tokenizer.special_tokens if self.is_read else {}
+        hidden = {text: id for text, id in specials.items() if text in marks and not tokenizer.piece(id)}
+        self.shown = frozenset(hidden.values()) - tokenizer.end_tokens
+        self._controls = tuple(text for text in hidden if text not in repr(self._format.calls))
 
-    def _variables(self, options: Mapping[str, Any], source: str) -> dict[str, Any]:
-        variables = options.get("template_variables")
-        if not isinstance(variables, Mapping | None) or not all(isinstance(k, str) for k in variables or ()):
-            raise TypeError(f"template_variables must be a dict with names as its keys, not {variables!r}")
-        variables = dict(variables or {})
-        for name in variables.keys() & _OWN_VARIABLES:
-            raise ValueError(f"template_variables cannot set {name!r}")
-        thinking = _switch({"thinking": variables.pop("enable_thinking", None)}, "thinking")
-        if options.get("thinking") is not None:
-            thinking = _switch(options, "thinking")
-        self._reasons = thinking
-        for name in (name for name in variables if name not in source):
-            raise ValueError(f"{name} cannot take effect: the chat template has no such variable")
-        if self._reasons is None and (self.answer or self._must_call) and not self._own_reasoning:
-            self._reasons = False
-        if "enable_thinking" in source and self._reasons is not None:
-            variables["enable_thinking"] = self._reasons
-        elif thinking is not None and thinking != bool(self._format.reasoning_marks):
-            raise ValueError(f"thinking={thinking} cannot take effect: the chat template has no such switch")
-        return variables
+    def _learned(self) -> Format:
+        template = self._tokenizer._template.chosen(tools=bool(self._tools))
+        ends = frozenset(self._tokenizer.decode([id], special=True) for id in self._tokenizer.end_tokens)
+        learn = partial(format_of, template, json.dumps(self.variables, default=str), ends - {""})
+        if not self._tools:
+            return learn(None)
+        found = learn("own" if template.shows_calls else "generic")
+        if found.calls or isinstance(found, Harmony):
+            return found
+        if not self._must_call:
+            raise ValueError(
+                "the chat template writes tool calls in a form that llamacore cannot read. "
+                "Use tool_choice='required', or another chat_template"
+            )
+        return learn("generic")
 
-    def matcher(self, prompt: list[int]) -> Matcher | None:
-        if not self.constrains:
-            return None
+    def _set_reasoning(self, thinking: bool | None, budget: Any) -> None:
+        self._budget = None if budget is None else integer("reasoning_budget", budget, 0)
+        switch, can_reason = self._format.switch, bool(self._format.unthink)
+        if thinking and not (switch or can_reason):
+            raise ValueError("thinking=True cannot take effect: the chat template has no such switch")
+        if self._budget and not can_reason:
+            raise ValueError("reasoning_budget cannot take effect: the chat template shows no reasoning")
+        if thinking is False and not switch:
+            self._budget = 0
+        if (
+            thinking is None
+            and (self.answer or self._must_call)
+            and not (self._own_reasoning or self._budget)
+        ):
+            thinking = False
+        self._reasons = thinking is not False
+        if switch and thinking is not None:
+            self.variables.setdefault(switch, thinking)
+
+    def matcher(self, prompt: list[int]) -> Matcher | ReasoningBudget | None:
+        matcher = self._strictest_matcher(prompt) if self.constrains else None
+        if self._budget is None or not self._format.unthink:
+            return matcher
+        closer = self._tokenizer.encode(self._format.cutoff(bool(self._tools)), add_special=False)
+        return ReasoningBudget(matcher, self._budget, closer, partial(self._phase, prompt))
+
+    def reply(self, prompt: list[int], seed: int = 0, stops: Sequence[str] = ()) -> Reply:
+        read = partial(self._format.read, spec=self._spec(prompt))
+        return Reply(read, self._tools, f"{seed} {prompt}" if self._tools else "", stops, self._several)
+
+    def _phase(self, prompt: list[int], sampled: Sequence[int]) -> Phase:
+        reply, text = self.reply(prompt), Detokenizer(self._tokenizer, shown=self.shown)
+        reply.push("".join(map(text.push, sampled)), last=False, whole=False)
+        if not reply.is_thinking:
+            return "after" if reply.said or reply.thought or reply.calls else "before"
+        is_unsure = reply.text[reply.at :].strip() or reply.held is not None or text.finish()
+        return "unsure" if is_unsure else "reasoning"
+
+    def _strictest_matcher(self, prompt: list[int]) -> Matcher:
         try:
             return self._matcher(prompt)
         except ValueError:
@@ -92,39 +142,44 @@ class ReplyPlan:
         }
         return self._matcher(prompt)
 
-    def reply(self, prompt: list[int], seed: int) -> Reply | None:
-        """None if all of the reply is text."""
-        if not self._is_chat or not (self._tools or self._format.reasoning_marks):
-            return None
-        read = partial(self._format.read, opened=self._is_opened(prompt))
-        salt = f"{seed} {prompt}" if self._tools else ""
-        return Reply(read, self._tools, salt, has_answer=bool(self.answer) and not self._own_calls)
-
     def _matcher(self, prompt: list[int]) -> Matcher:
-        lark, start = Lark(), "@answer"
-        if self._is_chat and not self._own_reasoning:
-            spec = ReplySpec(
-                answer=start if self.answer else None,
-                is_json=self.answer is not None and self.answer.option == "schema",
-                tools={} if self._own_calls else self._tools,
-                must_call=self._must_call,
-                several=self._several,
-                reasons=self._reasons is not False,
-                opened=self._is_opened(prompt),
-            )
-            start = self._format.rule(lark, spec)
+        for schema in () if self._own_calls else self._tools.values():
+            enforceable(schema)  # for its errors, since the grammar takes it apart
+        lark = Lark()
+        start = "@answer" if self._own_reasoning else self._format.rule(lark, self._spec(prompt))
         return compile_grammar(
             self._tokenizer, self.shown, lark.text(start), self.answer and self.answer.lark
         )
 
-    def _is_opened(self, prompt: list[int]) -> bool:
-        if self._continued:
-            return self._continued == "reasoning"
-        marks, end = self._format.thinking, prompt[-24:]
-        return marks is not None and self._tokenizer.decode(end, special=True).rstrip().endswith(marks.opener)
+    def _spec(self, prompt: list[int]) -> ReplySpec:
+        end, think = self._tokenizer.decode(prompt[-64:], special=True).rstrip(), self._format.think
+        return ReplySpec(
+            answer="@answer" if self.answer else None,
+            is_json=self.answer is not None and self.answer.option == "schema",
+            is_literal=self.answer is not None and not self._own_calls,
+            tools={} if self._own_calls else self._tools,
+            must_call=self._must_call,
+            several=self._several,
+            reasons=self._reasons,
+            start=self._continued or ("opened" if think and end.endswith(think) else None),
+            controls=self._controls,
+        )
 
 
-def _switch(options: Mapping[str, Any], name: str) -> bool | None:
-    if not isinstance(value := options.get(name), bool | None):
+def _variables(options: Mapping[str, Any], source: str) -> dict[str, Any]:
+    variables = options.get("template_variables")
+    if not isinstance(variables, Mapping | None) or not all(isinstance(k, str) for k in variables or ()):
+        raise TypeError(f"template_variables must be a dict with names as its keys, not {variables!r}")
+    for name in variables or ():
+        if name in _OWN_VARIABLES:
+            raise ValueError(f"template_variables cannot set {name!r}")
+        if name not in source and name != "enable_thinking":
+            raise ValueError(f"{name} cannot take effect: the chat template has no such variable")
+    return dict(variables or {})
+
+
+def _switch(options: Mapping[str, Any], name: str, default: Any = None) -> bool | None:
+    value = default if options.get(name) is None else options[name]
+    if not isinstance(value, bool | None):
         raise TypeError(f"{name} must be True or False, not {value!r}")
     return value

@@ -1,11 +1,9 @@
-"""Looks into a tool's schema, for the formats that do not write arguments as JSON."""
+"""Looks into a JSON Schema, for the grammars that spell out its values themselves."""
 
-import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from llamacore.text.constraints.lark import Lark, either, literal
-from llamacore.text.constraints.schema import NOTES
+from llamacore.text.schemas.parts import DEFINITIONS, subschemas
 
 _KINDS = {str: "string", bool: "boolean", int: "integer", float: "number", list: "array", dict: "object"}
 _KEYWORDS = {
@@ -15,8 +13,13 @@ _KEYWORDS = {
     "object": ("properties", "required", "additionalProperties"),
 }
 _MOST_UNIONS = 3  # within each other
-
-FROM_PYTHON = {"True": "true", "False": "false", "None": "null"}
+_MOST_REQUIRED = 64  # llguidance has so many bits to tell which keys have been written
+# Any other keyword only describes.
+_DEMANDS = {keyword for keywords in _KEYWORDS.values() for keyword in keywords} | {
+    *("const", "enum", "anyOf", "oneOf", "allOf", "not", "if", "$ref", "$dynamicRef", "uniqueItems"),
+    *("contains", "additionalItems", "unevaluatedItems", "minProperties", "maxProperties", "propertyNames"),
+    *("patternProperties", "unevaluatedProperties", "dependencies", "dependentRequired", "dependentSchemas"),
+}
 
 
 class Record(NamedTuple):
@@ -28,9 +31,7 @@ class Record(NamedTuple):
 def says_only(schema: Any, kind: str | None, *keywords: str) -> bool:
     """Whether it has this type, and no other demand than these."""
     return (
-        isinstance(schema, Mapping)
-        and schema.get("type") == kind
-        and schema.keys() <= {"type", *keywords, *NOTES}
+        isinstance(schema, Mapping) and schema.get("type") == kind and schema.keys() & _DEMANDS <= {*keywords}
     )
 
 
@@ -53,13 +54,51 @@ def alternatives(schema: Any, root: Mapping[str, Any], depth: int = 0) -> list[A
     return [each for case in cases for each in alternatives(case, root, depth + 1)] or [schema]
 
 
+def is_divisible(root: Mapping[str, Any]) -> bool:
+    """Whether its parts can stand alone, which they can if they refer only to its definitions."""
+    starts = tuple(f"#/{key}/" for key in DEFINITIONS)
+    return all(str(each["$ref"]).startswith(starts) for each in subschemas(root) if "$ref" in each)
+
+
+def takes_any_text(schema: Any) -> bool:
+    return says_only(schema, "string") or says_only(schema, None)
+
+
 def is_constant(schema: Any) -> bool:
     return isinstance(schema, Mapping) and schema.keys() == {"const"}
 
 
-def spellings(value: Any) -> list[str]:
-    """Of a number, a boolean or null: JSON's, and Python's, which templates write."""
-    return sorted({json.dumps(value), str(value)})
+def kind_of(schema: Any) -> str | None:
+    """The type of its values, if it tells."""
+    if is_constant(schema):
+        return _KINDS.get(type(schema["const"]), "null")
+    return kind if isinstance(schema, Mapping) and isinstance(kind := schema.get("type"), str) else None
+
+
+def spelled_out(schema: Any) -> Any:
+    """A constant list or object as the schema that only it fits."""
+    value = schema["const"] if is_constant(schema) else None
+    if isinstance(value, dict):
+        properties = {key: {"const": each} for key, each in value.items()}
+        return {"type": "object", "properties": properties, "required": list(value)}
+    if isinstance(value, list):
+        items = [{"const": each} for each in value]
+        return {"type": "array", "prefixItems": items, "minItems": len(items), "maxItems": len(items)}
+    return schema
+
+
+def items_rule(schema: Any, item: Callable[[Any], str], between: str) -> str | None:
+    """The items of a list, each of whose rules `item` makes. None unless it is a plain list or a tuple."""
+    if not says_only(schema, "array", *_KEYWORDS["array"]):
+        return None
+    least, most, items = schema.get("minItems", 0), schema.get("maxItems"), schema.get("items", True)
+    if isinstance(prefix := schema.get("prefixItems"), list) and least == most == len(prefix):
+        return f" {between} ".join(map(item, prefix)) or '""'
+    counted = isinstance(least, int) and (most is None or (isinstance(most, int) and most >= max(least, 1)))
+    if prefix is not None or not counted or not (items is True or isinstance(items, Mapping)):
+        return None
+    more = "" if most == 1 else f"({between} {item(items)}){{{max(least - 1, 0)},{most - 1 if most else ''}}}"
+    return f"({item(items)} {more}){'' if least else '?'}"
 
 
 def record_of(schema: Any) -> Record | None:
@@ -67,7 +106,7 @@ def record_of(schema: Any) -> Record | None:
     if not says_only(schema, "object", *_KEYWORDS["object"]):
         return None
     listed, required = schema.get("properties", {}), schema.get("required", [])
-    if not isinstance(listed, Mapping) or not isinstance(required, list):
+    if not isinstance(listed, Mapping) or not isinstance(required, list) or len(required) > _MOST_REQUIRED:
         return None
     unlisted = {
         str(key): schema.get("additionalProperties", True) for key in required if str(key) not in listed
@@ -76,24 +115,6 @@ def record_of(schema: Any) -> Record | None:
         return None
     others = schema.get("additionalProperties", "properties" not in schema or bool(unlisted))
     return Record({**listed, **unlisted}, required, others)
-
-
-def other_key(lark: Lark, before: str, pattern: str, after: str, taken: Iterable[str]) -> str:
-    key = " & ".join([f"/{pattern}/", *(f"~{literal(each)}" for each in taken)])
-    return lark.lexeme(f"{literal(before)} ({key}) {literal(after)}")
-
-
-def members_rule(
-    lark: Lark, members: Mapping[str, str], required: Any, other: str | None, between: str
-) -> str:
-    """In their order and each at most once, with any number of `other` around them."""
-    more = f"({literal(between)} {other})*" if other else ""
-    whole = following = '""'
-    for key, member in reversed(list(members.items())):
-        optional = key not in required
-        whole = lark.rule(either([f"{member} {more} {following}", *[whole] * optional]))
-        following = lark.rule(f"({literal(between)} {member} {more}){'?' * optional} {following}")
-    return either([whole, f"{other} {more} {following}"]) if other else whole
 
 
 def _resolved(schema: Any, root: Mapping[str, Any]) -> Any:
@@ -112,5 +133,5 @@ def _narrowed(schema: Mapping[str, Any], kind: Any) -> dict[str, Any]:
 
 
 def _has_type(value: Any, kind: Any) -> bool:
-    own = "null" if value is None else _KINDS.get(type(value))
+    own = kind_of({"const": value})
     return kind in (None, own) or (kind, own) == ("number", "integer")
