@@ -358,6 +358,14 @@ def test_a_reply_s_prefix_and_a_suffix(command, tmp_path):
     assert command("run", "-m", path, "-p", "a", "--suffix", "b")[0] == "re.\n"
 
 
+def test_a_reasoning_budget(command, tiny_file):
+    thinks = "{% for m in messages %}{% if m.reasoning_content %}<think>{{ m.reasoning_content }}</think>"
+    thinks += "{% endif %}{{ m.content }}\n{% endfor %}{% if add_generation_prompt %}<think>{% endif %}"
+    flags = ("--chat-template", thinks, "--reasoning-budget", 3, "-l", "97+99", "-n", 13)
+    out, err = command("chat", "-m", tiny_file, "-p", "Hi", *flags)
+    assert (out, err.split()[0]) == ("aa\n", "aaa")
+
+
 def test_only_generating_commands_load_a_draft_head(command, tiny_file, monkeypatch):
     heads = []
     monkeypatch.setattr("llamacore.model.find_draft_head", lambda source, *_: heads.append(source))

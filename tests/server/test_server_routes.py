@@ -403,3 +403,17 @@ def test_a_completion_fills_in_the_middle(tmp_path):
         answer = peer.ask(TEXT, {"prompt": "a", "suffix": "b", "seed": 1, "max_tokens": 5}).json
         expected = model.generate([0, ord("a"), 1, ord("b"), 2], seed=1, max_tokens=5)
     assert (answer["choices"][0]["text"], answer["usage"]["prompt_tokens"]) == (expected.text, 5)
+
+
+def test_a_reasoning_budget_is_a_field_and_a_default(tiny_file):
+    thinks = "{% for m in messages %}{% if m.reasoning_content %}<think>{{ m.reasoning_content }}</think>"
+    thinks += "{% endif %}{{ m.content }}\n{% endfor %}{% if add_generation_prompt %}<think>{% endif %}"
+    fields = {"logit_bias": {"97": 99}, "max_tokens": 13}
+    with (
+        Model(tiny_file, chat_template=thinks) as model,
+        serving(model, defaults={"reasoning_budget": 2}) as peer,
+    ):
+        for budget, length in ((None, 2), (3, 3), (-1, 13)):
+            answer = peer.ask(CHAT, ASK | fields | {"reasoning_budget": budget}).json
+            assert answer["choices"][0]["message"]["reasoning_content"] == "a" * length
+        assert peer.ask(TEXT, fields | {"prompt": "a"}).json["choices"][0]["text"] == "a" * 13

@@ -168,6 +168,12 @@ def test_tools_go_where_the_template_reads_them():
     assert prompt.count("Leave the quay") == prompt.count("<tool_call>") == 1
 
 
+def test_a_form_of_call_that_the_template_explains_is_not_explained_again():
+    form = '<tool_call>\n{"name": ...}'
+    tokenizer = Tokenizer(spm(), chat_template=TOOLS_IN_SYSTEM + form)
+    assert tokenizer.render(said("user Go"), tools=[sail]).count("<tool_call>") == 1
+
+
 def test_tools_that_a_template_leaves_out_come_with_its_own_form_of_call():
     prompt = published("deepseek-ai-DeepSeek-R1-Distill-Qwen-32B").render(said("user Go"), tools=[sail])
     assert "form:\n<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>function<｜tool▁sep｜>NAME\n```json\n" in prompt

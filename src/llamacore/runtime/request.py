@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
 from functools import partial
 from typing import Any, TypeAlias
 
@@ -21,15 +20,13 @@ from llamacore.runtime.jobs import Decoding
 from llamacore.runtime.loaded import Runtime
 from llamacore.runtime.sequence import SequenceState
 from llamacore.sampler import FIELDS, Sampler
-from llamacore.text.constraints.relax import faulty_field
 from llamacore.text.infill import Infill, infill
 from llamacore.text.replies import plan
 from llamacore.text.replies.detokenizer import Detokenizer, Stops
 from llamacore.text.replies.reply import Reply
-from llamacore.text.schemas.typed import json_schema
 from llamacore.text.templates.chat_template import continued_key
 from llamacore.text.templates.messages import Message, normalize_messages
-from llamacore.text.tools import choose, definitions, implementations, schema_of
+from llamacore.text.tools import implementations
 
 Tokens: TypeAlias = "Sequence[int] | NDArray[np.integer[Any]]"
 Prompt: TypeAlias = "str | Tokens | Sequence[Message]"
@@ -86,8 +83,7 @@ class CheckedRequest:
         if isinstance(options.get("tools"), Iterator):  # it is read more than once
             options = {**options, "tools": list(options["tools"])}
         continued = _continued(prompt, options)
-        with _naming_fields(options):
-            self._plan = plan.ReplyPlan(tokenizer, options, is_chat=is_chat, continued=continued)
+        self._plan = plan.ReplyPlan(tokenizer, options, is_chat=is_chat, continued=continued)
         self.functions = implementations(options.get("tools"))
         variables = self._plan.variables | ({"continue_final_message": True} if continued else {})
         size = context.config.size if context else runtime.context_size
@@ -105,8 +101,7 @@ class CheckedRequest:
             self.prompt = _extending(runtime, prompt, encode, context)
         else:
             self.prompt = encode(size)
-        with _naming_fields(options):
-            self.matcher = self._plan.matcher(self.prompt)
+        self.matcher = self._plan.matcher(self.prompt)
         self.schema = options.get("schema")
 
         stop = options.get("stop")
@@ -189,24 +184,6 @@ def _infill(runtime: Runtime, prefix: Prompt, options: Mapping[str, Any], size: 
     except ContextOverflowError:
         raise _too_long(f"more than {size}", size) from None
     return found._replace(tokens=encode_prompt(runtime, found.tokens, None, {}, size))
-
-
-@contextmanager
-def _naming_fields(options: Mapping[str, Any]) -> Iterator[None]:
-    """llguidance says what it cannot enforce, but not where that is."""
-    try:
-        yield
-    except ValueError as error:
-        if "cannot be enforced" not in str(error) or "together" in str(error):
-            raise
-        schemas = {} if options.get("schema") is None else {"the schema": json_schema(options["schema"])}
-        chosen, must_call = choose(definitions(options.get("tools")), options.get("tool_choice"))
-        schemas |= {f"the tool {f['name']!r}": schema_of(f) for f in chosen if must_call or f.get("strict")}
-        for owner, schema in schemas.items():
-            if found := faulty_field(schema):
-                field = f"the field {found[0]!r} of " if found[0] else ""
-                raise ValueError(f"in {field}{owner}, {found[1]}") from None
-        raise
 
 
 def _extending(

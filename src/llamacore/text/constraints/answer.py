@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from llamacore.text.constraints.gbnf import is_gbnf
 from llamacore.text.constraints.lark import json_expression
 from llamacore.text.constraints.lexemes import lark_from_gbnf
+from llamacore.text.constraints.relax import naming_fields
 from llamacore.text.constraints.schema import MOST_DEFINITIONS
 from llamacore.text.guard import guarded
 from llamacore.text.schemas.typed import json_schema
@@ -16,11 +17,10 @@ _MOST_CHARACTERS = 100_000
 
 class Answer(NamedTuple):
     option: str
-    given: Any
+    given: Any  # a type stands as its JSON Schema
     lark: str
 
 
-@guarded
 def answer_of(options: Mapping[str, Any]) -> Answer | None:
     names = [name for name in ("schema", "regex", "grammar") if options.get(name) is not None]
     if not names:
@@ -29,18 +29,25 @@ def answer_of(options: Mapping[str, Any]) -> Answer | None:
         raise ValueError(f"{' and '.join(names)} cannot be enforced together; give one")
     name, given = names[0], options[names[0]]
     if name == "schema":
-        return Answer(name, given, f"start: {json_expression(json_schema(given))}")
+        schema = json_schema(given)
+        with naming_fields({"the schema": schema}):
+            return Answer(name, schema, f"start: {json_expression(schema)}")
     if not isinstance(given, str):
         raise TypeError(f"{name} must be a str, not {type(given).__name__}")
     if len(given) > _MOST_CHARACTERS:
         raise ValueError(f"the {name} has {len(given)} characters, and may have {_MOST_CHARACTERS}")
     if name == "regex":
-        from llguidance import regex_to_lark
-
-        return Answer(name, given, f"start: /{regex_to_lark(given, 'd')}/" if given else 'start: ""')
+        return Answer(name, given, f"start: /{_in_lark(given)}/" if given else 'start: ""')
     given = given.removeprefix("\ufeff")
     if is_gbnf(given):
         return Answer(name, given, lark_from_gbnf(given))
     if len(re.findall(r'[\w\]]\s*:|"\$ref"', given)) > MOST_DEFINITIONS:
         raise ValueError(f"the grammar has more than {MOST_DEFINITIONS} rules")
     return Answer(name, given, given)
+
+
+@guarded
+def _in_lark(regex: str) -> str:
+    from llguidance import regex_to_lark
+
+    return regex_to_lark(regex, "d")

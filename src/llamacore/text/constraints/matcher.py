@@ -16,6 +16,7 @@ from weakref import WeakKeyDictionary
 
 from llamacore.errors import OutOfMemoryError
 from llamacore.text.constraints.lark import json_expression
+from llamacore.text.constraints.schema import UnenforceableError
 from llamacore.text.guard import GATE, guarded
 from llamacore.text.tokenizer import Tokenizer
 
@@ -146,8 +147,8 @@ def _compiled(vocabulary: LLTokenizer, source: str) -> LLMatcher:
             limits = LLParserLimits(max_items_in_row=50_000, step_max_items=5_000_000, verbose_errors=False)
             matcher = LLMatcher(vocabulary, source, log_level=0, limits=limits)
             if warnings := matcher.get_grammar_warnings():
-                raise ValueError(f"the constraint cannot be enforced: {warnings[0]}")
-            _checked_mask(matcher)
+                raise UnenforceableError(f"the constraint cannot be enforced: {warnings[0]}")
+            _checked_mask(matcher, UnenforceableError)
             future.set_result(matcher)
         except BaseException as error:
             future.set_exception(error)
@@ -177,7 +178,7 @@ def _out_of_memory(cause: Exception) -> OutOfMemoryError:
     )
 
 
-def _checked_mask(matcher: LLMatcher) -> bytes:
+def _checked_mask(matcher: LLMatcher, fault: type[ValueError] = ValueError) -> bytes:
     """A matcher that has failed allows only the end, which would look like a whole answer."""
     mask = matcher.compute_bitmask()
     if not matcher.is_error():
@@ -187,4 +188,4 @@ def _checked_mask(matcher: LLMatcher) -> bytes:
         error = "no text can complete it"
     # The numbered lines that follow are of a grammar that the user may never have seen.
     cause = re.sub(r"^at \d+\(\d+\): ", "", re.split(r"\n\s*\d+ \||<non-verbose/>", error)[0])
-    raise ValueError(f"the constraint cannot be enforced: {' '.join(cause.split())[:500]}")
+    raise fault(f"the constraint cannot be enforced: {' '.join(cause.split())[:500]}")

@@ -1,10 +1,13 @@
 """Finds what cannot be enforced of a JSON Schema: to leave it out, or to name it in an error."""
 
 import json
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from functools import lru_cache
 from typing import Any
 
 from llamacore.text.constraints.matcher import matches_schema
+from llamacore.text.constraints.schema import UnenforceableError
 from llamacore.text.schemas.parts import NOTES, copied, named_subschemas, rooted, subschemas
 
 # These can be enforced whenever the schemas within them can.
@@ -50,7 +53,20 @@ def _drop_keywords(part: dict[str, Any]) -> None:
                 part["additionalProperties"] = True
 
 
-def faulty_field(schema: Any) -> tuple[str, str] | None:
+@contextmanager
+def naming_fields(schemas: Mapping[str, Any]) -> Iterator[None]:
+    """Adds to an error where its cause lies, which llguidance does not say. Each schema is under its name."""
+    try:
+        yield
+    except UnenforceableError:
+        for owner, schema in schemas.items():
+            if found := _faulty_field(schema):
+                field = f"the field {found[0]!r} of " if found[0] else ""
+                raise ValueError(f"in {field}{owner}, {found[1]}") from None
+        raise
+
+
+def _faulty_field(schema: Any) -> tuple[str, str] | None:
     """The innermost field that cannot be enforced, which is "" for the schema itself, and the error."""
     root = copied(schema)
     parts = reversed(list(named_subschemas(root)))

@@ -6,7 +6,6 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from llamacore.text.schemas.parts import NOTES as NOTES
 from llamacore.text.schemas.parts import subschemas, values_in
 from llamacore.text.schemas.restate import DATE, DATE_BOUNDS, add_pattern, restated
 
@@ -26,6 +25,10 @@ _FORMATS = {
     "duration": "^P([0-9]{1,6}[A-Z]|T)+$",
     "email": r"^[^\"]+@([A-Za-z0-9]+(-[A-Za-z0-9]+)*\.)+[A-Za-z]{2,}$",
 }
+
+
+class UnenforceableError(ValueError):
+    """Some part of a constraint cannot be enforced, which `naming_fields` can look for."""
 
 
 def enforceable(schema: Any) -> dict[str, Any]:
@@ -63,16 +66,16 @@ def _narrow_bounds(part: dict[str, Any]) -> None:
 def _check(part: dict[str, Any]) -> None:
     for keyword in DATE_BOUNDS:  # which llguidance would ignore
         if keyword in part:
-            raise ValueError(f"{keyword} cannot be enforced, except on a date")
+            raise UnenforceableError(f"{keyword} cannot be enforced, except on a date")
     least, required = part.get("minProperties"), part.get("required")
     if isinstance(least, int) and least > 1 + (len(required) if isinstance(required, list) else 0):
-        raise ValueError(
+        raise UnenforceableError(
             "minProperties cannot be enforced, since a key may be repeated. Name them in required"
         )
     for keyword in ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "const", "enum"):
         for value in values_in(part.get(keyword)):
             if isinstance(value, int | float) and abs(value) > _MOST_EXACT:
-                raise ValueError(
+                raise UnenforceableError(
                     f"{keyword} cannot be enforced with {value}, since numbers of 2**53 or more are rounded"
                 )
 

@@ -11,7 +11,7 @@ from llamacore.text.constraints.answer import answer_of
 from llamacore.text.constraints.lark import Lark
 from llamacore.text.constraints.matcher import Matcher, compile_grammar
 from llamacore.text.constraints.reasoning_budget import Phase, ReasoningBudget
-from llamacore.text.constraints.relax import relaxed
+from llamacore.text.constraints.relax import naming_fields, relaxed
 from llamacore.text.constraints.schema import enforceable
 from llamacore.text.replies.detokenizer import Detokenizer
 from llamacore.text.replies.format import Format, ReplySpec
@@ -112,7 +112,10 @@ class ReplyPlan:
             self.variables.setdefault(switch, thinking)
 
     def matcher(self, prompt: list[int]) -> Matcher | ReasoningBudget | None:
-        matcher = self._strictest_matcher(prompt) if self.constrains else None
+        schemas = {"the schema": self.answer.given} if self.answer and self.answer.option == "schema" else {}
+        strict = (f["name"] for f in self._functions if self._must_call or f.get("strict"))
+        with naming_fields(schemas | {f"the tool {name!r}": self._tools[name] for name in strict}):
+            matcher = self._strictest_matcher(prompt) if self.constrains else None
         if self._budget is None or not self._format.unthink:
             return matcher
         closer = self._tokenizer.encode(self._format.cutoff(bool(self._tools)), add_special=False)

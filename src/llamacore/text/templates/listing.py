@@ -23,7 +23,7 @@ def with_tools(
     listed = (
         None if as_text or not template.shows_tools else _listed(template, json.dumps(tools, default=str))
     )
-    if listed and template.shows_calls:
+    if listed and (template.shows_calls or _explains_generic_calls(template)):
         return messages, listed
     form = f"reply in this form:\n{_example(template)}"
     usage = f"To call a function, {form}"
@@ -40,6 +40,11 @@ def with_tools(
 
 def _with(tool: Json, **changes: Any) -> Json:
     return tool | {"function": tool["function"] | changes}
+
+
+@learned
+def _explains_generic_calls(template: Template) -> bool:
+    return '<tool_call>\n{"name": ' in template.attempt(conversation("user"), [probes.tool()])
 
 
 @learned
