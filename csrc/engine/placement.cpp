@@ -103,7 +103,7 @@ class Placer {
         out_.host_matrices.push_back(&matrix);
       } else {
         if (!matrix.resident) fail<std::logic_error>("no block lists the matrix ", matrix.name);
-        matrix.source = nullptr, matrix.file = nullptr;
+        matrix.source = nullptr, matrix.file = nullptr, matrix.storage = nullptr;
       }
     }
     return std::move(out_);

@@ -24,7 +24,6 @@ KERNEL matmul(MATMUL_BUFFERS, GLOBAL const float* in, GLOBAL const float* factor
   float4 totals[8][2];
   UNROLL
   for (int t = 0; t < 8; ++t) totals[t][0] = totals[t][1] = FLOAT4(0, 0, 0, 0);
-  int next = 0;
 #else
 #define totals sums
 #endif
@@ -33,40 +32,44 @@ KERNEL matmul(MATMUL_BUFFERS, GLOBAL const float* in, GLOBAL const float* factor
   UNROLL
   for (int i = 0; i < 4; ++i) inputs[i] = load4(row, column + 4 * i, args.cols);
 
-  for (int step = 1; step <= steps; ++step) {
-    const Scales scales = scales_of(chunk);
-    UNROLL
-    for (int j = 0; j < 8; ++j)
-      put_columns((LOCAL float*)w + 4 * j * THREADS + id, THREADS, weights(chunk, scales, j));
-    UNROLL
-    for (int i = 0; i < 4; ++i)
-      put_columns((LOCAL float*)x + (column + 4 * i) * TOKENS + id % TOKENS, TOKENS, inputs[i]);
-    BARRIER;
 #if INVARIANT
-    const int last_of_slice = ends_slice(next, steps);
-    next = next_chunk(next, steps);
+  for (int slice = 0; slice < min(steps, (int)SLICES); ++slice) {
+    for (int step = slice; step < steps; step += SLICES) {
 #else
-    const int next = min(step, steps - 1);
+  {
+    for (int step = 1; step <= steps; ++step) {
 #endif
-    chunk = load_chunk(panel, next / 4, lane + next % 4);
-    UNROLL
-    for (int i = 0; i < 4; ++i) inputs[i] = load4(row, 32 * next + column + 4 * i, args.cols);
-    UNROLL_BY(8)
-    for (int k = 0; k < 32; ++k) {
-      const float4 a = w[k * (THREADS / 4) + rows], b = w[k * (THREADS / 4) + SIDE_ROWS / 4 + rows];
-      const float4 low = x[k * (TOKENS / 4) + 2 * tokens], high = x[k * (TOKENS / 4) + 2 * tokens + 1];
-      const float each[8] = {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};
+      const Scales scales = scales_of(chunk);
       UNROLL
-      for (int t = 0; t < 8; ++t) sums[t][0] += a * each[t], sums[t][1] += b * each[t];
+      for (int j = 0; j < 8; ++j)
+        put_columns((LOCAL float*)w + 4 * j * THREADS + id, THREADS, weights(chunk, scales, j));
+      UNROLL
+      for (int i = 0; i < 4; ++i)
+        put_columns((LOCAL float*)x + (column + 4 * i) * TOKENS + id % TOKENS, TOKENS, inputs[i]);
+      BARRIER;
+#if INVARIANT
+      const int next = next_chunk(step, steps);
+#else
+      const int next = min(step, steps - 1);
+#endif
+      chunk = load_chunk(panel, next / 4, lane + next % 4);
+      UNROLL
+      for (int i = 0; i < 4; ++i) inputs[i] = load4(row, 32 * next + column + 4 * i, args.cols);
+      UNROLL_BY(8)
+      for (int k = 0; k < 32; ++k) {
+        const float4 a = w[k * (THREADS / 4) + rows], b = w[k * (THREADS / 4) + SIDE_ROWS / 4 + rows];
+        const float4 low = x[k * (TOKENS / 4) + 2 * tokens], high = x[k * (TOKENS / 4) + 2 * tokens + 1];
+        const float each[8] = {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};
+        UNROLL
+        for (int t = 0; t < 8; ++t) sums[t][0] += a * each[t], sums[t][1] += b * each[t];
+      }
+      BARRIER;
     }
 #if INVARIANT
-    if (last_of_slice) {
-      UNROLL
-      for (int i = 0; i < 16; ++i)
-        totals[i / 2][i % 2] += sums[i / 2][i % 2], sums[i / 2][i % 2] = FLOAT4(0, 0, 0, 0);
-    }
+    UNROLL
+    for (int i = 0; i < 16; ++i)
+      totals[i / 2][i % 2] += sums[i / 2][i % 2], sums[i / 2][i % 2] = FLOAT4(0, 0, 0, 0);
 #endif
-    BARRIER;
   }
 
   // The results go through shared memory, so that the writes coalesce and `write_output` is compiled once.
