@@ -74,7 +74,7 @@ def test_gpt2_with_its_real_weights(tmp_path):
 def test_modern_bert_with_its_real_weights(tmp_path):
     """The text is longer than the window of its sliding layers."""
     name, text = "answerdotai/ModernBERT-base", "The cafe\u0301 by the lighthouse   was built in 1871. " * 8
-    model = Model(llamacore.convert(name, tmp_path / "m.gguf"))
+    model = Model(llamacore.convert(name, tmp_path / "m.gguf", quantize="F32"))
     theirs = transformers.AutoTokenizer.from_pretrained(name)
     [tokens] = model.tokenizer.encode_documents([text])
     assert tokens == theirs(text)["input_ids"]

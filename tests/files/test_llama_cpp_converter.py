@@ -99,8 +99,10 @@ def check_embeddings(ours, model, matrix=None):
 
 
 def test_nomic_bert(their_file, tmp_path):
-    folder, model = make("nomic-bert", tmp_path / "small")
-    (folder / "config.json").write_text(json.dumps(NOMIC_CONFIG))
+    transformers = pytest.importorskip("transformers")
+    folder, model = make("nomic-bert", tmp_path / "small", vocab_size=30528)
+    transformers.AutoTokenizer.from_pretrained("sentence-transformers/all-MiniLM-L6-v2").save_pretrained(folder)
+    edit(folder / "config.json", **NOMIC_CONFIG | {"vocab_size": 30528})
     check_embeddings(Model(their_file(folder)), model)
 
 

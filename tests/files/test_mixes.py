@@ -81,6 +81,7 @@ def peer_formats(source, mix, imatrix=None):
         (8, {"roles": RECURRENT}),
         (2, {"roles": ("inp_gate", "proj"), "others": PER_LAYER, "tied": True}),
         (2, {"others": (*PER_LAYER, "token_types", "token_embd_norm", "cls", "cls.output")}),
+        (3, {"roles": ("attn_qkv", "ssm_ba", "ssm_in"), "others": ("dense_2", "dense_3", "cls.norm")}),
         (32, {"roles": ("attn_qkv", "attn_output", "ffn_down"), "architecture": "falcon"}),
     ],
     ids=str,
