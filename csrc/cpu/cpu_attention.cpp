@@ -76,8 +76,15 @@ struct Run {
   int first, count;
 };
 
+// Null if the query sees all of its window.
+const std::vector<Gap>* selected(const Selection& selection, const Attention& a, const Slot& slot) {
+  const auto found = a.sparse ? selection.find({slot.sequence, slot.position}) : selection.end();
+  return found != selection.end() ? &found->second : nullptr;
+}
+
 // Queries share a tile if they read the same pages in the same way, and no thread is left without a tile.
-std::vector<Run> tile_runs(const Attention& a, std::span<const Slot> slots, int threads) {
+std::vector<Run> tile_runs(const Attention& a, std::span<const Slot> slots, const Selection& selection,
+                           int threads) {
   const int group = a.heads / a.kv_heads;
   const auto most = std::min<int64_t>(kMaxQueries, ceil_div<int64_t>(std::ssize(slots) * a.heads, threads));
   std::vector<Run> runs;
@@ -85,7 +92,8 @@ std::vector<Run> tile_runs(const Attention& a, std::span<const Slot> slots, int 
     const auto joins = [&](const Run& run) {
       const Slot &leader = slots[run.first / group], &slot = slots[i / group];
       return run.count < most && slot.sequence == leader.sequence &&
-             slot.meets_prefix(a) == leader.meets_prefix(a);
+             slot.meets_prefix(a) == leader.meets_prefix(a) &&
+             selected(selection, a, slot) == selected(selection, a, leader);
     };
     if (runs.empty() || !joins(runs.back())) runs.push_back({i, 0});
     ++runs.back().count;
@@ -136,7 +144,7 @@ void CpuBackend::attend(Rows out, const Attention& a, std::span<const Slot> slot
   if (a.q_norm) norm(queries, a.q_norm, queries);
   const int group = a.heads / a.kv_heads;
   const size_t query_size = a.query_size(), value_size = a.value_size;
-  const std::vector<Run> runs = tile_runs(a, slots, pool_.threads());
+  const std::vector<Run> runs = tile_runs(a, slots, selection_, pool_.threads());
   const auto tiles = static_cast<int>(runs.size());
 
   pool_.run(a.kv_heads * tiles, [&](int item, int thread) {
@@ -180,9 +188,26 @@ void CpuBackend::attend(Rows out, const Attention& a, std::span<const Slot> slot
           states[r].end = slot.position + 1 + std::min(a.reach, end - slot.position - 1);
         }
       }
-      kernels_.attend({run.count, states.data(), q, latent_q, sums, cached.keys.size, cached.values.size,
-                       leader.sequence->layout().types, table.pages(), cached.key_offset, cached.value_offset,
-                       a.cap});
+      const AttentionTile tile{run.count,
+                               states.data(),
+                               q,
+                               latent_q,
+                               sums,
+                               cached.keys.size,
+                               cached.values.size,
+                               leader.sequence->layout().types,
+                               table.pages(),
+                               cached.key_offset,
+                               cached.value_offset,
+                               a.cap};
+      const std::vector<Gap>* parts = selected(selection_, a, leader);
+      if (parts == nullptr) return kernels_.attend(tile);
+      const Gap seen{states[0].first, states[0].end};
+      for (const Gap part : *parts) {
+        if (part.first < seen.first || part.end > seen.end) continue;  // it belongs to the other pass
+        for (Query& state : states) state.first = part.first, state.end = part.end;
+        kernels_.attend(tile);
+      }
     };
     if (leader.meets_prefix(a)) pass(true);
     pass(false);

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <array>
+#include <map>
 #include <vector>
 
 #include "base/buffer.h"
@@ -19,6 +20,9 @@ struct Group {
   int index(int p) const { return first + p * step; }
 };
 
+// For the queries that do not see all positions: the runs that each does see, in rising order.
+using Selection = std::map<std::pair<const Sequence*, int>, std::vector<Gap>>;
+
 // Splits each operation by output rows or heads, so the thread count changes no result.
 class CpuBackend final : public Host {
  public:
@@ -34,6 +38,7 @@ class CpuBackend final : public Host {
   void download(float* out, Rows in) override;
   void keep_rows(Rows& rows, std::span<const int32_t> kept) override;
   void copy(Rows out, Rows in, int first) override;
+  void repeat(Rows out, Rows in) override;
   void add(Rows out, Rows in) override;
   void apply(Rows rows, Activation activation) override;
   void modulate(Rows rows, Activation activation, Rows by) override;
@@ -60,6 +65,9 @@ class CpuBackend final : public Host {
   void write_positions(const Sequence& sequence, const Attention& attention, Positions in) const override;
   void store(const Attention& attention, std::span<const Slot> slots, Rows keys, Rows values) override;
   void attend(Rows out, const Attention& attention, std::span<const Slot> slots, Rows queries) override;
+
+  // cpu_indexer.cpp
+  void select(const Indexer& indexer, std::span<const Slot> slots, Rows queries, Rows keys) override;
 
   // cpu_quantize.cpp. The mean square and the mean of each column's input may each be empty.
   void quantize(uint8_t* out, const Format& format, Rows in, std::span<const float> importance,
@@ -104,6 +112,10 @@ class CpuBackend final : public Host {
   void multiply(float* out, const Operand& operand, Group group, int tokens, int thread);
   void convolve_row(float* out, const Convolution& convolution, const Slot& slot, Rows in, int token) const;
 
+  void store_block_keys(const Indexer& indexer, std::span<const Slot> slots, Rows keys);
+  std::vector<float> block_scores(const Indexer& indexer, std::span<const Slot> slots, Rows queries,
+                                  Gap blocks, RopeTables Slot::* tables);
+
   const KernelSet& kernels_;
   ThreadPool pool_;
   std::vector<ThreadScratch> scratch_;   // one for each thread
@@ -111,6 +123,7 @@ class CpuBackend final : public Host {
   std::array<Buffer, static_cast<size_t>(Scratch::kCount)> buffers_;
   Buffer inputs_, intermediate_;
   Routes routes_;
+  Selection selection_;
 };
 
 }  // namespace llamacore

@@ -164,7 +164,7 @@ void CpuBackend::delta_rule(Rows out, const DeltaRule& net, std::span<const Slot
                          .out = out[s.token] + column});
   });
   norm(out, net.norm, out);
-  modulate(out, {Activation::kSilu, 0}, in.gate);
+  modulate(out, {net.gate, 0}, in.gate);
 }
 
 }  // namespace llamacore

@@ -22,6 +22,12 @@ void CpuBackend::copy(Rows out, Rows in, int first) {
   for (int row = 0; row < out.count; ++row) std::copy_n(in[row] + first, out.width, out[row]);
 }
 
+void CpuBackend::repeat(Rows out, Rows in) {
+  pool_.run(out.count, [&](int row, int /*thread*/) {
+    std::copy_n(in[row / (out.count / in.count)], in.width, out[row]);
+  });
+}
+
 void CpuBackend::add(Rows out, Rows in) {
   pool_.run(in.count,
             [&](int token, int /*thread*/) { kernels_.add_scaled(out[token], in[token], 1, in.width); });
@@ -44,14 +50,15 @@ void CpuBackend::modulate(Rows rows, Activation activation, Rows by) {
 }
 
 void CpuBackend::norm(Rows out, const Norm& norm, Rows in) {
-  const auto size = static_cast<int>(norm.weight.size());
+  const auto size = static_cast<int>(norm.weight.size()) / norm.groups;
   pool_.run(in.count, [&](int token, int /*thread*/) {
     for (int first = 0; first < in.width; first += size) {
       float* to = out[token] + first;
       const float* from = in[token] + first;
+      const int at = first % (size * norm.groups);
       if (norm.centered) kernels_.center(to, from, size);
-      kernels_.rms_norm(to, norm.centered ? to : from, norm.weight.data(), norm.epsilon, size);
-      if (!norm.bias.empty()) kernels_.add_scaled(to, norm.bias.data(), 1, size);
+      kernels_.rms_norm(to, norm.centered ? to : from, &norm.weight[at], norm.epsilon, size);
+      if (!norm.bias.empty()) kernels_.add_scaled(to, &norm.bias[at], 1, size);
     }
   });
 }

@@ -57,13 +57,15 @@ Engine::Engine(const Gguf& file, std::unique_ptr<Host> host, std::unique_ptr<Acc
 
   std::vector<Matrix*> on_host = placement_.host_matrices;
   if (draft_head_) std::ranges::copy(draft_head_->placement().host_matrices, std::back_inserter(on_host));
+  std::vector<Matrix*> packable = on_host;
+  std::erase_if(packable, std::mem_fn(&Matrix::stays_mapped));
   size_t host_bytes = 0;
-  for (const Matrix* matrix : on_host) host_bytes += matrix->bytes();
-  if (options.packs(host_bytes)) packed_ = host_->pack(on_host, advance);
+  for (const Matrix* matrix : packable) host_bytes += matrix->bytes();
+  if (options.packs(host_bytes)) packed_ = host_->pack(packable, advance);
   if (packed_ && options.lock) lock_in_memory(packed_.get(), packed_.get_deleter().bytes);
   mapped_ = files_of(on_host);
   for (const auto& source : mapped_) {
-    if (options.lock) lock_in_memory(source->data(), source->size());
+    if (options.lock && !packed_) lock_in_memory(source->data(), source->size());
   }
 
   if (options.offload.cache_bytes != 0) {

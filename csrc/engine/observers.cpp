@@ -147,6 +147,12 @@ class ObservedOps final : public Ops {
     }
     time(role(experts.each[0].down.weight->name), [&] { inner_.expert_sum(out, experts, in, add); });
   }
+  void repeat(Rows out, Rows in) override {
+    time("other", [&] { inner_.repeat(out, in); });
+  }
+  void select(const Indexer& indexer, std::span<const Slot> slots, Rows queries, Rows keys) override {
+    time("attention", [&] { inner_.select(indexer, slots, queries, keys); });
+  }
   void convolve(Rows out, const Convolution& convolution, std::span<const Slot> slots, Rows in) override {
     time("recurrence", [&] { inner_.convolve(out, convolution, slots, in); });
   }

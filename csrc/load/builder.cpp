@@ -202,7 +202,7 @@ void Builder::shared_expert(Block& block) {
 }
 
 HeadBlock& Builder::head(bool logits, const std::string& final_norm) {
-  auto& block = add<HeadBlock>(logits ? norm(final_norm) : Norm());
+  auto& block = add<HeadBlock>(logits && !final_norm.empty() ? norm(final_norm) : Norm());
   if (logits)
     block.logits =
         has("output") ? linear("output", spec.vocab_size, spec.width) : Linear{embedding.tokens, {}};

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <climits>
 #include <cmath>
 #include <numeric>
 
@@ -9,8 +10,6 @@
 
 namespace llamacore {
 namespace {
-
-constexpr size_t kMaxRows = 1 << 24;
 
 // Keys that converters write, and that cannot change a result if no builder reads them.
 constexpr auto kHarmlessKeys = std::to_array<std::string_view>(
@@ -98,6 +97,17 @@ int Loader::count(const std::string& key, int limit, std::optional<int> otherwis
   return static_cast<int>(*value);
 }
 
+std::vector<int64_t> Loader::integers(const std::string& key, int64_t limit) const {
+  const std::string name = use_key(key, /*by_layer=*/true);
+  std::vector<int64_t> values(has_key(key) ? file_.entry(name)->items.size() : 0);
+  for (size_t i = 0; i < values.size(); ++i) {
+    values[i] = file_.integer(name, i).value_or(0);
+    if (values[i] < 0 || values[i] > limit)
+      invalid(text("'", name, "' holds ", values[i], ", not 0 to ", limit));
+  }
+  return values;
+}
+
 double Loader::number(const std::string& key, std::optional<double> otherwise) const {
   std::optional<double> value = file_.number(use_key(key));
   if (!value) value = otherwise;
@@ -125,10 +135,11 @@ const Tensor& Loader::find(const std::string& name) const {
   return *tensor;
 }
 
-int Loader::rows_of(const std::string& tensor) const {
+int Loader::rows_of(const std::string& tensor, int limit) const {
   const std::vector<size_t>& shape = find(tensor).shape;
   const size_t rows = shape.size() == 2 ? shape[0] : 1;
-  if (rows == 0 || rows > kMaxRows) invalid(text("'", tensor, "' has the shape ", shape_text(shape)));
+  if (rows == 0 || rows > static_cast<size_t>(limit))
+    invalid(text("'", tensor, "' has the shape ", shape_text(shape)));
   return static_cast<int>(rows);
 }
 
@@ -193,6 +204,12 @@ const Matrix* Loader::regrouped(const std::string& tensor, int all_rows, int col
 const Matrix* Loader::table(const std::string& tensor, int cols, int rows) {
   matrix(tensor, rows != 0 ? rows : rows_of(tensor), cols);
   matrices_.back().is_table = true;
+  return &matrices_.back();
+}
+
+const Matrix* Loader::mapped_table(const std::string& tensor, int cols) {
+  table(tensor, cols, rows_of(tensor, INT_MAX));
+  matrices_.back().stays_mapped = true;
   return &matrices_.back();
 }
 

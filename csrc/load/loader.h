@@ -25,6 +25,8 @@ class Loader {
   int count_or_none(const std::string& key, int limit) const {
     return flag(key, false) ? count(key, limit) : 0;
   }
+  // All values of a list, each from 0 to `limit`. Empty if the key is missing.
+  std::vector<int64_t> integers(const std::string& key, int64_t limit) const;
   // A finite number that is not negative.
   double number(const std::string& key, std::optional<double> otherwise = {}) const;
   bool flag(const std::string& key, bool otherwise, std::optional<int> layer = {}) const;
@@ -35,7 +37,7 @@ class Loader {
   void skip_keys(std::initializer_list<const char*> keys) const;
 
   bool has(const std::string& tensor) const { return file_.tensor(tensor) != nullptr; }
-  int rows_of(const std::string& tensor) const;
+  int rows_of(const std::string& tensor, int limit = 1 << 24) const;
   int cols_of(const std::string& tensor, int limit) const;
   std::vector<float> vector(const std::string& tensor, int size, int rows = 1);
   const Matrix* matrix(const std::string& tensor, int rows, int cols) {
@@ -43,6 +45,8 @@ class Loader {
   }
   // A table of embeddings, with any number of rows unless that is given.
   const Matrix* table(const std::string& tensor, int cols, int rows = 0);
+  // One that may be larger than the memory.
+  const Matrix* mapped_table(const std::string& tensor, int cols);
   // NAME.weight, with NAME.bias if the file has it.
   Linear linear(const std::string& name, int rows, int cols) { return linears(name, {rows}, cols)[0]; }
   // The same for a fused tensor, cut into consecutive runs of rows.

@@ -8,6 +8,7 @@
 #include <initializer_list>
 #include <optional>
 #include <span>
+#include <stdexcept>
 #include <vector>
 
 #include "kv/sequence.h"
@@ -38,7 +39,7 @@ struct Rows {
 };
 
 // The scratch buffers that a back end keeps for activations. Blocks may use all but kX, which is the residual
-// stream, kH, which is its normed form, and kInputs, which holds the per-layer inputs.
+// stream, kH, which is its normed form, and kInputs, which holds Pass::layer_inputs.
 enum class Scratch : uint8_t {
   kX,
   kH,
@@ -138,6 +139,10 @@ class Ops {
   virtual void keep_rows(Rows& rows, std::span<const int32_t> kept) = 0;
   // Copies the columns from `first` on.
   virtual void copy(Rows out, Rows in, int first) = 0;
+  // Copies each row of `in` to as many consecutive rows of `out` as fill it.
+  virtual void repeat(Rows /*out*/, Rows /*in*/) {
+    throw std::logic_error("the back end lacks an operation");
+  }
   virtual void add(Rows out, Rows in) = 0;
   virtual void apply(Rows rows, Activation activation) = 0;
   // rows *= activation(by), where `by` has the same width or one column.
@@ -171,6 +176,11 @@ class Ops {
   virtual void delta_rule(Rows out, const DeltaRule& net, std::span<const Slot> slots, DeltaInputs in) = 0;
   // Applies their norm and RoPE to the keys, and writes them and the values to their slots' pages.
   virtual void store(const Attention& attention, std::span<const Slot> slots, Rows keys, Rows values) = 0;
+  // Stores the indexer's keys, and picks the positions for each slot's query. It overwrites its inputs.
+  virtual void select(const Indexer& /*indexer*/, std::span<const Slot> /*slots*/, Rows /*queries*/,
+                      Rows /*keys*/) {
+    throw std::logic_error("the back end lacks an operation");
+  }
   // softmax(scale RoPE(q) Kᵀ) V, over each slot's window in the cache. Both may overwrite their inputs.
   virtual void attend(Rows out, const Attention& attention, std::span<const Slot> slots, Rows queries) = 0;
 };

@@ -28,6 +28,7 @@ struct Matrix {
   bool is_table = false;             // of embeddings, whose rows are looked up
   mutable std::shared_ptr<const Resident> resident = nullptr;     // a GPU's copy
   std::shared_ptr<const std::vector<uint8_t>> storage = nullptr;  // of a `source` that was made while loading
+  bool stays_mapped = false;  // a table too large to copy, of which a token reads a few rows
 
   size_t row_bytes() const { return format->bytes(cols); }
   size_t bytes() const { return rows * row_bytes(); }
@@ -59,11 +60,14 @@ struct Norm {
   float epsilon = 0;
   bool centered = false;  // LayerNorm, and not RMSNorm
   std::vector<float> bias;
+  int groups = 1;  // parts of the run that are normalized apart
 
   explicit operator bool() const { return !weight.empty(); }
 
   // Then a GPU can fuse it into the kernel that reads its result.
-  bool is_rms_of(int size) const { return !centered && bias.empty() && std::ssize(weight) == size; }
+  bool is_rms_of(int size) const {
+    return !centered && bias.empty() && groups == 1 && std::ssize(weight) == size;
+  }
 };
 
 // Pair j of a head is rotated by position * frequencies[j].
@@ -97,8 +101,23 @@ struct Attention {
   // In latent attention the values serve as keys too. A query has `value_size` numbers that multiply the
   // values, and then those that multiply the keys. RoPE and a quantized cache's transform touch only these.
   bool latent = false;
+  bool sparse = false;  // a query sees only what the last `select` has picked for it
 
   int query_size() const { return latent ? value_size + key_size : key_size; }
+};
+
+// Picks what each query of sparse attention sees: the best blocks of positions, and the unfinished one.
+// A block's key is the mean of its tokens' keys, through a norm and RoPE at its first position. Its score is
+// the sum over the query's heads of relu(q k). RoPE pairs the two halves of what it rotates.
+//
+// The cache has one head of values alone. A block's last position holds its key, and the others their own.
+struct Indexer {
+  Attention cache;
+  int heads = 0;
+  int block = 0;   // its positions, which divide a page
+  int picked = 0;  // blocks, by each query
+  Norm q_norm, k_norm;
+  Rope rope;  // the first of Spec::ropes
 };
 
 // A causal convolution of each channel on its own, with which every recurrent layer begins.
@@ -128,7 +147,8 @@ struct DeltaRule : Convolution {
   bool grouped = false;  // value heads that share a key head are neighbours, and not `key_heads` apart
   float epsilon = 0;     // of the L2 norm of queries and keys
   std::vector<float> decay, alpha_bias;
-  Norm norm;  // an RMS norm
+  Norm norm;                                  // an RMS norm
+  Activation::Kind gate = Activation::kSilu;  // or kSigmoid
 
   int channels() const { return (2 * key_heads + value_heads) * head_size; }
   int strips() const { return ceil_div(head_size, kStrip); }  // of one head

@@ -133,6 +133,7 @@ void Pass::keep_parallel_input() {
 
 void Pass::add_to_stream(Rows result) {
   keep_parallel_input();
+  if (block().replaces) return op->copy(x, result, 0);
   block().post_norm ? op->add_normed(x, block().post_norm, result) : op->add(x, result);
 }
 
@@ -143,7 +144,7 @@ void Pass::add_to_stream(const Linear& projection, Rows in) {
     return add_to_stream(y);
   }
   keep_parallel_input();
-  linear({{x, projection, true}}, in);
+  linear({{x, projection, !block().replaces}}, in);
 }
 
 bool Pass::drop_finished_tokens(Rows& pending) {

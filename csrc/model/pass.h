@@ -43,7 +43,7 @@ class Pass {
   Ops* op = nullptr;  // the back end of the block at hand
   std::span<const Slot> slots;
   Rows x;             // the residual stream
-  Rows layer_inputs;  // Gemma 4's second embedding
+  Rows layer_inputs;  // Gemma 4's second embedding, or all residual streams of a model that has several
 
  private:
   const Block& block() const { return *spec_.blocks[index_]; }

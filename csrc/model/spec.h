@@ -38,6 +38,7 @@ struct Block {
   int index = 0;          // in Spec::blocks
   int layer = 0;          // -1 before the first layer, and Spec::layers after the last
   bool parallel = false;  // its input is the stream as it was before the previous block
+  bool replaces = false;  // its result takes the stream's place, and is not added to it
   Norm pre_norm, post_norm, sum_norm;
   std::optional<Activation> scale;
 

@@ -227,7 +227,9 @@ def test_alibi_meets_the_kept_tokens_at_their_place_in_the_window(tmp_path):
     assert error(logits, run(case.model, TOKENS[:4] + TOKENS[264:300])[-1]) < BOUND
 
 
-@pytest.mark.parametrize("name", ["qwen3moe", "qwen35moe", "gemma4", "gpt-oss", "falcon-7b", "glm4moe"])
+@pytest.mark.parametrize(
+    "name", ["qwen3moe", "qwen35moe", "gemma4", "gpt-oss", "falcon-7b", "glm4moe", "qwen4exp"]
+)
 def test_importance_and_quantizing(family, tmp_path, name):
     case = family(name)
     text = bytes(np.random.default_rng(0).integers(32, 127, 300, np.uint8)).decode()

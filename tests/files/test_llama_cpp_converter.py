@@ -25,6 +25,7 @@ TOKENS = np.random.default_rng(0).integers(5, 256, 72).tolist()
 _AS_PUBLISHED = {
     "granite4": {"layer_types": ["attention"] * 2},
     "granite4-moe": {"layer_types": ["attention"] * 2},
+    "qwen4exp": {"layer_types": ["linear_attention", "linear_attention", "full_attention"]},
     "minimax-m2": {"rotary_dim": 16},
 }
 # One process converts all of them, since importing torch takes longer than a conversion.
@@ -81,6 +82,7 @@ def with_known_tokenizer(name, folder, **changes):
         ("muse-glimmer", {}, []),
         ("mistral3", {}, []),
         ("qwen3next", {"num_experts_per_tok": 6}, ["--no-nextn"]),
+        ("qwen4exp", {}, ["--no-nextn"]),
         ("glm4moe", {}, []),
         ("minimax-m2", {"num_experts_per_tok": 6}, []),
     ],
@@ -101,7 +103,9 @@ def check_embeddings(ours, model, matrix=None):
 def test_nomic_bert(their_file, tmp_path):
     transformers = pytest.importorskip("transformers")
     folder, model = make("nomic-bert", tmp_path / "small", vocab_size=30528)
-    transformers.AutoTokenizer.from_pretrained("sentence-transformers/all-MiniLM-L6-v2").save_pretrained(folder)
+    transformers.AutoTokenizer.from_pretrained("sentence-transformers/all-MiniLM-L6-v2").save_pretrained(
+        folder
+    )
     edit(folder / "config.json", **NOMIC_CONFIG | {"vocab_size": 30528})
     check_embeddings(Model(their_file(folder)), model)
 

@@ -102,6 +102,11 @@ _TWO_ROPES = {
 }
 _MODERN_BERT = _LONG | {"intermediate_size": 96, "num_hidden_layers": 4, "local_attention": WINDOW}
 _MODERN_BERT |= {"rope_parameters": _TWO_ROPES, "cls_token_id": BOS, "sep_token_id": EOS}
+_NGRAM_HASH = {  # Qwen's integer tensors
+    "layer_multipliers": [169724116640645, 67553936316917, 124963857798837],
+    "ngram_heads_vocab_sizes": [53, 59, 61, 67],
+    "ngram_heads_offsets": [0, 53, 112, 173],
+}
 
 _DECODERS = {
     "mixtral": ("mixtral", _DECODER | {"num_local_experts": 4}),
@@ -193,6 +198,22 @@ _DECODERS = {
         "minimax_m2",
         _WIDE_HEADS | {"rope_parameters": _HALF_ROPE, "num_local_experts": 6, "num_experts_per_tok": 2},
     ),
+    "qwen4exp": (
+        "qwen4_exp_text",
+        _QWEN35
+        | {
+            "num_experts": 2,
+            "num_experts_per_tok": 2,
+            "moe_intermediate_size": 32,
+            "shared_expert_intermediate_size": 64,
+        }
+        | {"num_hidden_layers": 3, "layer_types": ["linear_attention", "linear_attention", _FULL]}
+        | {"hc_count": 3, "hc_lowrank": 32, "output_gate_type": "sigmoid"}
+        | {"indexer_n_heads": 12, "indexer_kv_heads": 1, "indexer_head_dim": 32}
+        | {"indexer_budget": 16, "indexer_compress_ratio": 4}
+        | {"ple_layer_ids": [2], "ple_embed_dim": 128, "heads_per_ngram": 2, "eos_token_id": 100}
+        | {"ngram_vocab_size_base": 50, "split_ngram_parts": 2},
+    ),
 } | more_families.DECODERS
 _ENCODERS = {
     "bert": ("bert", _BERT),
@@ -266,6 +287,7 @@ _TEXT_SEEDS = {
     "gpt-oss": 21,
     "gpt-oss-mxfp4": 33,
     "granitemoe": 4,
+    "qwen4exp": 88,
     "qwen3next": 118,
     "glm4moe": 72,
     "minimax-m2": 71,
@@ -490,6 +512,9 @@ def _random_weights(kind, tensors):
     """Outputs and attention scores of about size 1, and norms and biases well away from their defaults."""
     rng, weights = np.random.default_rng(0), {}
     for name, (shape, ones) in sorted(tensors.items()):
+        if part := _NGRAM_HASH.get(name.rpartition(".")[2]):
+            weights[name] = np.array(part)
+            continue
         if len(shape) == 1:
             mean = -2 if "A_log" in name else float(ones)
             spread = 1 if "A_log" in name or "sinks" in name else 0.2

@@ -11,7 +11,7 @@ namespace llamacore::families {
 using Build = void(Builder& b);
 Build bert, bloom, falcon, gemma2, gemma3, gemma4, gpt_oss, gpt2, llama, mpt, phi3, qwen2, qwen3, qwen35;
 Build gemma_embedding, glm4moe, granite, minimax_m2, mistral3, modern_bert, muse_glimmer, nomic_bert;
-Build qwen3next, smollm3;
+Build qwen3next, qwen4exp, smollm3;
 Build deepseek2, lfm2, nemotron_h;
 
 // GPT-2's layers and head, with ALiBi unless `max_bias` is 0.
@@ -56,6 +56,7 @@ constexpr auto kAll = std::to_array<Family>({
     {"qwen35moe", qwen35},
     {"qwen3moe", qwen3},
     {"qwen3next", qwen3next},
+    {"qwen4exp", qwen4exp},
     {"smollm3", smollm3},
 });
 

@@ -1,4 +1,5 @@
 #include "load/families/families.h"
+#include "load/families/qwen4.h"
 #include "load/families/recurrent.h"
 #include "model/blocks/delta_net.h"
 
@@ -33,8 +34,8 @@ void regroup_inputs(Builder& b, DeltaNetBlock& block) {
   block.gate = matrix("attn_gate.weight", {{2 * size + values, values}});
 }
 
-void delta_net(Builder& b, bool grouped) {
-  auto& block = b.add<DeltaNetBlock>(b.norm("attn_norm"));
+DeltaNetBlock& delta_net(Builder& b, Norm pre_norm, bool grouped) {
+  auto& block = b.add<DeltaNetBlock>(std::move(pre_norm));
   DeltaRule& rule = block.rule;
   rule.key_heads = b.file.count("ssm.group_count", kMaxHeads);
   rule.value_heads = b.file.count("ssm.time_step_rank", kMaxHeads);
@@ -68,28 +69,44 @@ void delta_net(Builder& b, bool grouped) {
   rule.decay = b.file.vector(b.name("ssm_a"), heads);
   rule.alpha_bias = b.file.vector(b.name("ssm_dt.bias"), heads);
   rule.grouped = grouped, rule.epsilon = rule.norm.epsilon;
+  return block;
 }
 
-void hybrid(Builder& b, bool grouped) {
-  const int interval = b.file.count("full_attention_interval", INT_MAX, 4);
-  while (b.next_layer()) {
-    const bool usual = (b.layer + 1) % interval != 0;
-    if (!b.drafting && b.file.flag("attention.recurrent_layers", usual, b.layer)) {
-      delta_net(b, grouped);
-    } else {
-      AttentionBlock& block = b.attention(b.norm("attn_norm"), /*slides=*/false, /*gated=*/true);
-      if (block.attention.value_size != block.attention.key_size)
-        b.file.invalid("its keys and values differ in size");
-      b.query_key_norms(block);
-    }
-    if (auto* block = dynamic_cast<ExpertsBlock*>(&b.dense_or_experts(b.norm("post_attention_norm")))) {
-      block->shared = b.network("_shexp", b.file.cols_of(b.name("ffn_down_shexp.weight"), kMaxWidth));
-      block->shared_gate = b.linear("ffn_gate_inp_shexp", 1, b.spec.width);
-    }
-  }
+bool is_recurrent(const Builder& b) {
+  const bool usual = (b.layer + 1) % b.file.count("full_attention_interval", INT_MAX, 4) != 0;
+  return !b.drafting && b.file.flag("attention.recurrent_layers", usual, b.layer);
+}
+
+AttentionBlock& gated_attention(Builder& b, Norm pre_norm) {
+  AttentionBlock& block = b.attention(std::move(pre_norm), /*slides=*/false, /*gated=*/true);
+  if (block.attention.value_size != block.attention.key_size)
+    b.file.invalid("its keys and values differ in size");
+  b.query_key_norms(block);
+  return block;
+}
+
+void gated_shared_expert(Builder& b, ExpertsBlock& block) {
+  block.shared = b.network("_shexp", b.file.cols_of(b.name("ffn_down_shexp.weight"), kMaxWidth));
+  block.shared_gate = b.linear("ffn_gate_inp_shexp", 1, b.spec.width);
+}
+
+void hybrid_rope(Builder& b) {
   b.file.skip_keys({"attention.head_count", "attention.key_length", "attention.value_length",
                     "ssm."});  // if all layers are of one kind
   b.rope();
+}
+
+void hybrid(Builder& b, bool grouped) {
+  while (b.next_layer()) {
+    if (is_recurrent(b)) {
+      delta_net(b, b.norm("attn_norm"), grouped);
+    } else {
+      gated_attention(b, b.norm("attn_norm"));
+    }
+    if (auto* block = dynamic_cast<ExpertsBlock*>(&b.dense_or_experts(b.norm("post_attention_norm"))))
+      gated_shared_expert(b, *block);
+  }
+  hybrid_rope(b);
   b.head();
 }
 
@@ -99,5 +116,41 @@ void qwen2(Builder& b) { qwen(b, /*head_norms=*/false); }
 void qwen3(Builder& b) { qwen(b, /*head_norms=*/true); }
 void qwen3next(Builder& b) { hybrid(b, /*grouped=*/true); }
 void qwen35(Builder& b) { hybrid(b, /*grouped=*/false); }
+
+void qwen4exp(Builder& b) {
+  if (b.drafting)
+    b.file.unsupported("has a draft head for several residual streams, which llamacore does not run");
+  Streams streams(b);
+  std::vector<Indexer*> indexers;
+  while (b.next_layer()) {
+    streams.add_ngrams();
+    streams.around("hc_attn", [&]() -> Block& {
+      if (is_recurrent(b)) {
+        DeltaNetBlock& block = delta_net(b, {}, /*grouped=*/false);
+        block.rule.gate = Activation::kSigmoid;
+        return block;
+      }
+      if (Indexer* indexer = add_indexer(b)) indexers.push_back(indexer);
+      AttentionBlock& block = gated_attention(b, {});
+      block.attention.sparse = b.has("indexer.q_proj");
+      return block;
+    });
+    streams.around("hc_ffn", [&]() -> Block& {
+      ExpertsBlock& block = b.experts({});
+      gated_shared_expert(b, block);
+      return block;
+    });
+  }
+  hybrid_rope(b);
+  for (Indexer* indexer : indexers) {
+    indexer->rope = b.spec.ropes[0];
+    if (2 * std::ssize(indexer->rope.frequencies) > indexer->cache.value_size ||
+        b.spec.short_context != INT_MAX)
+      b.file.invalid("its RoPE does not fit its indexer");
+  }
+  b.file.skip_keys({"attention.indexer.", "attention.compress_ratios"});  // if no layer is sparse
+  streams.mix("output_hc", /*injects=*/false);
+  b.head(/*logits=*/true, /*final_norm=*/"");
+}
 
 }  // namespace llamacore::families

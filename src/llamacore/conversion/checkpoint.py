@@ -8,6 +8,7 @@ import gguf
 from llamacore.conversion.draft_head import add_draft_head, without_draft_head
 from llamacore.conversion.embedding_keys import add_embedding_keys
 from llamacore.conversion.families import FAMILIES, Family
+from llamacore.conversion.families.qwen4 import HASH_KEYS
 from llamacore.conversion.folder import (
     CONFIG,
     GENERATION,
@@ -46,7 +47,11 @@ def is_converted(folder: Path, path: Path) -> bool:
     family = _family(folder)
     _add_text_keys(family, folder, "model")
     wanted, found = (
-        {key: encode_value(value) for key, value in keys.items() if not key.startswith("general.")}
+        {
+            key: encode_value(value)
+            for key, value in keys.items()
+            if not key.startswith(("general.", *HASH_KEYS))
+        }
         for keys in (family.header.kv_data[0], without_draft_head(stored))
     )
     return wanted == found

@@ -3,7 +3,7 @@
 import json
 import math
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from dataclasses import dataclass, replace
 from itertools import pairwise
 from pathlib import Path
@@ -16,7 +16,7 @@ from llamacore.errors import ModelFileError, UnsupportedModelError
 from llamacore.formats.writer import CHUNK_VALUES, Rows, Tensor
 
 _FLOATS = ("F32", "F16", "BF16")
-_DTYPES = {"F32": np.float32, "F16": np.float16, "BF16": ml_dtypes.bfloat16, "U8": np.uint8}
+_DTYPES = {"F32": np.float32, "F16": np.float16, "BF16": ml_dtypes.bfloat16, "U8": np.uint8, "I64": np.int64}
 _LONGEST_HEADER = 100_000_000  # the format's own limit
 
 
@@ -86,16 +86,24 @@ class Weights:
     def __contains__(self, name: str) -> bool:
         return name in self._stored
 
+    def shape(self, name: str) -> tuple[int, ...]:
+        """Empty if there is no such tensor."""
+        return tuple(self._stored[name][2]["shape"]) if name in self._stored else ()
+
     def take(
-        self, name: str, shape: tuple[int, ...], *, packed: bool = False, reshape: tuple[int, ...] = ()
+        self,
+        name: str,
+        shape: tuple[int, ...],
+        dtypes: Container[str] = _FLOATS,
+        reshape: tuple[int, ...] = (),
     ) -> Weight:
-        """The tensor `name`, which must have this shape, and hold floats or, if `packed`, bytes."""
+        """The tensor `name`, which must have this shape and one of these types."""
         origin = f"The tensor {name} in {self._snapshot.folder}"
         if name not in self._stored:
             raise ModelFileError(f"{origin} is missing; the weights do not match {CONFIG}")
         shard, offset, entry = self._stored[name]
         dtype, stored = entry["dtype"], entry["shape"]
-        if dtype not in (("U8",) if packed else _FLOATS):
+        if dtype not in dtypes:
             raise UnsupportedModelError(f"{origin} is {dtype}; use a checkpoint in F32, F16 or BF16")
         if stored != shape:
             raise ModelFileError(f"{origin} has the shape {stored}, but {CONFIG} implies {shape}")
@@ -166,7 +174,19 @@ class Scope:
         self.weights.unused -= {name for name in self.weights.unused if match(name)}
 
     def take(self, old: str, *shape: int, packed: bool = False, reshape: tuple[int, ...] = ()) -> Weight:
-        return self.weights.take(self.old + old, shape, packed=packed, reshape=reshape)
+        return self.weights.take(self.old + old, shape, ("U8",) if packed else _FLOATS, reshape)
+
+    def integers(self, old: str, size: int) -> list[int]:
+        """The values of a vector of integers, none of which is negative."""
+        weight = self.weights.take(self.old + old, (size,), ("I64",))
+        values: list[int] = weight.read(0, np.arange(size)).tolist()
+        if min(values) < 0:
+            raise ModelFileError(f"{weight.origin} holds a negative number; get a sound copy of the model")
+        return values
+
+    def height(self, old: str) -> int:
+        """The number of a matrix's rows, where the config does not imply it."""
+        return next(iter(self.weights.shape(self.old + old)), 0)
 
     def rows(self, old: str, height: int, width: int) -> Rows:
         """The row numbers of a matrix, to make an order from. Its shape is checked before they are made."""

@@ -18,6 +18,7 @@ from llamacore.conversion.families.minimax import MiniMaxM2
 from llamacore.conversion.families.muse import MuseGlimmer
 from llamacore.conversion.families.phi3 import Phi3
 from llamacore.conversion.families.qwen import Qwen2, Qwen3, Qwen3Moe
+from llamacore.conversion.families.qwen4 import Qwen4Exp
 from llamacore.conversion.families.qwen35 import Qwen3Next, Qwen35, Qwen35Moe
 
 __all__ = ["FAMILIES", "Family"]
@@ -68,6 +69,8 @@ FAMILIES: dict[str, type[Family]] = {
     "qwen3_5_text": Qwen35,
     "qwen3_moe": Qwen3Moe,
     "qwen3_next": Qwen3Next,
+    "qwen4_exp": Qwen4Exp,
+    "qwen4_exp_text": Qwen4Exp,
     "roberta": Roberta,
     "smollm3": SmolLm3,
     "xlm-roberta": Roberta,
