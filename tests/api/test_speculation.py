@@ -86,7 +86,7 @@ def test_wrong_drafts(tiny, smol, tiny_file):
             tiny.stream("a", draft=draft)
 
 
-@pytest.mark.parametrize("name", ["qwen35"])
+@pytest.mark.parametrize("name", ["qwen35", "lfm2", "nemotron_h"])
 def test_recurrent_state_returns_to_the_last_accepted_token(family, name):
     model, small = Model(family(name).path), Model(family(name).path, cache_type="q4_0")
     for draft, more in [("auto", {"logit_bias": dict.fromkeys(range(2), 6)}), (small, {"temperature": 0.1})]:

@@ -1,8 +1,10 @@
 """Draft heads compute what transformers' layers compute."""
 
+import shutil
+
 import numpy as np
 import pytest
-from draft_heads import head_logits, last_attention, names_of, write_assistant, write_with_head
+from draft_heads import FAMILIES, add_head, head_logits, write_assistant
 from families import load, weights_of, write_checkpoint
 from reference import error, rms_norm
 
@@ -15,29 +17,31 @@ BOUND = 2**-9  # as for a model's logits: the KV cache is float16
 TOKENS = np.random.default_rng(0).integers(5, 256, 53).tolist()
 
 
-@pytest.mark.parametrize("name", ["qwen35", "qwen35moe", "qwen3next", "glm4moe"])
+@pytest.mark.parametrize("name", FAMILIES)
 @torch.no_grad()
-def test_a_head_in_the_file(tmp_path, name):
-    path = write_with_head(name, tmp_path / "small")
-    drafts, logits = head_logits(Model(path), TOKENS)
+def test_a_head_in_the_file(family, tmp_path, name):
+    tokens = family(name).tokens  # at which no router of the model comes close to a tie
+    folder = write_checkpoint(name, tmp_path / "small")
+    model = load(name, shutil.copytree(folder, tmp_path / "plain"))
+    layout, weights = add_head(name, folder), weights_of(folder)
+    drafts, logits = head_logits(Model(folder, quantize="F32"), tokens)
 
-    model, weights = load(name, write_checkpoint(name, tmp_path / "plain")), weights_of(tmp_path / "small")
     body, offset = model.model, name.startswith("qwen")
-    _, *parts = names_of(name, len(body.layers))
+    parts = layout.projection, *layout.norms
     projection, embedding_norm, state_norm, last_norm = (weights[f"{part}.weight"] for part in parts)
-    states = body(torch.tensor([TOKENS[:-1]])).last_hidden_state[0].numpy()
+    states = body(torch.tensor([tokens[:-1]])).last_hidden_state[0].numpy()
     states = np.vstack([np.zeros_like(states[0]), states])
 
-    # The head is now the model without its other layers.
-    own = body.layers[last_attention(weights_of(tmp_path / "plain"))]
-    for parameter in own.parameters():
+    # The model becomes its head.
+    body.layers = torch.nn.ModuleList(body.layers[index] for index in layout.layers)
+    if kinds := getattr(model.config, "layer_types", None):
+        model.config.layer_types = [kinds[index] for index in layout.layers]
+    for parameter in body.layers.parameters():
         parameter *= -1 if parameter.ndim > 1 else 1
-    body.norm.weight[:] = torch.tensor(last_norm)
-    for layer in set(body.layers) - {own}:
-        layer.register_forward_hook(lambda _, inputs, __: inputs[0])
-    epsilon = model.config.rms_norm_eps
+    norm = body.norm_f if name.startswith("nemotron") else body.norm
+    norm.weight[:], epsilon = torch.tensor(last_norm), norm.eps if offset else norm.variance_epsilon
     for count in range(3):
-        embeddings = body.embed_tokens.weight[TOKENS + drafts[:count]].numpy()
+        embeddings = body.get_input_embeddings().weight[tokens + drafts[:count]].numpy()
         halves = (
             rms_norm(embeddings, embedding_norm + offset, epsilon),
             rms_norm(states, state_norm + offset, epsilon),

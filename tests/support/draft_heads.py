@@ -2,6 +2,7 @@
 
 import json
 import re
+from typing import NamedTuple
 
 import numpy as np
 from families import _add_tokenizer, weights_of, write_checkpoint
@@ -12,44 +13,58 @@ from llamacore import _core
 from llamacore.formats.reader import read_model
 from llamacore.formats.writer import write_gguf
 
-QWEN = ("mtp.layers.0.", "mtp.fc", "mtp.pre_fc_norm_embedding", "mtp.pre_fc_norm_hidden", "mtp.norm")
+FAMILIES = ["qwen35", "qwen35moe", "qwen3next", "glm4moe", "deepseek2", "nemotron_h_moe"]
 
 
-def names_of(family, layers):
-    """Where the head's layer is, its projection, and its three norms."""
+class Layout(NamedTuple):
+    layers: dict[int, str]  # each of the head's, by the model's layer that it is made from
+    projection: str
+    norms: list[str]  # of the embedding, the state and the result
+
+
+def layout_of(family, weights):
+    found = [re.match(r"\w+\.layers\.(\d+)\.(.*)", name) for name in weights]
+    parts = [(int(each[1]), each[2]) for each in found if each and not each[0].startswith("mtp")]
+    attention = max(index for index, name in parts if name.endswith("o_proj.weight"))
     if family.startswith("qwen"):
-        return QWEN
-    at = f"model.layers.{layers}."
-    return at, *(at + name for name in ("eh_proj", "enorm", "hnorm", "shared_head.norm"))
+        norms = ["mtp.pre_fc_norm_embedding", "mtp.pre_fc_norm_hidden", "mtp.norm"]
+        return Layout({attention: "mtp.layers.0."}, "mtp.fc", norms)
+    if family.startswith("nemotron"):
+        experts, at = max(index for index, name in parts if "experts" in name), "mtp.layers.0."
+        norms = [f"{at}enorm", f"{at}hnorm", "mtp.layers.1.final_layernorm"]
+        return Layout({attention: at, experts: "mtp.layers.1."}, f"{at}eh_proj", norms)
+    at = f"model.layers.{max(parts)[0] + 1}."
+    return Layout({attention: at}, f"{at}eh_proj", [f"{at}enorm", f"{at}hnorm", f"{at}shared_head.norm"])
 
 
-def last_attention(weights):
-    return max(int(name.split(".")[2]) for name in weights if re.match(r"model.layers.\d+.self_attn", name))
-
-
-def write_with_head(family, folder, *, often_right=False):
-    """The head's layer is the model's last with attention, with its matrices negated. Returns the F32 file.
+def add_head(family, folder, *, often_right=False):
+    """The head's layers are the model's last of their kind, with the matrices negated.
 
     If the head is to be `often_right`, the next token depends mostly on the last one.
     """
-    write_checkpoint(family, folder)
-    weights, config = weights_of(folder), json.loads((folder / "config.json").read_text())
-    layers, width, rng = config["num_hidden_layers"], config["hidden_size"], np.random.default_rng(1)
-    layer, projection, *norms = names_of(family, layers)
-    last = f"model.layers.{last_attention(weights)}."
-    for name in [name for name in weights if name.startswith(last)]:
-        weights[layer + name.removeprefix(last)] = weights[name] * (-1 if weights[name].ndim > 1 else 1)
-    weights[f"{projection}.weight"] = rng.normal(0, 0.1, (width, 2 * width))
-    neutral = 0 if family.startswith("qwen") else 1
-    weights |= {f"{norm}.weight": rng.normal(neutral, 0.2, width) for norm in norms}
+    weights, rng = weights_of(folder), np.random.default_rng(1)
+    width, layout = (
+        json.loads((folder / "config.json").read_text())["hidden_size"],
+        layout_of(family, weights),
+    )
+    for name, weight in list(weights.items()):
+        if (found := re.match(r"\w+\.layers\.(\d+)\.(.*)", name)) and int(found[1]) in layout.layers:
+            weights[layout.layers[int(found[1])] + found[2]] = -weight if weight.ndim > 1 else weight
+    neutral, norms = 0 if family.startswith("qwen") else 1, [f"{name}.weight" for name in layout.norms]
+    weights[f"{layout.projection}.weight"] = rng.normal(0, 0.1, (width, 2 * width))
+    weights |= {name: rng.normal(neutral, 0.2, width) for name in norms}
     if often_right:
         weights["model.embed_tokens.weight"] *= 80
-        weights[f"{projection}.weight"] += 10 * np.eye(width, 2 * width)
-        weights[f"{norms[0]}.weight"][:], weights[f"{norms[2]}.weight"] = (
-            neutral,
-            weights["model.norm.weight"],
-        )
-    save_file({name: np.array(w, np.float32) for name, w in weights.items()}, folder / "model.safetensors")
+        weights[f"{layout.projection}.weight"] += 10 * np.eye(width, 2 * width)
+        weights[norms[0]][:], weights[norms[2]] = neutral, weights["model.norm.weight"]
+    weights = {name: np.array(weight, np.float32) for name, weight in weights.items()}
+    save_file(weights, folder / "model.safetensors", metadata={"format": "pt"})
+    return layout
+
+
+def write_with_head(family, folder, **options):
+    """Returns the F32 GGUF file."""
+    add_head(family, write_checkpoint(family, folder), **options)
     return llamacore.convert(folder, folder.with_suffix(".gguf"), quantize="F32")
 
 
@@ -120,7 +135,10 @@ def head_logits(model, tokens, count=3, chunks=(40, 5), vocabulary=None):
 
 
 def record_policies(monkeypatch):
-    """Returns a list that gains the policy, with its counts of draft tokens, of each job that has a head."""
+    """Returns a list that gains the policy, with its counts of draft tokens, of each job that has a head.
+
+    They read no clock, so the counts are the same every time.
+    """
     policies, make = [], _core.DraftPolicy
-    monkeypatch.setattr(_core, "DraftPolicy", lambda: policies.append(make()) or policies[-1])
+    monkeypatch.setattr(_core, "DraftPolicy", lambda: policies.append(make(timed=False)) or policies[-1])
     return policies
