@@ -3,7 +3,7 @@
 The weights are random, so the text and the heads are constructed. The embeddings of the text's tokens are
 large enough to outweigh all that the layers add, and the output matrix maps each to the next. The tokens that
 the good head gets wrong have their embeddings in dimensions that its projection drops. The useless head drops
-all. Ids follow Zipf's law over the whole vocabulary, so drafting from a part of it loses tokens.
+all. The ids are spread like those of English, so drafting from a part of the vocabulary loses tokens.
 """
 
 import argparse
@@ -25,13 +25,16 @@ from llamacore.formats.writer import Tensor, write_gguf
 
 PROMPT, LONGEST = 64, 512
 LARGE = 50  # beside the layers' results, which are about 1
-HEADS = {"right three times in four": "good.gguf", "useless": "useless.gguf"}
+# The share of WikiText-2's tokens that lie below each id, with SmolLM3's tokenizer.
+SHARES = {1024: 0.47, 4096: 0.651, 16384: 0.833, 32768: 0.91, 49152: 0.947, 65536: 0.971, 98304: 0.999}
+HEADS = {"good": LARGE, "useless": 0}  # the scale of each one's projection
 
 
 def text_of(vocab_size: int) -> list[int]:
     """No token comes twice, so prompt lookup finds nothing."""
     text: list[int] = []
-    for token in (vocab_size ** np.random.default_rng(0).random(PROMPT + LONGEST)).astype(int).tolist():
+    shares = np.random.default_rng(0).random(PROMPT + LONGEST)
+    for token in np.interp(shares, [0, *SHARES.values(), 1], [0, *SHARES, vocab_size]).astype(int).tolist():
         text.append(next(each for each in range(token, vocab_size) if each not in text))
     return text
 
@@ -78,15 +81,21 @@ def write_files(folder: Path, shape: str) -> None:
     head += [replace(head[-1], name=f"{own}nextn.{norm}.weight") for norm in ("enorm", "hnorm")]
     keys[f"{architecture}.block_count"].value += 1
     keys[f"{architecture}.nextn_predict_layers"] = GGUFValue(1, GGUFValueType.UINT32)
-    for name, factor in zip(HEADS.values(), (LARGE, 0), strict=True):
+    for name, factor in HEADS.items():
         rows = np.eye(width, 2 * width, dtype=np.float32) * (np.float32(factor) * kept[:, None])
         chunks = partial(iter, [kernels.quantize(rows, "Q4_K").view(np.uint8)])
         write_gguf(
-            folder / name,
+            folder / f"{name}.gguf",
             keys,
             [*head, Tensor(f"{own}nextn.eh_proj.weight", rows.shape, chunks, name, "Q4_K")],
         )
     (folder / "random.gguf").unlink()
+
+
+def rate(model: llamacore.Model, text: list[int], draft: str | None) -> float:
+    reply = model.generate(text[:PROMPT], max_tokens=len(text) - PROMPT, temperature=0, draft=draft)
+    assert reply.tokens == text[PROMPT:]
+    return reply.timings.generation_tokens_per_second
 
 
 def main() -> None:
@@ -96,27 +105,18 @@ def main() -> None:
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--tokens", type=int, default=128, choices=range(2, LONGEST + 1), metavar="N")
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--heads", nargs="*", default=list(HEADS), choices=HEADS)
     options = parser.parse_args()
-    if not all((options.folder / name).exists() for name in ("model.gguf", *HEADS.values())):
+    if not all((options.folder / f"{name}.gguf").exists() for name in ("model", *HEADS)):
         write_files(options.folder, options.shape)
-    if options.rounds == 0:
-        return
 
-    open_model = partial(
-        llamacore.Model, options.folder / "model.gguf", device=options.device, progress=False
-    )
-    models = {"none": open_model(draft_head=None)}
-    models |= {kind: open_model(draft_head=options.folder / name) for kind, name in HEADS.items()}
     text = text_of(SHAPES[options.shape]["vocab_size"])[: PROMPT + options.tokens]
-    rates: dict[str, list[float]] = {kind: [] for kind in models}
-    for _ in range(options.rounds):
-        for kind, model in models.items():
-            reply = model.generate(text[:PROMPT], max_tokens=options.tokens, temperature=0)
-            assert reply.tokens == text[PROMPT:]
-            rates[kind].append(reply.timings.generation_tokens_per_second)
-    for kind, own in rates.items():
-        gain = median(rate / plain for rate, plain in zip(own, rates["none"], strict=True))
-        print(f"| {kind} | {', '.join(f'{rate:.2f}' for rate in own)} | {gain:.3f}× |")
+    for head in options.heads:
+        arguments = {"draft_head": options.folder / f"{head}.gguf", "device": options.device}
+        with llamacore.Model(options.folder / "model.gguf", **arguments) as model:
+            rates = [[rate(model, text, draft) for draft in (None, "auto")] for _ in range(options.rounds)]
+        columns = (", ".join(f"{each:.2f}" for each in column) for column in zip(*rates, strict=True))
+        print(f"| {head}", *columns, f"{median(own / plain for plain, own in rates):.3f}× |", sep=" | ")
 
 
 if __name__ == "__main__":

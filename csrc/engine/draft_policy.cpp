@@ -18,12 +18,13 @@ constexpr double kVocabularyCost = 0.25;
 
 int DraftPolicy::worthwhile(double least_chance) const {
   int count = 0;
-  while (count < kMostDrafts && std::pow(hits_ / tries_, count + 1) >= least_chance) ++count;
+  while (count < kMostHeadDrafts && std::pow(hits_ / tries_, count + 1) >= least_chance) ++count;
   return count;
 }
 
-int DraftPolicy::begin(int most, double least_chance) {
-  int count = worthwhile(least_chance);
+int DraftPolicy::begin(int most, double least_chance, DraftCosts* costs) {
+  const bool by_costs = timed_ && costs != nullptr;
+  int count = by_costs ? costs->choose(hits_ / tries_) : worthwhile(least_chance);
   if (count == 0 && ++paused_ > pause_) count = 1;
   count = std::clamp(most, 0, count);
   open_ = count > 0;

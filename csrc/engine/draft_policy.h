@@ -5,19 +5,21 @@
 #include <span>
 #include <vector>
 
+#include "engine/draft_costs.h"
+
 namespace llamacore {
 
-// It counts tokens and never reads a clock, so a request's passes are the same every time.
 class DraftPolicy {
  public:
-  // A head is less often right the further it looks, and both back ends are fastest for up to four tokens.
-  static constexpr int kMostDrafts = 3;
+  // Unless it is `timed`, it goes by counts of tokens alone, and makes the same passes every time.
+  explicit DraftPolicy(bool timed) : timed_(timed) {}
 
   // The number of draft tokens that are all accepted with at least this chance.
   int worthwhile(double least_chance) const;
   // Starts a round, and returns how many tokens to draft. While none is worthwhile, it tries one now and
   // then.
-  int begin(int most, double least_chance);
+  // `costs` take the place of `least_chance`, if they are known for such a round.
+  int begin(int most, double least_chance, DraftCosts* costs = nullptr);
   // Ends it, once `drafted` tokens were verified.
   void learn(int drafted, int accepted);
 
@@ -35,7 +37,7 @@ class DraftPolicy {
   double hits_ = 2,
          tries_ = 3;  // recent draft tokens whose predecessors were accepted, starting from a guess
   int pause_ = kFirstPause, paused_ = 0;  // in rounds
-  bool open_ = false;
+  bool timed_, open_ = false;
   std::vector<double> bands_;  // for each range of ids, the weight of the recent tokens in it
 };
 

@@ -102,6 +102,7 @@ class Engine {
   size_t most_pages_ = 0;                  // that the device's memory allows
   std::optional<DraftHead> draft_head_;
   std::string draft_fault_;
+  DraftCosts draft_costs_;
   Buffer logits_, states_;  // of a pass with the draft head
   Memory packed_;
   std::vector<std::shared_ptr<const File>> mapped_;

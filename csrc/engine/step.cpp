@@ -73,7 +73,8 @@ bool Engine::add_drafts(std::span<Span> spans) {
     DraftRequest& request = requests.emplace_back(DraftRequest{span.sequence, span.tokens[0], 0, {}});
     const int left = span.max_samples - static_cast<int>(span.samples->all().size()) - 1;
     if (span.policy == nullptr || span.tokens.size() > 1 || std::min(left, span.most_drafts) <= 0) continue;
-    const int count = span.policy->begin(std::min(left, span.most_drafts), span.least_chance);
+    const int count = span.policy->begin(std::min(left, span.most_drafts), span.least_chance,
+                                         spans.size() == 1 ? &draft_costs_ : nullptr);
     if (count > 0) vocabulary = std::max(vocabulary, span.policy->vocabulary(spec_->vocab_size));
     request.count = count;
   }
@@ -117,6 +118,9 @@ Batch Engine::batch_of(Results out, std::span<const Span> spans) const {
 void Engine::run(Results out, std::span<Span> spans, const std::function<void()>& poll, Observations* seen) {
   const FloatMode mode;
   for (const auto& file : mapped_) file->guard_mapping();
+  const auto start = std::chrono::steady_clock::now();
+  const int length = spans[0].sequence->length();
+  const bool timed = spans.size() == 1 && spans[0].most_drafts > 0 && spans[0].tokens.size() == 1;
   const bool drafted = add_drafts(spans);
   Batch batch = batch_of(out, spans);
   Rows& logits = batch.results[kLogits];
@@ -134,6 +138,10 @@ void Engine::run(Results out, std::span<Span> spans, const std::function<void()>
     rejected.push_back(span.samples != nullptr ? sample(span, logits.part(row, row + span.outputs)) : 0);
     span.sequence->commit(static_cast<int>(span.tokens.size()), rejected.back());
     if (span.output == kLogits) row += span.outputs;
+  }
+  if (timed) {
+    const std::chrono::duration<double> taken = std::chrono::steady_clock::now() - start;
+    draft_costs_.record(drafts_of(spans[0]), taken.count(), length, spans[0].sequence->length());
   }
   for (int i = 0, row = 0; const Span& span : spans) {
     const auto kept = std::span(span.tokens).first(span.tokens.size() - rejected[i++]);

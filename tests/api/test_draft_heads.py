@@ -94,6 +94,24 @@ def test_a_head_that_misses_is_left_alone(tmp_path, policies):
     assert policies[0].accepted < 3 < policies[0].drafted < 20
 
 
+@pytest.mark.parametrize(
+    ("costs", "best"),
+    [((1, 1.1, 1.2, 1.3), 3), ((1, 1.1, 1.3, 2), 2), ((1, 1.1, 1.7, 2.3), 1), ((1, 2, 3, 4), 0)],
+)
+def test_the_number_of_drafts_follows_what_rounds_cost(costs, best):
+    """The machine's speed drifts by a factor of three, and each round is off by a few percent."""
+    tuner, chosen, noise = _core.DraftCosts(), [], np.random.default_rng(0).normal(1, 0.03, 600)
+    for length, factor in enumerate(noise * (2 + np.sin(np.arange(600) / 50))):
+        chosen.append(tuner.choose(0.75) or int(length % 32 == 0))  # as the policy tries one now and then
+        tuner.record(chosen[-1], costs[chosen[-1]] * factor, length, length + 1)
+    assert chosen[300:].count(best) > 270
+
+
+def test_timed_drafts_change_no_token(path):
+    model = Model(path)
+    assert model.generate(TOKENS[:9], **LONG) == model.generate(TOKENS[:9], draft=None, **LONG)
+
+
 def test_a_head_takes_no_memory_that_the_model_needs(path, policies):
     plain = Model(path, draft_head=None)
     expected = plain.generate(TOKENS[:90], **LONG)
