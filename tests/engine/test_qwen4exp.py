@@ -67,7 +67,7 @@ def test_the_keys_that_come_from_tensors_ask_for_no_second_conversion(family):
         ({"ple.head_offsets": [0, -1, 112, 173]}, ModelFileError, "head_offsets"),
         ({"ple.layer_multipliers": [1, 3]}, ModelFileError, "wrong lengths"),
         ({"ple.layers": [0, 1]}, UnsupportedModelError, "several layers"),
-        ({"attention.compress_ratios": [0, 0, 0]}, ModelFileError, "compress_ratios"),
+        ({"attention.compress_ratios": [0, 0, 0]}, UnsupportedModelError, "compress_ratios"),
         ({"attention.compress_ratios": [0, 0, 3]}, UnsupportedModelError, "blocks of 3"),
         ({"attention.indexer.top_k": 2}, UnsupportedModelError, "indexer"),
     ],

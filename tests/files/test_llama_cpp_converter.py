@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 from families import DOCUMENTS, NOMIC_CONFIG, QUERY, add_dense_modules, make, run
 from reference import error
+from rewriting import rewrite
 from tiny_checkpoint import edit
 
 from llamacore import Context, Model
@@ -25,7 +26,6 @@ TOKENS = np.random.default_rng(0).integers(5, 256, 72).tolist()
 _AS_PUBLISHED = {
     "granite4": {"layer_types": ["attention"] * 2},
     "granite4-moe": {"layer_types": ["attention"] * 2},
-    "qwen4exp": {"layer_types": ["linear_attention", "linear_attention", "full_attention"]},
     "minimax-m2": {"rotary_dim": 16},
 }
 # One process converts all of them, since importing torch takes longer than a conversion.
@@ -82,7 +82,6 @@ def with_known_tokenizer(name, folder, **changes):
         ("muse-glimmer", {}, []),
         ("mistral3", {}, []),
         ("qwen3next", {"num_experts_per_tok": 6}, ["--no-nextn"]),
-        ("qwen4exp", {}, ["--no-nextn"]),
         ("glm4moe", {}, []),
         ("minimax-m2", {"num_experts_per_tok": 6}, []),
     ],
@@ -92,6 +91,14 @@ def test_decoders(their_file, tmp_path, name, changes, options):
     folder, model = with_known_tokenizer(name, tmp_path / "small", **changes)
     logits = Context(Model(their_file(folder, *options))).eval(TOKENS, all_logits=True)
     assert error(logits, run(model, TOKENS)) < BOUND
+
+
+def test_qwen4exp(their_file, tmp_path):
+    """The converter misses the sparse layers, which transformers has renamed, and gives them the ratio 0."""
+    folder, model = with_known_tokenizer("qwen4exp", tmp_path / "small")
+    keys = {"qwen4exp.attention.compress_ratios": [0, 0, 4]}
+    path = rewrite(their_file(folder, "--no-nextn"), tmp_path / "mended.gguf", keys=keys)
+    assert error(Context(Model(path)).eval(TOKENS, all_logits=True), run(model, TOKENS)) < BOUND
 
 
 def check_embeddings(ours, model, matrix=None):

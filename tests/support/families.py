@@ -211,7 +211,7 @@ _DECODERS = {
         | {"hc_count": 3, "hc_lowrank": 32, "output_gate_type": "sigmoid"}
         | {"indexer_n_heads": 12, "indexer_kv_heads": 1, "indexer_head_dim": 32}
         | {"indexer_budget": 16, "indexer_compress_ratio": 4}
-        | {"ple_layer_ids": [2], "ple_embed_dim": 128, "heads_per_ngram": 2, "eos_token_id": 100}
+        | {"ple_layer_ids": [2], "heads_per_ngram": 2, "eos_token_id": 100}
         | {"ngram_vocab_size_base": 50, "split_ngram_parts": 2},
     ),
 } | more_families.DECODERS
@@ -287,7 +287,7 @@ _TEXT_SEEDS = {
     "gpt-oss": 21,
     "gpt-oss-mxfp4": 33,
     "granitemoe": 4,
-    "qwen4exp": 88,
+    "qwen4exp": 2,
     "qwen3next": 118,
     "glm4moe": 72,
     "minimax-m2": 71,

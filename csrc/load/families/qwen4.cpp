@@ -106,6 +106,12 @@ void Streams::add_ngrams() {
 
 Indexer* add_indexer(Builder& b) {
   if (!b.has("indexer.q_proj")) return nullptr;
+  if (!b.file.flag("attention.compress_ratios", false, b.layer)) {
+    b.file.unsupported(
+        "has no size for its indexer's blocks (attention.compress_ratios), as llama.cpp's converter writes "
+        "it "
+        "with a recent transformers, so long texts would be wrong. Open the model's checkpoint instead");
+  }
   auto& block = b.add<IndexerBlock>();
   Indexer& indexer = block.indexer;
   const int size = b.file.count("attention.indexer.key_length", kMaxHeadSize);

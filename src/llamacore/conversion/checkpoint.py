@@ -111,9 +111,9 @@ def _family(folder: Path) -> Family:
             )
         kind = FAMILIES[config["model_type"]]
         quantization = config.get("quantization_config")
-        if quantization and (kind.quantization is None or quantization["quant_method"] != kind.quantization):
+        if quantization and quantization["quant_method"] != (kind.quantization or "fp8"):
             raise UnsupportedModelError(
-                f"{folder / CONFIG} has a quantization_config; use the model's F32, F16 or BF16 checkpoint"
+                f"{folder / CONFIG} has a quantization_config; use a checkpoint in F32, F16, BF16 or FP8"
             )
         family = kind(_text_config(config))
     add_embedding_keys(family, folder)

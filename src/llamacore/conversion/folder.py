@@ -135,6 +135,16 @@ def shard_names(folder: Path, names: Collection[str]) -> list[str]:
     return shards
 
 
+def fp8_block(folder: Path) -> tuple[int, int] | None:
+    """The rows and columns that share a scale in an FP8 checkpoint, unless a whole matrix does."""
+    with parsing(folder / CONFIG):
+        sizes = (read_json(folder / CONFIG).get("quantization_config") or {}).get("weight_block_size")
+        if not sizes:
+            return None
+        rows, cols = (count({"weight_block_size": size}, "weight_block_size") for size in sizes)
+        return rows, cols
+
+
 def read_json(path: Path) -> Json:
     """The object in a JSON file; empty if there is no such file."""
     if not path.exists():

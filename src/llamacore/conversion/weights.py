@@ -11,12 +11,20 @@ from pathlib import Path
 import ml_dtypes
 import numpy as np
 
-from llamacore.conversion.folder import CONFIG, WEIGHTS, Json, Snapshot, names_in, shard_names
+from llamacore.conversion.folder import CONFIG, WEIGHTS, Json, Snapshot, fp8_block, names_in, shard_names
 from llamacore.errors import ModelFileError, UnsupportedModelError
 from llamacore.formats.writer import CHUNK_VALUES, Rows, Tensor
 
 _FLOATS = ("F32", "F16", "BF16")
-_DTYPES = {"F32": np.float32, "F16": np.float16, "BF16": ml_dtypes.bfloat16, "U8": np.uint8, "I64": np.int64}
+_DTYPES = {
+    "F32": np.float32,
+    "F16": np.float16,
+    "BF16": ml_dtypes.bfloat16,
+    "U8": np.uint8,
+    "I64": np.int64,
+    "F8_E4M3": ml_dtypes.float8_e4m3fn,
+}
+_SCALES = "_scale_inv"  # follows the name of an FP8 tensor
 _LONGEST_HEADER = 100_000_000  # the format's own limit
 
 
@@ -73,6 +81,7 @@ class Weights:
     def __init__(self, snapshot: Snapshot, modules: Iterable[str] = ()) -> None:
         """`modules` are subfolders with further tensors, whose names then start with the subfolder's."""
         self._snapshot, folder = snapshot, snapshot.folder
+        self._fp8_block = fp8_block(folder)
         self._stored: dict[str, tuple[Path, int, Json]] = {}
         prefixes = dict.fromkeys(shard_names(folder, names_in(folder)), "")
         for shard, prefix in (prefixes | {f"{module}/{WEIGHTS}": f"{module}/" for module in modules}).items():
@@ -103,8 +112,13 @@ class Weights:
             raise ModelFileError(f"{origin} is missing; the weights do not match {CONFIG}")
         shard, offset, entry = self._stored[name]
         dtype, stored = entry["dtype"], entry["shape"]
-        if dtype not in dtypes:
-            raise UnsupportedModelError(f"{origin} is {dtype}; use a checkpoint in F32, F16 or BF16")
+        is_fp8 = (
+            dtype == "F8_E4M3" and dtypes is _FLOATS and len(shape) > 1 and name + _SCALES in self._stored
+        )
+        if dtype not in dtypes and not is_fp8:
+            raise UnsupportedModelError(
+                f"{origin} is {dtype}; use a checkpoint in F32, F16, BF16 or scaled FP8"
+            )
         if stored != shape:
             raise ModelFileError(f"{origin} has the shape {stored}, but {CONFIG} implies {shape}")
         begin, end = entry["data_offsets"]
@@ -121,7 +135,24 @@ class Weights:
             self._snapshot.read(shard, ((offsets[a], raw[a:b].data) for a, b in pairwise(cuts)))
             return values
 
-        return Weight(origin, reshape or shape, read)
+        weight = Weight(origin, reshape or shape, read)
+        return self._scaled(name, weight) if is_fp8 else weight
+
+    def _scaled(self, name: str, codes: Weight) -> Weight:
+        """An FP8 matrix has a scale for each block, or one in all. Those of its inputs play no part here."""
+        *stack, height, width = codes.shape
+        tall, wide = self._fp8_block or (height, width)
+        shape, stored = (*stack, -(-height // tall), -(-width // wide)), self.shape(name + _SCALES)
+        single = not self._fp8_block and math.prod(stored) == math.prod(shape)
+        scales = self.take(name + _SCALES, stored if single else shape, reshape=shape)
+        self.unused -= {name.removesuffix("weight") + "activation_scale", name + "_activation_scale"}
+
+        def read(matrix: int, rows: Rows) -> Rows:
+            blocks, places = np.unique(rows // tall, return_inverse=True)
+            by_column = scales.read(matrix, blocks).astype(np.float32)[:, np.arange(width) // wide]
+            return np.asarray(codes.read(matrix, rows).astype(np.float32) * by_column[places])
+
+        return replace(codes, read=read)
 
 
 def _read_header(shard: Path) -> tuple[int, dict[str, Json]]:
