@@ -166,6 +166,7 @@ void CpuBackend::linear_heads(Rows out, std::span<const Linear> heads, Rows in) 
   const auto count = static_cast<int>(heads.size());
   const Rows to = out.reshaped(out.width / count), from = in.reshaped(in.width / count);
   std::vector<Task> tasks;
+  tasks.reserve(count);
   for (int head = 0; head < count; ++head)
     tasks.push_back({{to[head], out.count, out.width}, {&heads[head]}, {}});
   multiply_apart(tasks, nullptr, [&](int row) { return from[row % in.count * count + row / in.count]; });
