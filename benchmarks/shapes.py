@@ -77,7 +77,7 @@ class _AnyWeights:
     def __contains__(self, name: str) -> bool:
         return name.endswith("experts.gate_up_proj")
 
-    def take(self, name: str, shape: tuple[int, ...], *, packed: bool, reshape: tuple[int, ...]) -> Weight:
+    def take(self, name: str, shape: tuple[int, ...], dtypes: object, reshape: tuple[int, ...]) -> Weight:
         return Weight(
             name, reshape or shape, lambda _, rows: np.zeros((len(rows), *shape[-2:][1:]), np.float32)
         )

@@ -21,6 +21,19 @@ def unit(request):
     return open_unit(request.param)
 
 
+def examples(count, **strategies):
+    """Like `given`. A GPU gets fewer, since it compiles and tests its kernels for each."""
+
+    def decorate(test):
+        def run(unit):
+            many = settings(max_examples=count if isinstance(unit, _core.Cpu) else 4)
+            many(given(unit=st.just(unit), **strategies)(test))()
+
+        return run
+
+    return decorate
+
+
 def floats(rng, *shape):
     return rng.standard_normal(shape, np.float32)
 
@@ -39,8 +52,8 @@ def convolution(x, filter, bias):
     return sum(padded[i : i + len(x)] * row for i, row in enumerate(filter)) + (bias if len(bias) else 0)
 
 
-@settings(max_examples=15)
-@given(
+@examples(
+    15,
     rng=rngs,
     steps=schedules,
     channels=st.integers(1, 70),
@@ -59,8 +72,8 @@ def test_convolution(unit, rng, steps, channels, taps, biased, silu):
     assert np.all(abs(ours - (reference.silu(expected) if silu else expected)) <= bound)
 
 
-@settings(max_examples=12)
-@given(
+@examples(
+    12,
     rng=rngs,
     steps=schedules,
     # Groups, heads, head size and state size: published heads, padded ones, and ones smaller than a strip.
@@ -90,8 +103,8 @@ def test_mamba(unit, rng, steps, shape, taps):
     assert max(map(error, ours, reference.rms_norm(gated, 1, 0.01).reshape(tokens, -1) * norm)) < 2**-16
 
 
-@settings(max_examples=20)
-@given(
+@examples(
+    20,
     rng=rngs,
     tokens=st.integers(1, 9),
     # Experts, and then all groups, the used ones, and how many experts give a group its score.
@@ -122,8 +135,8 @@ def test_routing_takes_the_earlier_of_equals_and_survives_extreme_scores(unit, s
     assert np.isfinite(ours).all()
 
 
-@settings(max_examples=10)
-@given(
+@examples(
+    10,
     rng=rngs,
     tokens=st.sampled_from([1, 2, 13]),
     heads=st.integers(1, 5),

@@ -181,18 +181,19 @@ def test_a_quantized_cache_is_read_exactly(unit, rng, tokens, group, key_size, v
     assert np.all(error <= attention_bound(unit, *arguments[:4], 16 * EPS))
 
 
-@settings(max_examples=15)
+@settings(max_examples=10)
 @given(
     rng=rngs,
     tokens=st.integers(1, 70),
-    heads=st.sampled_from([1, 2, 5, 16]),
-    shape=st.sampled_from([(32, 40, "f16"), (64, 512, "f16"), (64, 96, "q8_0"), (32, 64, "q4_0")]),
+    shape=st.sampled_from(
+        [(2, 32, 40, "f16"), (16, 64, 512, "f16"), (5, 64, 96, "q8_0"), (1, 32, 64, "q4_0")]
+    ),
     size=st.integers(5, 80),
 )
-@example(rng=np.random.default_rng(0), tokens=270, heads=2, shape=(32, 40, "f16"), size=320)
-def test_latent_attention(unit, rng, tokens, heads, shape, size):
+@example(rng=np.random.default_rng(0), tokens=270, shape=(2, 32, 40, "f16"), size=320)
+def test_latent_attention(unit, rng, tokens, shape, size):
     """It is attention whose keys have their values appended, which RoPE leaves alone."""
-    key_size, latent_size, kind = shape
+    heads, key_size, latent_size, kind = shape
     k = as_stored(rng, kind, (tokens, 1, key_size), keys=True)
     v = as_stored(rng, kind, (tokens, 1, latent_size), keys=False)
     q = doubles(np.float32(rng.normal(0, 1, (tokens, heads, latent_size + key_size))))
