@@ -22,6 +22,7 @@ using Bytes = py::array_t<uint8_t, py::array::c_style>;
 py::class_<Gpu> bind_devices(py::module_& module);
 void bind_gguf(py::module_& module);
 void bind_engine(py::module_& module);
+void bind_vision(py::module_& module);
 void bind_sampler(py::module_& module);
 void bind_kernels(py::module_& module, py::class_<Gpu>& gpu);
 

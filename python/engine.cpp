@@ -249,7 +249,8 @@ void bind_engine(py::module_& module) {
            py::arg("sequence"), py::arg("tokens"), py::arg("outputs"), py::arg("samples") = nullptr,
            py::arg("max_samples") = 1, py::arg("second") = 0, py::arg("output") = "logits",
            py::arg("policy") = nullptr, py::arg("most_drafts") = 0, py::arg("least_chance") = 1,
-           py::keep_alive<1, 2>(), py::keep_alive<1, 5>(), py::keep_alive<1, 9>());
+           py::keep_alive<1, 2>(), py::keep_alive<1, 5>(), py::keep_alive<1, 9>())
+      .def_readwrite("images", &Span::images);
 
   py::class_<Engine>(module, "Engine")
       .def(py::init(&load), py::arg("file"), py::kw_only(), py::arg("isa"), py::arg("threads"),

@@ -38,6 +38,7 @@ PYBIND11_MODULE(_core, module) {
   llamacore::bind_gguf(module);
   llamacore::bind_sampler(module);
   auto gpu = llamacore::bind_devices(module);
+  llamacore::bind_vision(module);
   llamacore::bind_engine(module);
   llamacore::bind_kernels(module, gpu);
 }

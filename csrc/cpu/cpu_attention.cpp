@@ -179,7 +179,7 @@ void CpuBackend::attend(Rows out, const Attention& a, std::span<const Slot> slot
           kernels_.activate(latent_q + r * stride, query, nullptr, {Activation::kScale, scale}, a.value_size);
           std::fill_n(latent_q + r * stride + value_size, stride - value_size, 0.0F);
         }
-        const int end = a.causal ? slot.position + 1 : slot.end;
+        const int end = slot.seen_end(a);
         states[r].position = prefix ? window.size - 1 : slot.position;
         states[r].first = prefix ? 0 : window.start(slot.position);
         states[r].end = prefix ? window.keep : end;

@@ -42,6 +42,9 @@ struct Span {
   DraftPolicy* policy = nullptr;
   int most_drafts = 0;
   double least_chance = 1;
+
+  // All those of the sequence, in order. The tokens at their positions are ignored.
+  std::vector<ImageSpan> images = {};  // NOLINT(*-redundant-member-init): initializers may leave it out
 };
 
 // For each kind of output: a buffer for the rows of all spans that want it, in their order.

@@ -24,6 +24,32 @@ int sample(const Span& span, Rows logits) {
   return drafts_of(span) - accepted;
 }
 
+// Checks the span's images, and gives their positions token 0, whose per-layer inputs Gemma 4 uses there.
+void prepare_images(Span& span, const Spec& spec) {
+  const int first = span.sequence->length(), end = first + static_cast<int>(span.tokens.size());
+  for (int earliest = 0; const ImageSpan& image : span.images) {
+    if (image.start < earliest || image.count < 1 || image.count > INT_MAX - image.start ||
+        image.columns < 1 || image.count % image.columns != 0)
+      fail<std::invalid_argument>("a span's images must be whole grids, in order and apart");
+    earliest = image.end();
+    // Its indexer and its n-grams go by indexes and token ids.
+    if (spec.architecture == "qwen4exp")
+      fail<UnsupportedModelError>("llamacore runs qwen4exp without images");
+    if (image.start >= end && span.samples != nullptr)
+      fail<std::invalid_argument>("a span that samples cannot have an image after its tokens");
+    const int from = std::max(first, image.start), count = std::min(end, image.end()) - from;
+    if (count <= 0) continue;
+    if (image.rows.size() != static_cast<size_t>(1 + spec.deepstack_layers) * image.count * spec.width)
+      fail<std::invalid_argument>("the image's rows do not fit the model, which takes ",
+                                  1 + spec.deepstack_layers, " of ", spec.width,
+                                  " numbers for each position. Its mmproj file is another model's");
+    if (count < image.count &&
+        (image.bidirectional != ImageSpan::kNowhere || (span.samples != nullptr && image.end() > end)))
+      fail<std::invalid_argument>("the span cannot end or start within this image");
+    std::fill_n(span.tokens.begin() + (from - first), count, 0);
+  }
+}
+
 }  // namespace
 
 void Engine::check(std::span<const int32_t> tokens) const {
@@ -35,7 +61,6 @@ void Engine::check(std::span<const int32_t> tokens) const {
 }
 
 void Engine::check(const Span& span) const {
-  check_own(span.sequence);
   if (spec_->output_widths.at(span.output) == 0)
     fail<std::invalid_argument>("the model has no output of that kind");
   if (span.tokens.empty() || span.outputs < 0 || span.outputs > std::ssize(span.tokens) ||
@@ -106,7 +131,7 @@ Batch Engine::batch_of(Results out, std::span<const Span> spans) const {
     for (const Span& span : spans) {
       if (span.output != kind) continue;
       span.sequence->reserve(static_cast<int>(span.tokens.size()), drafts_of(span));
-      batch.add(*span.sequence, span.tokens, span.outputs, span.second);
+      batch.add(*span.sequence, span.tokens, span.outputs, span.second, span.images);
       batch.results[kind].count += span.outputs;
       if (batch.positions.back() >= spec_->max_positions)
         fail<std::invalid_argument>("the model has only ", spec_->max_positions, " positions");
@@ -155,7 +180,9 @@ void Engine::run(Results out, std::span<Span> spans, const std::function<void()>
 
 void Engine::step(Results out, std::span<Span> spans, std::chrono::duration<double> duration,
                   const std::function<void()>& poll, Observations* seen) {
-  for (const Span& span : spans) {
+  for (Span& span : spans) {
+    check_own(span.sequence);
+    prepare_images(span, *spec_);
     check(span);
     if (std::ranges::count(spans, span.sequence, &Span::sequence) > 1)
       fail<std::invalid_argument>("a sequence can have only one span in a step");

@@ -68,8 +68,8 @@ class MetadataWriter {
       return a_.reach != 0 ? std::max(slot.position - a_.reach, 0) : window.start(slot.position);
     };
     const auto end_of = [&](const Slot& slot) {
-      const int ahead = a_.causal ? 0 : a_.reach != 0 ? a_.reach : INT_MAX;
-      return slot.position + 1 + std::min(ahead, slot.end - slot.position - 1);
+      const int ahead = a_.reach != 0 ? a_.reach : INT_MAX;
+      return slot.position + 1 + std::min(ahead, slot.seen_end(a_) - slot.position - 1);
     };
     const int kept = leader.meets_prefix(a_) ? window.keep : 0;
     std::array<int32_t, SLOT_INTS> fields{};

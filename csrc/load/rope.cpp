@@ -87,6 +87,23 @@ Rope scaled_rope(Loader& file, int head_size, int context_length, bool yarn_trun
   return rope;
 }
 
+// M-RoPE's sections say how many pairs go by the time, the row and the column. Qwen2-VL has them one after
+// another, and later models take turns. Pairs that are left over go by the time.
+std::vector<uint8_t> mrope_axes(const Loader& file, int pairs, bool interleaved) {
+  const auto section = [&](int axis) {
+    const char* key = "rope.dimension_sections";
+    return file.flag(key, false, axis) ? file.count(key, kMaxHeadSize, {}, axis) : 0;
+  };
+  std::vector<uint8_t> axes(pairs);
+  for (int axis = 1, first = section(0); axis < 3; first += section(axis++)) {
+    for (int i = 0; i < section(axis); ++i) {
+      if (const int pair = interleaved ? 3 * i + axis : first + i; pair < pairs)
+        axes[pair] = static_cast<uint8_t>(axis);
+    }
+  }
+  return axes;
+}
+
 }  // namespace
 
 void Builder::rope(const RopeStyle& style) {
@@ -106,6 +123,10 @@ void Builder::rope(const RopeStyle& style) {
                     : Rope()};
   spec.ropes.push_back(head_sizes[1] != 0 ? Rope{plain_frequencies(file, head_sizes[1], "_swa"), 1, {}}
                                           : Rope());
+  if (file.is_array("rope.dimension_sections")) {
+    spec.ropes[0].axes =
+        mrope_axes(file, static_cast<int>(spec.ropes[0].frequencies.size()), spec.architecture != "qwen2vl");
+  }
   // A RoPE that no layer uses has no effect.
   if (head_sizes[0] == 0) file.skip_keys({"rope."});
   if (style.sliding_apart)

@@ -85,7 +85,13 @@ struct Slot {
   // After a context shift, the kept prefix is no longer next to the window. RoPE depends only on relative
   // position, so for that prefix the query is rotated as if it stood at the window's end.
   RopeTables prefix_rope;
+  // The end of its image, if it sees all of that: in layers of full attention, and in sliding layers.
+  std::array<int, 2> image_ends{};
 
+  // The end of the positions that its query may see.
+  int seen_end(const Attention& a) const {
+    return a.causal ? std::max(position + 1, image_ends[a.slides ? 1 : 0]) : end;
+  }
   // Where recurrent layers leave their state after this token, or null if nobody wants it.
   const Page* state_after() const { return sequence->states().next(end - 1 - position); }
   // After a context shift, a query counts as standing at the window's end.

@@ -3,6 +3,21 @@
 #include <cmath>
 
 namespace llamacore {
+namespace {
+
+// Under M-RoPE an image stands at one time, and takes up only as many positions as its longer side has.
+Coordinates mrope_coordinates(int position, std::span<const ImageSpan> images) {
+  int saved = 0;
+  for (const ImageSpan& image : images) {
+    if (position < image.start) break;
+    const int time = image.start - saved, index = position - image.start;
+    if (index < image.count) return {time, time + index / image.columns, time + index % image.columns};
+    saved += image.count - std::max(image.columns, image.count / image.columns);
+  }
+  return {position - saved, position - saved, position - saved};
+}
+
+}  // namespace
 
 // Each token has its RoPE tables, and each sequence may have one more set for its prefix. Slots point into
 // them, so they must never move.
@@ -13,11 +28,12 @@ Batch::Batch(const Spec& spec, size_t capacity) : spec_(spec) {
 }
 
 // Angles are taken in double precision, since positions keep counting up in a context that shifts.
-RopeTables Batch::add_rope_tables(const Sequence& sequence, int position) {
+RopeTables Batch::add_rope_tables_at(const Sequence& sequence, Coordinates at) {
   const bool long_context = sequence.window().size > spec_.short_context;
   RopeTables tables;
   for (size_t i = 0; const Rope& rope : spec_.ropes) {
-    for (const double frequency : long_context ? rope.long_frequencies : rope.frequencies) {
+    for (size_t pair = 0; const double frequency : long_context ? rope.long_frequencies : rope.frequencies) {
+      const int position = at[rope.axes.empty() ? 0 : rope.axes[pair++]];
       rope_tables_.push_back(static_cast<float>(rope.magnitude * std::cos(position * frequency)));
       rope_tables_.push_back(static_cast<float>(rope.magnitude * std::sin(position * frequency)));
     }
@@ -26,7 +42,9 @@ RopeTables Batch::add_rope_tables(const Sequence& sequence, int position) {
   return tables;
 }
 
-void Batch::add(const Sequence& sequence, std::span<const int32_t> new_tokens, int outputs, int second) {
+void Batch::add(const Sequence& sequence, std::span<const int32_t> new_tokens, int outputs, int second,
+                std::span<const ImageSpan> images) {
+  const bool mrope = !spec_.ropes.empty() && !spec_.ropes[0].axes.empty();
   const Window window = sequence.window();
   const int end = sequence.length() + static_cast<int>(new_tokens.size());
   const RopeTables prefix_rope =
@@ -34,13 +52,28 @@ void Batch::add(const Sequence& sequence, std::span<const int32_t> new_tokens, i
   tokens.insert(tokens.end(), new_tokens.begin(), new_tokens.end());
   adapted = adapted || sequence.lora().adapter != nullptr;
   for (int position = sequence.length(); position < end; ++position) {
-    slots.push_back({&sequence, position, end, add_rope_tables(sequence, position), prefix_rope});
+    const Coordinates at = mrope_coordinates(position, images.first(mrope ? images.size() : 0));
+    slots.push_back({&sequence, position, end, add_rope_tables_at(sequence, at), prefix_rope});
     positions.push_back(position);
     segments.push_back(position >= end - second ? 1 : 0);
-    if (position < end - outputs) continue;
-    output_rows.push_back(static_cast<int32_t>(slots.size() - 1));
-    output_slots.push_back(slots.back());
   }
+  for (const ImageSpan& image : images) add_image(image, sequence.length(), end);
+  for (size_t row = slots.size() - std::min<size_t>(outputs, new_tokens.size()); row < slots.size(); ++row) {
+    output_rows.push_back(static_cast<int32_t>(row));
+    output_slots.push_back(slots[row]);
+  }
+}
+
+// The last rows of the batch have the positions from `first` to `end`.
+void Batch::add_image(const ImageSpan& image, int first, int end) {
+  first = std::max(first, image.start);
+  const int count = std::min(end, image.end()) - first, row = static_cast<int>(slots.size()) - (end - first);
+  if (count <= 0) return;
+  const size_t width = spec_.width;
+  image_rows.push_back({row, count, &image.rows[(first - image.start) * width], image.count * width});
+  if (image.bidirectional == ImageSpan::kNowhere) return;
+  for (Slot& slot : std::span(slots).subspan(row, count))
+    slot.image_ends = {image.bidirectional == ImageSpan::kAllLayers ? image.end() : 0, image.end()};
 }
 
 // It sees what the sequence's last token saw, and is rotated for the position after that.

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "model/image_span.h"
 #include "model/spec.h"
 
 namespace llamacore {
@@ -11,8 +12,9 @@ class Batch {
   Batch(const Spec& spec, size_t capacity);
 
   // Adds tokens that follow the sequence's own. The last `outputs` of them want results, and the last
-  // `second` belong to the second text of a pair.
-  void add(const Sequence& sequence, std::span<const int32_t> new_tokens, int outputs, int second = 0);
+  // `second` belong to the second text of a pair. `images` are all those of the sequence, in order.
+  void add(const Sequence& sequence, std::span<const int32_t> new_tokens, int outputs, int second = 0,
+           std::span<const ImageSpan> images = {});
   // Adds the token after the sequence's own as a mere query of its KV cache, with an output.
   void add_query(const Sequence& sequence, int32_t token);
 
@@ -27,8 +29,22 @@ class Batch {
   bool adapted = false;
   bool observed = false;
 
+  // Some consecutive rows of the batch that an image fills.
+  struct ImageRows {
+    int first, count;
+    const float* data;
+    size_t plane_size;
+  };
+  std::vector<ImageRows> image_rows;
+
+ protected:
+  RopeTables add_rope_tables_at(const Sequence& sequence, Coordinates at);
+
  private:
-  RopeTables add_rope_tables(const Sequence& sequence, int position);
+  RopeTables add_rope_tables(const Sequence& sequence, int at) {
+    return add_rope_tables_at(sequence, {at, at, at});
+  }
+  void add_image(const ImageSpan& image, int first, int end);
 
   const Spec& spec_;
   std::vector<float> rope_tables_;

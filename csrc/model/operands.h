@@ -75,6 +75,8 @@ struct Rope {
   std::vector<double> frequencies;
   double magnitude = 1;
   std::vector<double> long_frequencies;  // LongRoPE's, for contexts larger than Spec::short_context
+  // M-RoPE: which of a position's three coordinates each pair goes by. Empty if positions have only one.
+  std::vector<uint8_t> axes = {};  // NOLINT(*-redundant-member-init): initializers may leave it out
 };
 
 constexpr int kMaxHeadSize = 1024;

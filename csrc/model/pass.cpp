@@ -22,6 +22,22 @@ void Pass::run(const std::function<void()>& poll) {
     if (block().parallel) parallel_input_ = {};
     norm(x, block().sum_norm);
     apply(x, block().scale);
+    if (!batch.image_rows.empty()) add_images();
+  }
+}
+
+// An image's rows replace the embeddings, after any scaling of those. Its further planes follow the first
+// layers.
+void Pass::add_images() {
+  const int plane = block().layer + 1;
+  if (plane > spec_.deepstack_layers) return;
+  if (plane == 0 ? index_ != 0 : spec_.blocks[index_ + 1]->layer == block().layer) return;
+  for (const Batch::ImageRows& image : batch.image_rows) {
+    const Rows own = x.part(image.first, image.first + image.count);
+    const Rows to =
+        plane == 0 ? own : rows(Scratch::kY, x.width).part(image.first, image.first + image.count);
+    op->upload(to, image.data + plane * image.plane_size);
+    if (plane != 0) op->add(own, to);
   }
 }
 

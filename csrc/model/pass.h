@@ -48,6 +48,7 @@ class Pass {
  private:
   const Block& block() const { return *spec_.blocks[index_]; }
   bool deliver_final_states();
+  void add_images();
   void move_to(Ops& next);
   void keep_parallel_input();
   template <class Visitor>

@@ -67,6 +67,7 @@ struct Spec {
   int short_context = INT_MAX;
   bool causal = true;
   std::vector<Rope> ropes;
+  int deepstack_layers = 0;  // after each of so many first layers, an image adds further rows to the stream
   std::array<int, kOutputKinds> output_widths{};  // 0 if the model has no such output
 
   std::vector<std::unique_ptr<Block>> blocks;

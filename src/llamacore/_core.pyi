@@ -138,7 +138,28 @@ class Obstacle:
     @property
     def reason(self) -> str: ...
 
+class ImageSpan:
+    def __init__(
+        self, start: int, count: int, columns: int, attention: str, rows: _Floats | None
+    ) -> None: ...
+
+class VisionEncoder:
+    def __init__(
+        self, file: Gguf, *, isa: str, threads: int, gpu: Gpu | None, progress: Callable[[int], object]
+    ) -> None: ...
+    @property
+    def on_gpu(self) -> bool: ...
+    def encode(
+        self,
+        pixels: _Floats,
+        positions: _Floats | None,
+        places: NDArray[np.int32],
+        windows: _Sequence[int],
+        poll: Callable[[], object],
+    ) -> _Floats: ...
+
 class Span:
+    images: list[ImageSpan]
     def __init__(
         self,
         sequence: Sequence,

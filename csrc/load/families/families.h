@@ -12,7 +12,7 @@ using Build = void(Builder& b);
 Build bert, bloom, falcon, gemma2, gemma3, gemma4, gpt_oss, gpt2, llama, mpt, phi3, qwen2, qwen3, qwen35;
 Build gemma_embedding, glm4moe, granite, minimax_m2, mistral3, modern_bert, muse_glimmer, nomic_bert;
 Build qwen3next, qwen4exp, smollm3;
-Build deepseek2, lfm2, nemotron_h;
+Build deepseek2, lfm2, nemotron_h, qwen3vl;
 
 // GPT-2's layers and head, with ALiBi unless `max_bias` is 0.
 void gpt2_layers(Builder& b, double max_bias);
@@ -51,7 +51,10 @@ constexpr auto kAll = std::to_array<Family>({
     {"nemotron_h_moe", nemotron_h},
     {"phi3", phi3},
     {"qwen2", qwen2},
+    {"qwen2vl", qwen2},
     {"qwen3", qwen3},
+    {"qwen3vl", qwen3vl},
+    {"qwen3vlmoe", qwen3vl},
     {"qwen35", qwen35},
     {"qwen35moe", qwen35},
     {"qwen3moe", qwen3},

@@ -114,6 +114,10 @@ void hybrid(Builder& b, bool grouped) {
 
 void qwen2(Builder& b) { qwen(b, /*head_norms=*/false); }
 void qwen3(Builder& b) { qwen(b, /*head_norms=*/true); }
+void qwen3vl(Builder& b) {
+  b.spec.deepstack_layers = b.file.count_or_none("n_deepstack_layers", b.spec.layers - 1);
+  qwen3(b);
+}
 void qwen3next(Builder& b) { hybrid(b, /*grouped=*/true); }
 void qwen35(Builder& b) { hybrid(b, /*grouped=*/false); }
 

@@ -124,7 +124,8 @@ def _text_config(config: Json) -> Json:
     """Of a multimodal checkpoint, the text model's settings and those of the whole that concern it."""
     if "text_config" not in config:
         return config
-    shared = ("tie_word_embeddings", "bos_token_id", "eos_token_id", "pad_token_id", "backbone_hidden_size")
+    ids = ("bos_token_id", "eos_token_id", "pad_token_id")
+    shared = ("tie_word_embeddings", *ids, "backbone_hidden_size", "vision_config")
     return dict(config["text_config"]) | {key: config[key] for key in shared if config.get(key) is not None}
 
 

@@ -20,6 +20,7 @@ MODULES = "modules.json"
 SENTENCE_CONFIG = "sentence_bert_config.json"
 PROMPTS = "config_sentence_transformers.json"
 DENSE_WEIGHTS = f"*_Dense/{WEIGHTS}"  # of sentence-transformers' small layers after the pooling
+PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
 TOKENIZER_CONFIG = "tokenizer_config.json"
 
 # Everything that conversion reads, beside the weights.
@@ -27,6 +28,7 @@ DESCRIPTIONS = (
     CONFIG,
     INDEX,
     GENERATION,
+    *PROCESSOR_FILES,
     "tokenizer.json",
     "tokenizer.model",
     "sentencepiece.bpe.model",

@@ -12,12 +12,12 @@ from llamacore.conversion.families.gpt import Bloom, Falcon, Gpt2, Mpt
 from llamacore.conversion.families.gpt_oss import GptOss
 from llamacore.conversion.families.granite import Granite, GraniteMoe
 from llamacore.conversion.families.lfm2 import Lfm2, Lfm2Moe
-from llamacore.conversion.families.llama import Llama, Mistral, Mistral3, Mixtral, SmolLm3
+from llamacore.conversion.families.llama import Idefics3, Llama, Mistral, Mistral3, Mixtral, SmolLm3
 from llamacore.conversion.families.mamba import GraniteHybrid, NemotronH
 from llamacore.conversion.families.minimax import MiniMaxM2
 from llamacore.conversion.families.muse import MuseGlimmer
 from llamacore.conversion.families.phi3 import Phi3
-from llamacore.conversion.families.qwen import Qwen2, Qwen3, Qwen3Moe
+from llamacore.conversion.families.qwen import Qwen2, Qwen2Vl, Qwen3, Qwen3Moe, Qwen3Vl, Qwen3VlMoe
 from llamacore.conversion.families.qwen4 import Qwen4Exp
 from llamacore.conversion.families.qwen35 import Qwen3Next, Qwen35, Qwen35Moe
 
@@ -46,6 +46,7 @@ FAMILIES: dict[str, type[Family]] = {
     "granitemoe": GraniteMoe,
     "granitemoehybrid": GraniteHybrid,
     "granitemoeshared": GraniteMoe,
+    "idefics3": Idefics3,
     "lfm2": Lfm2,
     "lfm2_moe": Lfm2Moe,
     "llama": Llama,
@@ -62,6 +63,7 @@ FAMILIES: dict[str, type[Family]] = {
     "nemotron_h": NemotronH,
     "phi3": Phi3,
     "qwen2": Qwen2,
+    "qwen2_5_vl": Qwen2Vl,
     "qwen3": Qwen3,
     "qwen3_5": Qwen35,
     "qwen3_5_moe": Qwen35Moe,
@@ -69,9 +71,12 @@ FAMILIES: dict[str, type[Family]] = {
     "qwen3_5_text": Qwen35,
     "qwen3_moe": Qwen3Moe,
     "qwen3_next": Qwen3Next,
+    "qwen3_vl": Qwen3Vl,
+    "qwen3_vl_moe": Qwen3VlMoe,
     "qwen4_exp": Qwen4Exp,
     "qwen4_exp_text": Qwen4Exp,
     "roberta": Roberta,
     "smollm3": SmolLm3,
+    "smolvlm": Idefics3,
     "xlm-roberta": Roberta,
 }

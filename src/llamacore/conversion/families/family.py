@@ -47,7 +47,7 @@ class Family(ABC):
         self.dense: dict[str, tuple[int, int]] = {}  # the folders and shapes of the layers after the pooling
         self.answers: list[int] = []  # the tokens whose logits are a reranker's scores
         self.describe()
-        _add_keys(
+        add_keys(
             self.header,
             {
                 "vocab_size": self.vocab_size,
@@ -152,7 +152,7 @@ class Family(ABC):
         return [other == kind for other in kinds]
 
 
-def _add_keys(header: gguf.GGUFWriter, keys: Mapping[str, Any]) -> None:
+def add_keys(header: gguf.GGUFWriter, keys: Mapping[str, Any]) -> None:
     adders: dict[type, Any] = {
         bool: header.add_bool,
         int: header.add_uint32,

@@ -29,6 +29,14 @@ class Llama(Decoder):
         self.gated(at.within("mlp."), self.inner, bias=bool(self.config.get("mlp_bias")))
 
 
+class Idefics3(Llama):
+    """The text model of SmolVLM and Idefics3."""
+
+    only = Llama.only | {"model_type": ("llama",)}
+    roots = ("model.text_model.",)
+    unneeded = Llama.unneeded + r"|model\.(vision_model|connector)\."
+
+
 class SmolLm3(Llama):
     arch = "smollm3"
     defaults = {

@@ -1,7 +1,8 @@
-"""Qwen 2, 2.5 and 3."""
+"""Qwen 2, 2.5 and 3, and the text models of their VL editions."""
 
 from llamacore.conversion.families.decoder import SILU, Decoder
 from llamacore.conversion.families.experts import EXPERT_ALIASES, EXPERTS_EVERYWHERE, Experts
+from llamacore.conversion.families.rope import add_mrope
 from llamacore.conversion.weights import Scope
 
 
@@ -50,3 +51,42 @@ class Qwen3Moe(Qwen3):
     def feed_forward(self, at: Scope, index: int) -> None:
         self.experts.router(at, "mlp.gate")
         self.experts.matrices(at.within("mlp."))
+
+
+class Qwen2Vl(Qwen2):
+    arch = "qwen2vl"
+    defaults = Qwen2.defaults | {"rope_theta": 1e6, "rms_norm_eps": 1e-5}
+
+    def positions(self) -> None:
+        add_mrope(self, self.head_size, [16, 24, 24])
+
+
+class Qwen3Vl(Qwen3):
+    arch = "qwen3vl"
+    defaults = Qwen3.defaults | {"rope_theta": 5e5}
+
+    def positions(self) -> None:
+        add_mrope(self, self.head_size, [24, 20, 20])
+        vision = self.config.get("vision_config") or {}
+        self.keys["n_deepstack_layers"] = len(vision.get("deepstack_visual_indexes") or [])
+
+
+class Qwen3VlMoe(Qwen3Vl, Qwen3Moe):
+    arch = "qwen3vlmoe"
+    defaults = Qwen3Moe.defaults | {"rope_theta": 5e5, "norm_topk_prob": True}
+
+    def feed_forward(self, at: Scope, index: int) -> None:
+        """The published stacks are `[expert, in, out]`."""
+        at, experts = at.within("mlp."), self.experts
+        experts.router(at, "gate")
+        shapes = {
+            "experts.gate_up_proj": (experts.count, self.width, 2 * experts.inner),
+            "experts.down_proj": (experts.count, experts.inner, self.width),
+        }
+        if any(at.weights.shape(at.old + name) != shape for name, shape in shapes.items()):
+            experts.matrices(at)
+            return
+        both, down = (at.take(name, *shape).transpose() for name, shape in shapes.items())
+        at.put("ffn_gate_exps.weight", both.select(slice(experts.inner)))
+        at.put("ffn_up_exps.weight", both.select(slice(experts.inner, None)))
+        at.put("ffn_down_exps.weight", down)

@@ -4,7 +4,7 @@ import numpy as np
 
 from llamacore.conversion.families.decoder import Decoder
 from llamacore.conversion.families.experts import EXPERT_ALIASES, EXPERTS_EVERYWHERE, Experts
-from llamacore.conversion.families.rope import add_rope, rope_of
+from llamacore.conversion.families.rope import add_mrope, add_rope, rope_of, rotated_size
 from llamacore.conversion.folder import count
 from llamacore.conversion.weights import Scope
 from llamacore.formats.writer import Rows
@@ -48,10 +48,8 @@ class Qwen35(Decoder):
             self.keys["attention.recurrent_layers"] = self._linear
 
     def positions(self) -> None:
-        add_rope(self, rope_of(self.config), self.head_size, partial=True)
-        # M-RoPE interleaves the pairs among an image's three axes. In text, all three hold the position.
-        pairs = self.keys["rope.dimension_count"] // 2
-        self.keys["rope.dimension_sections"] = [(pairs + 2) // 3, (pairs + 1) // 3, pairs // 3, 0]
+        pairs = rotated_size(rope_of(self.config), self.head_size) // 2
+        add_mrope(self, self.head_size, [(pairs + 2) // 3, (pairs + 1) // 3, pairs // 3], partial=True)
 
     def attention(self, at: Scope, index: int) -> None:
         if index < self.layers and self._linear[index]:

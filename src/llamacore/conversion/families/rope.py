@@ -75,6 +75,18 @@ def add_rope(
             _add_divisors(family, "rope_freqs", np.where(rotated, number(rope, "factor", 1), _UNROTATED))
 
 
+def add_mrope(family: Family, head_size: int, sections: list[int], *, partial: bool = False) -> None:
+    """M-RoPE divides the pairs among an image's time, rows and columns. In text the three are alike."""
+    rope = rope_of(family.config)
+    if kind_of(rope) == "mrope":  # the first checkpoints' name for no scaling
+        rope |= {"rope_type": "default"}
+    add_rope(family, rope, head_size, partial=partial)
+    stated = rope.get("mrope_section") or sections
+    if len(stated) != 3 or not all(type(each) is int and 0 <= each <= 1024 for each in stated):
+        raise ValueError(f"mrope_section is {stated!r}, not three numbers of pairs")
+    family.keys["rope.dimension_sections"] = [*stated, 0]
+
+
 def _add_yarn(family: Family, rope: Json, trained: int) -> None:
     factor = number(rope, "factor", family.context / trained)
     family.keys |= {

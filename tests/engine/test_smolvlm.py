@@ -1,0 +1,51 @@
+"""SmolVLM's real weights, in F16, against transformers."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import Image, ImageDraw, ImageFont
+from reference import mean_kl
+from vision_models import load_encoder, load_engine, new_sequence, step
+
+from llamacore import Tokenizer, convert
+from llamacore.conversion.vision import convert_encoder
+from llamacore.vision import Run
+
+NAME = "HuggingFaceTB/SmolVLM-256M-Instruct"
+BEFORE, AFTER = "<|im_start|>User:", "What word is written here?<end_of_utterance>\nAssistant: The word is"
+
+
+@pytest.mark.real_model
+def test_prompt_ids_and_logits_are_those_of_transformers(tmp_path):
+    torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
+    from huggingface_hub import snapshot_download
+    from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3ImageProcessorPil
+
+    folder = Path(snapshot_download(NAME, allow_patterns=["*.json", "*.txt", "model.safetensors"]))
+    image = Image.new("RGB", (401, 93), "white")
+    ImageDraw.Draw(image).text((90, 10), "HARBOR", "black", ImageFont.load_default(60))
+    # Two tiles and the overview, in place of the usual five to seventeen pictures.
+    images = Idefics3ImageProcessorPil.from_pretrained(folder, size={"longest_edge": 1024})
+    processor = transformers.Idefics3Processor(images, transformers.AutoTokenizer.from_pretrained(folder), 64)
+    inputs = processor(text=f"{BEFORE}<image>{AFTER}", images=[image], return_tensors="pt")
+    with torch.no_grad():
+        peer = transformers.AutoModelForImageTextToText.from_pretrained(folder, dtype="float32")
+        expected = peer(**inputs).logits[0].numpy()
+
+    model = convert(folder, tmp_path / "model.gguf", progress=False)
+    convert_encoder(folder, tmp_path / "mmproj.gguf")
+    projector, encoder = load_encoder(tmp_path / "mmproj.gguf")
+    projector._longest = 1024
+    parts = ["<image>" * p.count if isinstance(p, Run) else p for p in projector.layout(*image.size)]
+    tokenizer = Tokenizer.load(model)
+    tokens = np.array(tokenizer.encode("".join([BEFORE, *parts, AFTER])))
+    assert tokens.tolist() == inputs["input_ids"][0].tolist()
+
+    starts = np.flatnonzero(tokens == peer.config.image_token_id)[::64].tolist()
+    rows = [projector.encode(encoder, picture, lambda: None) for picture in projector.prepare(image)]
+    engine = load_engine(model)
+    runs = [(start, 64, 8, "causal", each) for start, each in zip(starts, rows, strict=True)]
+    logits = step(engine, new_sequence(engine), tokens, runs)
+    print(mean_kl(expected, logits))
+    assert mean_kl(expected, logits) < 0.001
