@@ -69,6 +69,7 @@ def peer_formats(source, mix, imatrix=None):
         (7, {"kv_heads": 4, "tied": True}),
         (24, {"kv_heads": 2}),
         (30, {"kv_heads": 1, "cols": 96, "tied": True}),
+        (2, {"kv_heads": [0, 4], "roles": ("attn_v",)}),
         (9, {"cols": 96}),
         (3, {"cols": 40}),
         (80, {"kv_heads": 1, "roles": ("attn_v",)}),

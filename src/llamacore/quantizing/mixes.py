@@ -86,11 +86,12 @@ def choose_formats(
     if mix in FLOATS:
         return {tensor.name: mix for tensor in matrices}
     heads = setting(keys, "attention.head_count", 1)
+    kv_heads = setting(keys, "attention.head_count_kv", heads)  # 0 if the first layer is recurrent
     rules = _Rules(
         mix,
         architecture=str(keys.get("general.architecture")),
         layers=setting(keys, "block_count", 0),
-        sharing=heads // max(1, setting(keys, "attention.head_count_kv", heads)),
+        sharing=heads // kv_heads if kv_heads else 0,
         eight_experts=setting(keys, "expert_count", 0) == 8,
         calibrated=calibrated,
     )

@@ -11,7 +11,13 @@ SILU: dict[str, tuple[object, ...]] = {"hidden_act": ("silu", "swish")}
 
 
 class Decoder(Family):
-    roots = ("model.", "model.language_model.", "language_model.model.", "language_model.", "")
+    roots: ClassVar[tuple[str, ...]] = (
+        "model.",
+        "model.language_model.",
+        "language_model.model.",
+        "language_model.",
+        "",
+    )
     layer_prefix = "layers."
     # The vision and audio encoders, the multi-token prediction layers, and a constant in old checkpoints.
     unneeded = (
