@@ -31,7 +31,7 @@ def test_a_model_matches_numpy_and_no_cut_changes_a_bit(tmp_path, name, formats)
         assert np.array_equal(open_unit("neon-n1").logits(path, TOKENS, 1, 23), logits)
 
 
-@pytest.mark.parametrize("name", ["gemma3", "qwen35moe", "gpt2"])
+@pytest.mark.parametrize("name", ["gemma3", "qwen35moe", "gpt2", "deepseek2", "nemotron_h_moe"])
 def test_other_families_give_the_logits_of_transformers(family, name):
     case = family(name)
     assert case.error(open_unit("neon-n1").logits(case.path, case.tokens, 2, 50)) < 2**-9
