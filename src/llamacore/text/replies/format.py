@@ -158,7 +158,7 @@ class Format:
 
     def cutoff(self, has_tools: bool) -> str:
         """What ends reasoning."""
-        return self.unthink.rstrip()
+        return self.unthink
 
 
 def _spelled_runs(lark: Lark, calls: Calls, rules: Mapping[str, str]) -> list[str]:

@@ -118,7 +118,9 @@ class ReplyPlan:
             matcher = self._strictest_matcher(prompt) if self.constrains else None
         if self._budget is None or not self._format.unthink:
             return matcher
-        closer = self._tokenizer.encode(self._format.cutoff(bool(self._tools)), add_special=False)
+        text = self._format.cutoff(bool(self._tools))
+        ids = self._tokenizer.encode(text, add_special=False)  # SentencePiece puts a space after each tag
+        closer = [id for id in ids if " " in text or self._tokenizer.piece(id) != b" "]
         return ReasoningBudget(matcher, self._budget, closer, partial(self._phase, prompt))
 
     def reply(self, prompt: list[int], seed: int = 0, stops: Sequence[str] = ()) -> Reply:

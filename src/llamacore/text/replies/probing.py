@@ -132,7 +132,7 @@ class _Probes:
         if shown and opener and closer.strip():
             return opener.strip(), closer
         if found := _CLOSING_TAG.search(self._template.source):
-            return found[0].replace("/", "", 1), found[0] + "\n\n" * found[0].startswith("<")
+            return found[0].replace("/", "", 1), f"\n{found[0]}\n\n" if found[0][0] == "<" else found[0]
         return next((pair for pair in _PAIRS if pair[1] in self._template.source), ("", ""))
 
     def calls(self, frame: Format) -> Format:

@@ -12,7 +12,7 @@ from llamacore.text.constraints.strings import text_lexeme
 from llamacore.text.replies.marks import HOLES, KEY, SPACE
 from llamacore.text.replies.reader import Reading
 from llamacore.text.replies.reply import Reply, loads
-from llamacore.text.schemas.parts import rooted, subschemas
+from llamacore.text.schemas.parts import NOTES, rooted, subschemas
 
 MOST_DEPTH = 6  # below this, and wherever a schema asks for more than a notation can promise, values are JSON
 _FROM_PYTHON = {"True": "true", "False": "false", "None": "null"}
@@ -111,6 +111,8 @@ def object_rule(lark: Lark, schema: Mapping[str, Any]) -> str:
 
 
 def _json_rule(lark: Lark, schema: Any, root: Mapping[str, Any]) -> str:
+    if isinstance(schema, Mapping):  # so that like values share one rule
+        schema = {key: schema[key] for key in schema if key not in NOTES}
     return lark.json(rooted(schema, root) if '"$ref"' in dumps(schema) else schema)
 
 
