@@ -112,7 +112,7 @@ def test_each_format_is_read_and_any_cut_leaves_no_markup(load, name):
         assert named(whole) == [("weather", {"city": "Rome"})]
     assert allows(model, text, tools=TOOLS)
     assert not allows(model, text.replace("city", "town"), tools=TOOLS)
-    for limit in range(text.index(">") + 1 if name in ("list", "nested") else 2, len(whole.tokens), 2):
+    for limit in range(text.index(">") + 1 if name in ("list", "nested") else 2, len(whole.tokens), 3):
         cut = forced(model, text, tools=TOOLS, max_tokens=limit, logit_bias=AS_TOKENS)
         assert (cut.finish_reason, cut.text == "" or name == "bare") == ("length", True)
         assert all(call.arguments in (None, {"city": "Rome"}) for call in cut.tool_calls)

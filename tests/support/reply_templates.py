@@ -76,6 +76,11 @@ OWN = {
         opener="<|python|>[",
         closer="]",
     ),
+    "lines": template(
+        "{{ f.name }}(" + _each("{{ k }}={{ v | tojson }}", ", ") + ")\n", opener="<calls>", closer="</calls>"
+    ),
+    "untagged": template("@call {{ f.name }}" + _each("{{ '\\n' }}{{ k }}: {{ v | tojson }}") + "\n@end\n"),
+    "flat": template('<call>{"tool": "{{ f.name }}"' + _each(', "{{ k }}": {{ v | tojson }}') + "}</call>"),
     "unescaped": template(
         "{{ f.name }}(" + _each("{{ k }}={{ '\"' ~ v ~ '\"' if v is string else v }}", ", ") + ")" + _COMMA,
         opener="<|calls|>[",

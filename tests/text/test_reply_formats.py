@@ -8,8 +8,10 @@ from functools import cache, cached_property
 from os.path import commonprefix
 from typing import Literal
 
+import jsonschema
 import pytest
 from reply_templates import OWN, PUBLISHED, source_of, template
+from schemas import accepts
 from vocabularies import bpe
 
 from llamacore import Reasoning, Text, Tokenizer, ToolCallDelta
@@ -412,3 +414,27 @@ def test_a_call_that_a_pattern_allows_as_text_stays_text(name):
     exchange = Exchange(name, tools=TOOLS, regex="(?s).*")
     text = " " + exchange.written([("weather", {"town": 1})])
     assert exchange.read(text) == ("", text, [])
+
+
+@pytest.mark.parametrize("name", ["object", "tags"])
+def test_hundreds_of_tools(name):
+    exchange = Exchange(name, tools=tools_of(**{f"f{i}": WEATHER for i in range(300)}), thinking=False)
+    text = exchange.written([("f299", {"city": "Rome"})])
+    assert accepts(exchange.matcher, text.encode(), END)
+    assert exchange.read(text)[2] == [("f299", {"city": "Rome"})]
+
+
+@pytest.mark.parametrize("name", OWN)
+def test_a_damaged_reply_is_read_alike_in_any_pieces_and_no_allowed_call_escapes_its_schema(name):
+    rng = random.Random(name)
+    schema, arguments = typed_record(rng)
+    exchange, schemas = Exchange(name, tools=tools_of(get=schema, weather=WEATHER)), {"get": schema}
+    whole = exchange.written([("get", arguments), *ROME], content="Hi", reasoning_content="Hm")
+    parts = re.findall(r"<[^<>]*>|\w+|.", whole, re.DOTALL)
+    for index in range(30):
+        start = rng.randrange(len(parts))
+        rest = parts[start + rng.choice([0, 0, 1, 3, len(parts)]) :]
+        text = "".join([*parts[:start], rng.choice(["", rng.choice(parts + PIECES)]), *rest])
+        calls = exchange.read(text, whole=index % 3 > 0)[2]
+        for tool, found in calls if index % 3 and exchange.allows(text) else ():
+            jsonschema.validate(found, schemas.get(tool, WEATHER))

@@ -7,6 +7,8 @@ from typing import Any
 from llamacore.text.constraints.schema import enforceable
 
 ANY = "/(?s:.*)/"
+SOME_SPACE = r"/[ \t\r\n]{1,24}/?"  # given more, a model may never write anything else
+SPACE = "space"  # the same as a rule, since a grammar may have only 65,000 symbols
 
 Steps = Sequence[tuple[str, int]]  # each is a rule, and the index of the state that it leads to
 
@@ -18,7 +20,7 @@ class Lark:
         self._names: dict[tuple[str, str], str] = {}
         self._defined: dict[Hashable, str] = {}
         self._unbuilt: list[tuple[str, Callable[[], str]]] = []
-        self._lines: list[str] = []
+        self._lines = [f"{SPACE}: {SOME_SPACE}"]
 
     def rule(self, expression: str, options: str = "", name: str = "") -> str:
         return self._names.setdefault((expression, options), name or f"r{len(self._names)}")

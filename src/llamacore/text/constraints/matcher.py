@@ -144,7 +144,14 @@ def _compiled(vocabulary: LLTokenizer, source: str) -> LLMatcher:
             _require_memory()
             # GBNF can take a row of the parser for each node of the vocabulary's tree, and each optional
             # property takes a few items of a row.
-            limits = LLParserLimits(max_items_in_row=50_000, step_max_items=5_000_000, verbose_errors=False)
+            fuel = 20 * len(source)  # beyond the defaults, which hundreds of tools exceed
+            limits = LLParserLimits(
+                max_items_in_row=50_000,
+                step_max_items=5_000_000,
+                initial_lexer_fuel=1_000_000 + fuel,
+                step_lexer_fuel=200_000 + fuel,
+                verbose_errors=False,
+            )
             matcher = LLMatcher(vocabulary, source, log_level=0, limits=limits)
             if warnings := matcher.get_grammar_warnings():
                 raise UnenforceableError(f"the constraint cannot be enforced: {warnings[0]}")

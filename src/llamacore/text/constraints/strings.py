@@ -25,7 +25,11 @@ def text_lexeme(schema: Any) -> str | None:
         return None
     least, most, pattern = schema.get("minLength", 0), schema.get("maxLength"), str(schema.get("pattern", ""))
     core = re.sub(r"^\^|(?<!\\)\$$", "", pattern)
-    if schema.get("format") not in [*_FORMATS] or _INNER_MARKS.search(core):
+    if (
+        schema.get("format") not in [*_FORMATS]
+        or _INNER_MARKS.search(core)
+        or (most is not None and least > most)
+    ):
         return None
     demands = [_FORMATS[schema.get("format")]]
     if least or most is not None:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from llamacore.text.constraints.lark import ANY, Lark, either
 from llamacore.text.constraints.shapes import is_divisible, record_of
 from llamacore.text.replies.arguments import Tagged, exits_rule
-from llamacore.text.replies.marks import LAST, NAME, ending_rule, mark_rule
+from llamacore.text.replies.marks import LAST, NAME, apart, ending_rule, mark_rule
 from llamacore.text.replies.reader import Reading
 from llamacore.text.replies.reply import Reply
 from llamacore.text.replies.values import object_rule
@@ -29,42 +29,38 @@ class Calls(NamedTuple):
 
     def read(self, reply: Reply, marks: Iterable[str]) -> Reading[bool]:
         """Whether one of the marks came next, and so a run was read."""
-        heads, count = named(marks, reply.tools), len(reply.calls)
-        while (head := (yield from reply.match(*heads))) and (
-            name := heads[head] or (yield from self._name(reply))
-        ):
-            heads, last = self._following(name, reply.tools)
+        heads, start = named(marks, reply.tools), reply.at
+        while head := (yield from reply.match(*heads)):
+            if not (name := heads[head] or (yield from self._name(reply))):
+                reply.at = len(reply.text) if reply.starved else start
+                return reply.starved
+            heads = named((mark.replace(LAST, name) for mark in self.next), reply.tools)
+            last = sorted((mark.replace(LAST, name) for mark in self.last), key=len, reverse=True)
             reply.open_call(name)
             if self.tagged and not (yield from reply.match("{", peek=True)):
                 yield from self.tagged.read(reply, reply.tools[name], reply.tools[name], [*heads, *last])
             else:
                 yield from reply.json(reply.add_arguments)
             reply.close_call()
-            if not reply.several and (yield from reply.match(*heads, peek=True)):
+            is_cut, start = reply.starved, reply.at
+            mark = yield from reply.match(*heads, *last)
+            if is_cut or (reply.starved and not mark) or (mark in heads and not reply.several):
                 yield from reply.until()
-            if not (yield from reply.match(*heads, peek=True)):
-                if not (yield from reply.match(*last)) and reply.cut:
-                    reply.at = len(reply.text)
-                break
-        if head and not name and reply.cut:
-            reply.at = len(reply.text)
+            elif mark in heads:
+                reply.at = start
+                continue
             return True
-        return len(reply.calls) > count
+        return False
 
     def _name(self, reply: Reply) -> Reading[str | None]:
         """Of a call that has it after its arguments."""
         start = reply.at
         yield from reply.json()
-        tails = {
-            m.replace(LAST, name): name for m in self.next + self.last if LAST in m for name in reply.tools
-        }
+        marks = [mark for mark in self.next + self.last if LAST in mark]
+        tails = {mark.replace(LAST, name): name for mark in marks for name in reply.tools}
         tail = yield from reply.match(*tails)
         reply.at = start
         return tails.get(tail or "")
-
-    def _following(self, name: str, tools: Iterable[str]) -> tuple[dict[str, str | None], list[str]]:
-        last = sorted((mark.replace(LAST, name) for mark in self.last), key=len, reverse=True)
-        return named((mark.replace(LAST, name) for mark in self.next), tools), last
 
     def rules(self, lark: Lark, tools: Mapping[str, Any], several: bool) -> dict[str, str]:
         """For each tool, the rest of a run from its arguments on."""
@@ -75,7 +71,7 @@ class Calls(NamedTuple):
         def rest(name: str) -> str:
             following = [mark.replace(LAST, name) for mark in _own_order(self.next, LAST) if several]
             exits = (
-                *((mark.replace(NAME, each), rules[each]) for mark in following for each in tools),
+                *((apart(mark, each), rules[each]) for mark in following for each in tools),
                 *((mark.replace(LAST, name), "") for mark in _own_order(self.last, LAST)),
             )
             schema = tools[name]
@@ -92,7 +88,7 @@ class Calls(NamedTuple):
         for mark in _own_order(marks, NAME):
             start = self.trigger if self.trigger and mark.startswith(self.trigger) else mark
             for name, rule in rules.items():
-                rest = mark_rule(lark, mark[len(start) :].replace(NAME, name))
+                rest = mark_rule(lark, apart(mark[len(start) :], name))
                 runs.append(f"{ending_rule(lark, lead, start.replace(NAME, name))} {rest} {rule}")
         return lark.rule(either(runs))
 

@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from llamacore.text.constraints.lark import ANY, Lark, either, literal
+from llamacore.text.constraints.lark import ANY, SPACE, Lark, either, literal
 from llamacore.text.replies.calls import Calls, named
-from llamacore.text.replies.marks import ANY_SPACE, GAP, NAME, SPACE, ending_rule, mark_rule, pattern, pieces
+from llamacore.text.replies.marks import ANY_SPACE, GAP, NAME, ending_rule, mark_rule, pattern, pieces
 from llamacore.text.replies.reader import Reading
 from llamacore.text.replies.reply import Reply
 
@@ -72,9 +72,7 @@ class Format:
                 reply.say(reply.text[start : reply.at])
 
     def _read_calls(self, reply: Reply, marks: tuple[str, ...]) -> Reading[bool]:
-        start = reply.at
         if not (self.calls and (yield from self.calls.read(reply, marks))):
-            reply.at = start
             return False
         if not reply.said or (yield from reply.at_end()):
             yield from reply.run(r"\s*")

@@ -160,7 +160,7 @@ class _Probes:
     def _tagged(self, one: str) -> tuple[Tagged, str]:
         """The arguments' syntax, and how it writes those of the first probe."""
         empty = self.written((_F, {}))
-        tail = _suffix(empty, one)
+        tail = _suffix(empty, one, self.written((_F, {_A: 731})))
         head = _prefix(empty.removesuffix(tail), one)
 
         def member(**arguments: Any) -> str:
@@ -231,10 +231,10 @@ def _trigger(mark: str, frame: Format) -> str:
     known = re.split(f"[{NAME}{ID}]", mark)[0]
     others = (frame.think, frame.unthink.strip(), frame.say, *frame.endings)
     for start in map(str.rstrip, accumulate(atoms(known))):
-        has_tag = re.search(TAG, start) or (start == known and "<" in start)
+        has_tag = re.search(TAG, start) or (start == known and re.search(r"<\w", start))
         if has_tag and not any(other.startswith(start) for other in others):
             return start
-    return ""
+    return known if mark.endswith(NAME) else ""  # nothing would tell that the name is whole
 
 
 def _shared(sequences: Sequence[Sequence[str]]) -> list[str]:

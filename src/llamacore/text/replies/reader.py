@@ -21,14 +21,14 @@ class Reader:
         self.text, self.at, self.ended = "", 0, False
         self.cut = False  # something else than the model ended it
         self.hole = ""  # what filled the last hole of a mark
-        self._starved = False  # the text ended within a mark
+        self.starved = False  # it was cut within a mark that `match` last tried
 
     def take(self, *texts: str) -> Reading[str | None]:
         """The first of the texts that comes next."""
         for text in texts:
             while len(rest := self.text[self.at : self.at + len(text)]) < len(text) and text.startswith(rest):
                 if self.ended:
-                    self._starved = True
+                    self.starved = self.cut
                     break
                 yield
             if rest == text:
@@ -48,7 +48,7 @@ class Reader:
 
     def match(self, *marks: str, peek: bool = False) -> Reading[str | None]:
         """The first of the marks that comes next, after any whitespace."""
-        start = self.at
+        start, self.starved = self.at, False
         for mark in filter(pieces, marks):
             for piece in (GAP, *pieces(mark)):
                 if piece == GAP:
@@ -56,6 +56,7 @@ class Reader:
                 elif piece in HOLES:
                     self.hole = yield from self.run(HOLES[piece])
                     if not self.hole:
+                        self.starved |= self.cut and self.at == len(self.text)
                         break
                 elif not (yield from self.take(piece)):
                     break
@@ -96,13 +97,12 @@ class Reader:
         starts = {atoms(pieces(mark)[0])[0] for mark in marks}
         while True:
             yield from self.until(*starts, emit=emit, trim=trim)
-            self._starved = False
             if self.at == len(self.text):
                 return None
             if mark := (yield from self.match(*marks, peek=True)):
                 return mark
             space = yield from self.run(r"\s*")
-            if self.cut and self._starved and re.match(TAG, self.text[self.at :]):
+            if self.starved and re.match(TAG, self.text[self.at :]):
                 self.at = len(self.text)
                 return None
             emit(space + self.text[self.at])

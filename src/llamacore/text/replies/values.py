@@ -7,9 +7,9 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from llamacore.text.constraints import shapes
-from llamacore.text.constraints.lark import ANY, Lark, either, literal, without
+from llamacore.text.constraints.lark import ANY, SPACE, Lark, either, literal, without
 from llamacore.text.constraints.strings import text_lexeme
-from llamacore.text.replies.marks import HOLES, KEY, SPACE
+from llamacore.text.replies.marks import HOLES, KEY
 from llamacore.text.replies.reader import Reading
 from llamacore.text.replies.reply import Reply, loads
 from llamacore.text.schemas.parts import NOTES, rooted, subschemas
