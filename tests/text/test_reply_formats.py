@@ -161,6 +161,8 @@ def test_generated_calls_pass_through_the_template_the_grammar_and_the_reader(na
                 text = both
             else:
                 calls = calls[:1]
+            if "</think>" in str(calls) and calls[0][0] not in text:
+                continue  # the template cuts its history at that tag
             thought, said, found = exchange.read(text)
             assert (thought, said, same(found, calls)) == ("", "", True), (text, found)
             assert exchange.allows(text.rstrip()), text

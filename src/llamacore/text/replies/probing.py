@@ -160,7 +160,8 @@ class _Probes:
     def _tagged(self, one: str) -> tuple[Tagged, str]:
         """The arguments' syntax, and how it writes those of the first probe."""
         empty = self.written((_F, {}))
-        tail = _suffix(empty, one, self.written((_F, {_A: 731})))
+        typed = {kind: self.written((_F, {_A: value})) for kind, value in {**_VALUES, "null": None}.items()}
+        tail = _suffix(empty, one, typed["integer"])
         head = _prefix(empty.removesuffix(tail), one)
 
         def member(**arguments: Any) -> str:
@@ -168,7 +169,7 @@ class _Probes:
 
         word = one.removeprefix(head).removesuffix(tail)
         between = member(**{_A: _WORD, _B: _WORD}).removeprefix(word).removesuffix(word.replace(_A, _B))
-        members = {kind: member(**{_A: value}) for kind, value in {**_VALUES, "null": None}.items()}
+        members = {kind: text.removeprefix(head).removesuffix(tail) for kind, text in typed.items()}
         quote = re.search(rf"\[\s*([\"']|{TAG}){_WORD}\1\s*\]", members["array"])
         if item := None if quote else re.findall(rf"(\w+)\W*{_WORD}", members["array"])[0]:
             members |= dict.fromkeys(("array", "object"), members["integer"])
