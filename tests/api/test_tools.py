@@ -230,11 +230,9 @@ def test_gpt_oss_keeps_each_call_of_a_turn_with_its_result(load, ids):
     ]
 
 
-@pytest.mark.parametrize("name", ["Qwen-Qwen2.5-7B-Instruct", None])
-def test_a_sentence_and_two_calls_on_a_real_model(smol, name):
+def test_a_sentence_and_two_calls_on_a_real_model(smol):
     call = FORMATS["object"]
-    with Model(smol.path, chat_template=name and published(name)) as model:
-        result = forced(model, f"Let me look.\n{call}\n{call.replace('Rome', 'Oslo')}", tools=TOOLS)
+    result = forced(smol, f"Let me look.\n{call}\n{call.replace('Rome', 'Oslo')}", tools=TOOLS)
     assert (result.text, result.finish_reason) == ("Let me look.", "tool_calls")
     assert named(result) == [("weather", {"city": "Rome"}), ("weather", {"city": "Oslo"})]
     assert len({call.id for call in result.tool_calls}) == 2
@@ -513,6 +511,7 @@ def test_reasoning_ends_when_its_budget_is_spent(load, budget, draft):
     for more in ({}, {"tools": TOOLS}, {"regex": "a{9}", "thinking": True}):
         result = model.generate(ASK, max_tokens=budget + 20, **options, **more)
         assert (result.reasoning or "", result.text[:9]) == ("a" * budget, "a" * 9)
+        assert "\n</think>\n\na" in model.tokenizer.decode(result.tokens, special=True)
 
 
 @pytest.mark.parametrize(

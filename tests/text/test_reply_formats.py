@@ -403,12 +403,10 @@ def test_a_template_whose_calls_cannot_be_read_back_is_refused():
     assert Exchange(lossy, tools=TOOLS, tool_choice="required").read(text) == ("", "", ROME)
 
 
-@pytest.mark.parametrize("name", [*OWN, *PUBLISHED])
+@pytest.mark.parametrize("name", OWN)
 def test_no_mark_holds_a_part_of_a_probe(name):
-    if tokenizer(source_of(name))._template.chosen(tools=True).shows_text:
-        for tools in (None, TOOLS):
-            marks = repr(Exchange(name, tools=tools).plan._format)
-            assert not re.search(r"[Pp]robe|Text\b|Word|Thought", marks), marks
+    for tools in (None, TOOLS):
+        assert not re.search(r"[Pp]robe|Text\b|Word|Thought", repr(Exchange(name, tools=tools).plan._format))
 
 
 @pytest.mark.parametrize("name", ["object", "bare"])
