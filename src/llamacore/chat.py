@@ -3,22 +3,27 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, TypeAlias
 
 from llamacore.arguments import listed
 from llamacore.completion import Completion
 from llamacore.context import Context
 from llamacore.errors import ContextOverflowError
+from llamacore.images.decoding import ImageSource, Still, is_data_url
 from llamacore.runtime.chat_window import ChatWindow, system_messages
 from llamacore.runtime.loaded import KEEP, LoadedModel, generator_of
+from llamacore.runtime.pictures import check_count
 from llamacore.runtime.reading import Reading
 from llamacore.runtime.request import CheckedRequest
 from llamacore.runtime.sequence import common_prefix
 from llamacore.stream import AsyncStream, Stream
-from llamacore.text.templates.messages import Message, normalize_messages
+from llamacore.text.guard import guarded
+from llamacore.text.templates.messages import Message, normalize_messages, replace_images
 from llamacore.text.tools import Tools
+
+Images: TypeAlias = "Iterable[ImageSource] | None"
 
 
 class Chat:
@@ -45,39 +50,55 @@ class Chat:
         self._window = ChatWindow(self._runtime.tokenizer)
         self.context = Context(model, keep=max(self._preamble_length(), KEEP))
 
-    def send(self, message: str | Sequence[Message], **options: Any) -> Completion:
+    def send(self, message: str | Sequence[Message], *, images: Images = None, **options: Any) -> Completion:
         """Add a user's text, or some messages, and return the reply. Takes `Model.generate`'s options.
+
+        `images` come before the text. Each is a PIL image, a path, bytes, an array or a `data:` URL.
 
         With `continue_final_message`, the reply extends the last of the messages, which may also be the
         chat's own last one: `chat.send([], continue_final_message=True)`.
         """
-        with self.stream(message, **options) as stream:
+        with self.stream(message, images=images, **options) as stream:
             return stream.result
 
-    def stream(self, message: str | Sequence[Message], **options: Any) -> Stream:
+    def stream(self, message: str | Sequence[Message], *, images: Images = None, **options: Any) -> Stream:
         """Like `send`, but yields the reply in pieces. The turn joins `messages` when the stream ends."""
-        return Stream(self._begin(message, options))
+        return Stream(self._begin(message, images, options))
 
-    async def asend(self, message: str | Sequence[Message], **options: Any) -> Completion:
+    async def asend(
+        self, message: str | Sequence[Message], *, images: Images = None, **options: Any
+    ) -> Completion:
         """`send` for asyncio."""
-        return await self.astream(message, **options).finish()
+        return await self.astream(message, images=images, **options).finish()
 
-    def astream(self, message: str | Sequence[Message], **options: Any) -> AsyncStream:
+    def astream(
+        self, message: str | Sequence[Message], *, images: Images = None, **options: Any
+    ) -> AsyncStream:
         """`stream` for asyncio."""
-        return AsyncStream(self._begin(message, options))
+        return AsyncStream(self._begin(message, images, options))
 
     def __repr__(self) -> str:
         return f"<Chat {len(self.messages)} messages, {len(self.context)} tokens>"
 
-    def _begin(self, message: str | Sequence[Message], options: Mapping[str, Any]) -> Reading:
+    def _begin(self, message: str | Sequence[Message], images: Images, options: Mapping[str, Any]) -> Reading:
         continues, history = options.get("continue_final_message") is True, list(self.messages)
-        if isinstance(message, str):
-            new: list[Message] = [{"role": "user", "content": message}]
+        if images is not None and (images := _listed_images(images)):
+            if not isinstance(message, str):
+                raise TypeError("images go with a text; in messages, give them as parts of the content")
+            check_count(len(images))
+            parts = [{"type": "image", "image": _kept(each, f"images[{i}]")} for i, each in enumerate(images)]
+            new = _copied([{"role": "user", "content": [*parts, {"type": "text", "text": message}]}])
+        elif isinstance(message, str):
+            new = [{"role": "user", "content": message}]
         elif continues and history and isinstance(message, list | tuple) and not message:
             new = [history.pop()]
         else:
             new = _copied(message)
-        state, fit = self.context._state, partial(self._window.fit, history, new)
+        attach = partial(self._runtime.images.attach, salt=options.get("cache_salt"))
+        state, fit = (
+            self.context._state,
+            partial(self._window.fit, attach(history, limited=False), attach(new)),
+        )
         request = CheckedRequest(self._runtime, new, {"tools": self._tools, **options}, state, fit)
         replaced = len(self.messages) - len(history)
 
@@ -90,7 +111,7 @@ class Chat:
 
     def _preamble_length(self) -> int:
         """The tokens before the first user's text, which templates with and without a system role share."""
-        system, size = system_messages(self.messages), self._runtime.context_size
+        system, size = self._runtime.images.attach(system_messages(self.messages)), self._runtime.context_size
         encode = partial(self._runtime.tokenizer.encode_chat, tools=self._tools, limit=size)
         try:
             return common_prefix(*(encode([*system, {"role": "user", "content": text}]) for text in "ab"))
@@ -102,11 +123,31 @@ class Chat:
 
 
 def _extended(start: Message, rest: Message) -> dict[str, Any]:
-    [start] = normalize_messages([start])
+    images: list[Any] = []
+    [plain] = normalize_messages([start], images)
+    if images:
+        return {
+            **start,
+            **rest,
+            "content": [*start["content"], {"type": "text", "text": rest["content"] or ""}],
+        }
+    start = plain
     texts = {key: (start.get(key) or "") + (rest.get(key) or "") for key in ("content", "reasoning_content")}
     return {**start, **rest} | {key: text for key, text in texts.items() if text}
 
 
 def _copied(messages: Sequence[Message]) -> list[Any]:
     normalize_messages(messages)  # raises if they are malformed
-    return [copy.deepcopy(dict(message)) for message in messages]
+    return [copy.deepcopy(dict(message)) for message in replace_images(messages, _kept)]
+
+
+def _listed_images(images: Any) -> list[Any]:
+    if getattr(images, "ndim", 4) != 4:  # one image's rows could pass for images
+        raise TypeError("images must be a list of them, not one array")
+    return listed("images", images)
+
+
+@guarded
+def _kept(image: Any, name: str) -> str:
+    """As a URL, so that the history is JSON, and stays as it is when a file or an array changes."""
+    return str(image) if is_data_url(image) else Still(image, name).data_url()

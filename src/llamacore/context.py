@@ -9,13 +9,14 @@ from typing import Any, Literal, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from llamacore.arguments import integer, one_of, token_ids, user_path
+from llamacore.arguments import integer, one_of, user_path
 from llamacore.completion import Completion
 from llamacore.formats.atomic import check_target
+from llamacore.images.rows import ImageRow
 from llamacore.runtime import saved
 from llamacore.runtime.loaded import KEEP, LoadedModel, Runtime, generator_of
 from llamacore.runtime.reading import Reading
-from llamacore.runtime.request import CheckedRequest, Prompt, Tokens
+from llamacore.runtime.request import CheckedRequest, Prompt, Tokens, positions
 from llamacore.runtime.sequence import CacheConfig, SequenceState, cache_types
 from llamacore.stream import AsyncStream, Stream
 
@@ -53,7 +54,10 @@ class Context:
 
     @property
     def tokens(self) -> list[int]:
-        """The whole history, also what a shift has dropped. A chat's has only the turns that it remembers."""
+        """The whole history, also what a shift has dropped. A chat's has only the turns that it remembers.
+
+        The positions of an image hold negative numbers.
+        """
         return list(self._state.tokens)
 
     @property
@@ -72,7 +76,7 @@ class Context:
 
         If this fails or is interrupted, the context stays as it was.
         """
-        ids = token_ids("tokens", tokens, self._runtime.vocab_size)
+        ids = positions("tokens", tokens, self._runtime)
         if not ids:
             raise ValueError("eval needs at least one token")
         state = self._state
@@ -90,7 +94,15 @@ class Context:
 
     def truncate(self, n: int) -> None:
         """Keep the first `n` tokens."""
-        self._between_steps(lambda: self._state.truncate(integer("n", n, 0, len(self))))
+
+        def cut() -> None:
+            length = integer("n", n, 0, len(self))
+            for row in self._state.tokens[length : length + 1]:
+                if isinstance(row, ImageRow) and row.index:
+                    raise ValueError(f"n is among the rows of an image, which start at {length - row.index}")
+            self._state.truncate(length)
+
+        self._between_steps(cut)
 
     def fork(self) -> Context:
         """An independent copy. The two share their memory until one of them changes it."""
@@ -102,7 +114,9 @@ class Context:
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the tokens with their KV cache. The file appears whole or not at all."""
         target, lora = user_path(path), self._state.lora
-        check_target(target, *self._runtime.input_files, lora.path if lora else None)
+        check_target(
+            target, *self._runtime.input_files, *self._runtime.images.files, lora.path if lora else None
+        )
         saved.save(self._runtime, self._between_steps(self._state.fork), target)
 
     @classmethod

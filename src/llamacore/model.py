@@ -31,12 +31,14 @@ from llamacore.runtime.batches import Request
 from llamacore.runtime.engine import Engine
 from llamacore.runtime.loaded import LoadedModel, Runtime
 from llamacore.runtime.loading import Loading
+from llamacore.runtime.pictures import ImageEncoder
 from llamacore.runtime.reading import Reading
 from llamacore.runtime.request import CheckedRequest, Prompt, Tokens
 from llamacore.runtime.sequence import cache_types
 from llamacore.sampler import recommended_settings
 from llamacore.sources.draft_heads import DraftHeadSource, find_draft_head
 from llamacore.sources.location import locate
+from llamacore.sources.mmproj import Mmproj, MmprojSource
 from llamacore.sources.resolve import fetch, input_files
 from llamacore.stream import AsyncStream, Stream
 from llamacore.text.templates.messages import Message
@@ -60,7 +62,8 @@ class Model(LoadedModel):
     first N layers.
 
     `draft_head` is the file of a draft head for speculative decoding. `"auto"` takes the model's own, or an
-    `mtp-` file beside it.
+    `mtp-` file beside it. `mmproj` is the file of the image encoder, which is fetched and loaded at the first
+    image. `"auto"` takes the one in the model's checkpoint, repository or folder.
     """
 
     def __init__(
@@ -74,6 +77,7 @@ class Model(LoadedModel):
         gpu_bytes: int | None = None,
         cpu_moe: bool | int = False,
         draft_head: DraftHeadSource = "auto",
+        mmproj: MmprojSource = "auto",
         threads: int | None = None,
         weights: Literal["auto", "packed", "mapped"] = "auto",
         mlock: bool = False,
@@ -107,6 +111,8 @@ class Model(LoadedModel):
         head = loading.draft_head = find_draft_head(draft_head, place, path, file, progress)
         if head and head.required:
             arguments["draft_head"] = head.source
+        self._mmproj = Mmproj(mmproj, place, path, progress)
+        arguments["mmproj"] = self._mmproj.source
         self._reopen = partial(Model, place.absolute() if isinstance(place, Path) else source, **arguments)
         metadata = MappingProxyType(file.metadata)
         recommended = recommended_settings(metadata)
@@ -123,17 +129,19 @@ class Model(LoadedModel):
             raise fault
         self._device = loading.choice.settle(core)
         usual_size = min(core.context_length, embeddings.longest_text(metadata) or sys.maxsize)
+        engine, prints = Engine(core, batch_size, loading.isa), fingerprints(metadata, file.tensors)
         self._runtime = Runtime(
             path,
             input_files(place, path) + ([head.path.absolute()] if head else []),
             metadata,
-            fingerprints(metadata, file.tensors),
+            prints,
             tokenizer,
             recommended,
-            Engine(core, batch_size, loading.isa),
+            engine,
             loading.context_size or usual_size,
             loading.cache_types,
             has_own_budget=cache_bytes is not None,
+            images=ImageEncoder(engine, prints[0], self._mmproj.fetch, loading.image_encoder),
         )
         logging.getLogger("llamacore").info("loaded %r from %s", self, path)
 
@@ -162,6 +170,11 @@ class Model(LoadedModel):
         return self._runtime.vocab_size
 
     @property
+    def takes_images(self) -> bool:
+        """Whether it has an image encoder. Asking neither fetches nor loads that."""
+        return self._mmproj.exists
+
+    @property
     def device(self) -> Placement:
         """Where the model runs: "cpu", or a device with the layers that stay on the CPU and why."""
         return self._device
@@ -180,7 +193,7 @@ class Model(LoadedModel):
         return self._runtime.tokenizer
 
     def generate(self, prompt: Prompt, **options: Any) -> Completion:
-        """Continue a text or token ids, or answer a list of OpenAI-style messages.
+        """Continue a text or token ids, or answer a list of OpenAI-style messages, which may have images.
 
         Options: `max_tokens`, `overflow`, `stop`, `ignore_eos`, `parse_special`, `logprobs`, `draft`, `lora`,
         `cache_salt`, `schema`, `regex`, `grammar`, `tools`, `tool_choice`, `parallel_tool_calls`, `thinking`,

@@ -1,15 +1,17 @@
 """Making GGUF files: converting a checkpoint, and quantizing a model."""
 
 import os
+import warnings
 from collections.abc import Mapping
 from pathlib import Path
 
 from llamacore.arguments import user_path
 from llamacore.conversion.folder import Snapshot
-from llamacore.errors import ModelFileError
+from llamacore.errors import ModelFileError, UnsupportedModelError
 from llamacore.formats.atomic import check_target
 from llamacore.progress import Progress
 from llamacore.sources.location import locate
+from llamacore.sources.mmproj import MmprojSource
 from llamacore.sources.resolve import fetch
 
 
@@ -21,21 +23,27 @@ def convert(
     revision: str | None = None,
     imatrix: str | os.PathLike[str] | None = None,
     overrides: Mapping[str, str] | None = None,
+    mmproj: MmprojSource = "auto",
     threads: int | None = None,
     progress: Progress = None,
 ) -> Path:
     """Convert a safetensors checkpoint, a folder or a Hub id, to the GGUF file `out`, and return its path.
 
     `quantize` is a mix, such as "Q4_K_M" or "BF16". `imatrix` and `overrides` are as in `llamacore.quantize`.
-    The file appears whole or not at all.
+    The file appears whole or not at all. An image encoder goes in F16 to the file `mmproj`, which by default
+    is beside `out` with `mmproj-` before its name. None leaves it out.
     """
     # Imported here so that `from llamacore import *` does not pay for gguf and safetensors.
     from llamacore.conversion.checkpoint import convert_folder
+    from llamacore.conversion.vision import convert_encoder, has_encoder
     from llamacore.quantizing.recipe import Recipe
 
     recipe = Recipe(quantize, imatrix, overrides, threads)
     target = user_path(out)
     check_target(target, *recipe.files)
+    encoder = (
+        target.with_name(f"mmproj-{target.name}") if mmproj in ("auto", None) else user_path(mmproj or "")
+    )
     place = locate(source, revision)
     if isinstance(place, Path) and place.is_dir():
         snapshot, name = Snapshot(place), place.resolve().name
@@ -47,7 +55,19 @@ def convert(
         repository, name = Repository(place.repo, place.revision), place.model_name
         snapshot = download_weights(repository, download_descriptions(repository), progress)
     check_target(target, *snapshot.files)
+    with_encoder = mmproj is not None and has_encoder(snapshot.folder)
+    if with_encoder:
+        check_target(encoder, target, *recipe.files, *snapshot.files)
+    elif mmproj not in ("auto", None):
+        raise ValueError(f"mmproj cannot be written, since {source} has no image encoder that llamacore runs")
     convert_folder(snapshot, name, target, recipe, progress)
+    try:
+        if with_encoder:
+            convert_encoder(snapshot.folder, encoder, progress)
+    except (ModelFileError, UnsupportedModelError) as error:
+        if mmproj != "auto":
+            raise
+        warnings.warn(f"{target} is written without its image encoder: {error}", stacklevel=2)
     return target
 
 

@@ -56,16 +56,20 @@ class Generate(_Actor):
         column: str = "prompt",
         output: str = "reply",
         key: str | None = None,
+        image_column: str | None = None,
         **options: Any,
     ) -> dict[str, NDArray[Any]]:
         """The batch, with the text in `output` and the other results in columns named after it.
 
         `options` are those of `Model.generate`. A row's seed is a hash of `seed` and its value in the column
-        `key`, or else its prompt, so a row that is run again gives the same text.
+        `key`, or else its prompt, so a row that is run again gives the same text. With `image_column`, the
+        prompt is a question about the row's image, or its list of images.
         """
         self._check(options)
         seed = options.get("seed", (options.get("sampler") or Sampler()).seed) or 0
         prompts = _values(batch, column)
+        if image_column is not None:
+            prompts = list(map(_question, prompts, _column(batch, image_column)))
         seeds = [_row_seed(seed, value) for value in (prompts if key is None else _values(batch, key))]
         requests = [Request(prompt, seed=seed) for prompt, seed in zip(prompts, seeds, strict=True)]
         results = self.model.generate_many(requests, return_exceptions=True, **options)
@@ -134,18 +138,32 @@ def _reserved_gpu(ids: list[str], layers: int | None) -> dict[str, Any]:
     return {"device": "cpu", "gpu_layers": None}
 
 
+def _question(text: Any, images: Any) -> list[dict[str, Any]]:
+    if isinstance(images, np.ndarray) and (images.dtype == object or images.ndim in (1, 4)):
+        images = list(images)
+    images = images if isinstance(images, list) else [] if images is None else [images]
+    parts = [{"type": "image", "image": image} for image in images]
+    return [{"role": "user", "content": [*parts, {"type": "text", "text": text}]}]
+
+
 def _values(batch: _Batch, column: str) -> list[Any]:
+    return [_plain(value) for value in _column(batch, column)]
+
+
+def _column(batch: _Batch, column: str) -> NDArray[Any]:
     if not isinstance(batch, Mapping):
         raise TypeError(
             f"a batch must be a dict of arrays, not {type(batch).__name__}. Use batch_format='numpy'"
         )
     if column not in batch:
         raise ValueError(f"there is no column {column!r}, only {list(batch)}. Name one of them in fn_kwargs")
-    return [_plain(value) for value in batch[column]]
+    return batch[column]
 
 
 def _plain(value: Any) -> Any:
     """A value in Python's own types, without the traces that the other rows of its block leave in it."""
+    if isinstance(value, np.ndarray) and value.ndim > 1 and value.dtype != object:  # an image
+        return value
     if isinstance(value, np.ndarray | np.generic):
         value = value.tolist()
     if isinstance(value, list):
@@ -158,8 +176,13 @@ def _plain(value: Any) -> Any:
 
 
 def _row_seed(seed: int, value: Any) -> int:
-    text = json.dumps([int(seed), value], sort_keys=True, default=str)
+    text = json.dumps([int(seed), value], sort_keys=True, default=_spelled)
     return int.from_bytes(hashlib.sha256(text.encode()).digest()[:4], "little")
+
+
+def _spelled(value: Any) -> str:
+    """An image counts by its pixels: its `str` would hold an address, or leave most of them out."""
+    return hashlib.sha256(value.tobytes()).hexdigest() if hasattr(value, "tobytes") else str(value)
 
 
 def _texts_of(completion: Completion) -> dict[str, str]:

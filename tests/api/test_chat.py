@@ -167,3 +167,14 @@ def test_another_template(file):
     chat = Model(file, chat_template="{% for m in messages %}[{{ m.content }}]\n{% endfor %}").chat()
     chat.send("Hi")
     assert bytes(chat.context.tokens) == b"[Hi]\nSure."
+
+
+def test_a_space_that_the_template_writes_is_not_part_of_the_reply(tmp_path):
+    """As with SmolVLM, whose prompt ends before the space. The history would otherwise have two."""
+    path = reciter(" Yes").write(tmp_path / "yes.gguf")
+    for space, text in ((" ", "Yes"), ("", " Yes")):
+        turns = "{% for m in messages %}{{ m.role + '\\n" + space + "' + m.content }}<|im_end|>{% endfor %}"
+        chat = Model(path, chat_template=turns + "{{ 'assistant\\n' if add_generation_prompt }}").chat()
+        assert chat.send("Well?").text == text
+        before = chat.context.tokens
+        assert chat.send("Really?").usage.cached_tokens >= len(before)

@@ -14,6 +14,7 @@ import pytest
 from draft_heads import split, write_with_head
 from families import add_sentence_files
 from huggingface_hub import constants
+from pictures import picture, question, write_image_model
 from tiny_checkpoint import BYTE_LEVEL, age, edit, make_checkpoint, read_keys
 
 from llamacore import Model
@@ -410,3 +411,37 @@ def test_a_repositorys_draft_head_is_downloaded_once_and_only_if_wanted(hub, tmp
     requests = hub.requests
     assert Model("org/repo")._runtime.engine.traits.draft_head
     assert (hub.downloads, hub.requests) == ([model.name, head.name], requests)
+
+
+def test_a_published_image_encoder_is_fetched_at_the_first_image(hub, tmp_path):
+    (files := tmp_path / "files").mkdir()
+    write_image_model(tmp_path).rename(files / "m-F32.gguf")
+    (tmp_path / "mmproj.gguf").rename(files / "mmproj-F16.gguf")
+    hub.publish(["mmproj-BF16.gguf"], files)
+    model = Model("org/repo")
+    model.generate("Text", max_tokens=1)
+    assert (model.takes_images, hub.downloads) == (True, ["m-F32.gguf"])
+    reply = model.generate(question(picture(1)), max_tokens=4, seed=1)
+    assert hub.downloads == ["m-F32.gguf", "mmproj-F16.gguf"]
+    hub.requests = 0
+    assert Model("org/repo").generate(question(picture(1)), max_tokens=4, seed=1).tokens == reply.tokens
+    assert hub.requests == 0
+
+
+def test_a_checkpoints_image_encoder_is_converted_at_the_first_image(hub, tmp_path):
+    options = {"max_tokens": 4, "seed": 1, "logprobs": 1}
+    expected = Model(write_image_model(tmp_path)).generate(question(picture(1)), **options).logprobs
+    hub.publish(folder=tmp_path / "idefics3")
+    for count, source in enumerate(("org/repo", tmp_path / "idefics3")):
+        model = Model(source, quantize="F32")
+        assert model.takes_images
+        assert len(list(tmp_path.glob("cache/**/*mmproj*"))) == count
+        assert model.generate(question(picture(1)), **options).logprobs == expected
+    shutil.rmtree(tmp_path / "hub")
+    hub.requests = 0
+    assert Model("org/repo", quantize="F32").generate(question(picture(1)), **options).logprobs == expected
+    assert hub.requests == 0
+
+    convert(tmp_path / "idefics3", "text.gguf", mmproj=None)
+    convert(tmp_path / "idefics3", "both.gguf")
+    assert [Model(name).takes_images for name in ("text.gguf", "both.gguf")] == [False, True]

@@ -6,6 +6,8 @@ import shutil
 import pytest
 from fastapi import FastAPI
 from loopback import ENDLESS, forced, hosting, serving, until
+from pictures import picture, question, write_image_model
+from PIL import Image
 from playwright.sync_api import expect, sync_playwright
 
 from llamacore import Model
@@ -105,3 +107,22 @@ def test_the_page_asks_for_a_key_and_shows_errors(page, tiny):
         expect(page.locator(".error").last).to_contain_text("the context holds 512")
         say(page, "Hello")
         expect(page.locator(".assistant .text").last).to_have_text("Open.")
+
+
+def test_an_attached_image_reaches_the_model(page, tmp_path):
+    model = Model(write_image_model(tmp_path))
+    Image.fromarray(picture(1)).save(photo := tmp_path / "photo.png")
+    with serving(model, defaults=forced("A cat.")) as peer:
+        page.goto(peer.url)
+        with page.expect_file_chooser() as chooser:
+            page.get_by_role("button", name="Image").click()
+        chooser.value.set_files([photo, photo])
+        expect(page.locator("#attached img")).to_have_count(2)
+        page.get_by_title("Remove this image").first.click()
+        page.screenshot(path=tmp_path / "attached.png")
+        say(page, "What?")
+        expect(page.locator(".assistant .note")).to_contain_text("tokens,")
+        expect(page.locator("img")).to_have_count(1)
+        page.screenshot(path=tmp_path / "answered.png")
+        expected = model.generate(question(photo, "What?"), max_tokens=0).usage.prompt_tokens
+        assert peer.metric("prompt_tokens_total") == expected

@@ -16,7 +16,6 @@ from safetensors.numpy import load_file, save_file
 from tiny_checkpoint import NOTE, added_token, byte_level_tokenizer, edit
 
 from llamacore import _core, convert
-from llamacore.conversion.vision import convert_encoder
 from llamacore.vision import Run, open_projector
 
 STORED = Path(__file__).with_name("stored")
@@ -151,8 +150,7 @@ def convert_model(name, folder):
         assert stored["settings"].item() == json.dumps(MODELS[name]), "run tests/support/vision_models.py"
         write_checkpoint(json.loads(stored["layout"].item()), folder / name)
         case = Case(folder / name, folder / "model.gguf", folder / "mmproj.gguf", stored["results"])
-    convert(case.folder, case.model, quantize="F32", progress=False)
-    convert_encoder(case.folder, case.mmproj)
+    convert(case.folder, case.model, quantize="F32", mmproj=case.mmproj, progress=False)
     return case
 
 

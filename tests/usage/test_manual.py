@@ -14,11 +14,13 @@ from manual import PAGES, run_python, samples
 from tiny_checkpoint import make_checkpoint
 
 import llamacore.sampler
+from llamacore.vision.idefics3 import Idefics3
 
 # What a page's output holds. Any other page has only to run.
 SAYS = {
     "README.md": "blue",
     "devices.md": "cpu",
+    "images.md": "HARBOUR",
     "moving.md": "Paris",
     "quantization.md": "same top token",
     "server.md": " ",  # the server draws its own seed
@@ -68,6 +70,8 @@ def test_python_samples(page, folder, smol, smol_id, monkeypatch, capsys):
     (folder / "model.gguf").symlink_to(smol.path)
     monkeypatch.setattr(llamacore.sampler, "os", SimpleNamespace(urandom=bytes))  # every random seed is 0
     monkeypatch.setitem(sys.modules, "ray", None)  # only test_ray_actors.py keeps Ray on this machine
+    if page.name == "images.md":  # the overview alone, at a fifth of the time; the notebook takes all tiles
+        monkeypatch.setattr(Idefics3, "_scaled", lambda projector, *_: (projector.side, projector.side))
     if page.name == "server.md":
         with serving("serve", "-m", smol_id) as address:
             run_python(page, lambda source: source.replace("http://127.0.0.1:8080", address))

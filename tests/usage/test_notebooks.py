@@ -134,6 +134,7 @@ def test_the_example_notebook_runs(tmp_path):
     assert not any(cell.get("outputs") for cell in notebook.cells), "commit it without outputs"
     nbclient.NotebookClient(notebook, timeout=300, resources={"metadata": {"path": tmp_path}}).execute()
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", ())]
-    assert sum("image/png" in output.get("data", ()) for output in outputs) == 3
-    assert any("Paris" in output.get("data", {}).get("text/html", "") for output in outputs)
+    assert sum("image/png" in output.get("data", ()) for output in outputs) == 4
+    for word in ("Paris", "HARBOUR"):
+        assert any(word in output.get("data", {}).get("text/html", "") for output in outputs)
     assert not [output.text for output in outputs if "Warning" in output.get("text", "")]

@@ -10,6 +10,7 @@ import warnings
 import numpy as np
 import pytest
 from manual import ROOT, run_python
+from pictures import picture, question, write_image_model
 
 import llamacore
 
@@ -181,3 +182,19 @@ def test_the_manuals_sample(cluster, smol, capsys):
     lines = capsys.readouterr().out
     assert "Paris" in lines
     assert lines.count("(384,)") == 3
+
+
+def test_rows_may_have_images(actors, tmp_path):
+    generate, cat, dog = actors.Generate(write_image_model(tmp_path)), picture(1), picture(2)
+    prompts = [question(cat, "?"), question(dog, "?"), question(cat, dog, "?")]
+    parts = generate(batch(prompt=prompts), **OPTIONS)
+    for prompt, seed, reply in zip(prompts, parts["reply_seed"], parts["reply"], strict=True):
+        assert generate.model.generate(prompt, seed=int(seed), **OPTIONS).text == reply
+    assert len(set(parts["reply_seed"])) == 3
+
+    rows = batch(prompt="????", image=[cat, dog, [cat, dog], b"damaged"])
+    columns = generate(rows, image_column="image", **OPTIONS)
+    assert list(columns["reply"][:3]) == list(parts["reply"])
+    assert "damaged" in columns["reply_error"][3]
+    stacked = batch(prompt="??") | {"image": np.stack([cat, dog])}  # as from ray.data.read_images
+    assert list(generate(stacked, image_column="image", **OPTIONS)["reply"]) == list(parts["reply"][:2])

@@ -72,6 +72,12 @@ def add_generating_model(parser: ArgumentParser) -> None:
     head.add_argument("--no-draft-head", action="store_true", help="load no draft head")
 
 
+def add_mmproj(parser: ArgumentParser, note: str = "the image encoder; default: the model's own") -> None:
+    group = parser.add_mutually_exclusive_group()
+    group.add_argument("--mmproj", default="auto", metavar="FILE", help=note)
+    group.add_argument("--no-mmproj", action="store_true", help="leave the image encoder out")
+
+
 def add_chat_template(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--chat-template", metavar="JINJA", help="a template in place of the file's, or chatml"
@@ -101,6 +107,7 @@ def open_model(args: Namespace, **overrides: Any) -> Model:
         batch_size=given["batch_size"],
         chat_template=given.get("chat_template"),
         draft_head=None if given.get("no_draft_head") else given.get("draft_head"),
+        mmproj=None if given.get("no_mmproj") else given.get("mmproj"),
     )
 
 

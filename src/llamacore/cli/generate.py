@@ -61,20 +61,21 @@ def chat(args: Namespace) -> None:
     if args.reasoning_budget is not None:
         options["reasoning_budget"] = args.reasoning_budget
     start = texts.unescaped(args, args.reply_prefix)
+    images = [texts.path(file).read_bytes() for file in args.image]
     conversation = flags.open_model(args).chat(
         args.system_prompt and texts.unescaped(args, args.system_prompt)
     )
     if prompt is not None:
         with texts.with_piped_text(prompt) as prompt:
-            _answer(conversation, prompt, options, start, timed=True)
+            _answer(conversation, prompt, options, start, images, timed=True)
     elif sys.stdin is not None and sys.stdin.isatty():
-        _converse(conversation, options, start)
+        _converse(conversation, options, start, images)
     else:
         for line in filter(str.strip, texts.read_lines("-")):
-            _answer(conversation, line.removesuffix("\n"), options, start)
+            _answer(conversation, line.removesuffix("\n"), options, start, images)
 
 
-def _converse(conversation: Chat, options: dict[str, Any], start: str) -> None:
+def _converse(conversation: Chat, options: dict[str, Any], start: str, images: list[bytes]) -> None:
     with suppress(ImportError):  # gives input() its line editor, and lines of any length
         import readline  # noqa: F401
     print("Ctrl-C drops a reply, and Ctrl-D leaves.", file=sys.stderr)
@@ -82,7 +83,7 @@ def _converse(conversation: Chat, options: dict[str, Any], start: str) -> None:
         print(file=sys.stderr)
         try:
             if (line := input("> ")).strip():
-                _answer(conversation, line, options, start)
+                _answer(conversation, line, options, start, images)
         except EOFError:
             print(file=sys.stderr)
             return
@@ -93,11 +94,24 @@ def _converse(conversation: Chat, options: dict[str, Any], start: str) -> None:
 
 
 def _answer(
-    source: Context | Chat, prompt: str, options: dict[str, Any], start: str = "", *, timed: bool = False
+    source: Context | Chat,
+    prompt: str,
+    options: dict[str, Any],
+    start: str = "",
+    images: list[bytes] | None = None,
+    *,
+    timed: bool = False,
 ) -> None:
-    """Prints a reply, which begins with `start`, as it is generated, and then notes on standard error."""
-    turn = [{"role": "user", "content": prompt}, {"role": "assistant", "content": start}]
-    with source.stream(turn if start else prompt, continue_final_message=bool(start), **options) as stream:
+    """Prints a reply, which begins with `start`, as it is generated, and then notes on standard error.
+
+    The `images` go with the prompt, and the list is emptied once it has been answered.
+    """
+    parts = [*({"type": "image", "image": image} for image in images or ()), {"type": "text", "text": prompt}]
+    turn = [{"role": "user", "content": parts if images else prompt}]
+    turn += [{"role": "assistant", "content": start}] if start else []
+    with source.stream(
+        turn if start or images else prompt, continue_final_message=bool(start), **options
+    ) as stream:
         print(start, end="", flush=True)
         reasons = False
         for event in stream.events():
@@ -111,6 +125,8 @@ def _answer(
                 print(event.text, end="", flush=True)
         print(flush=True)
         result = stream.result
+    if images:
+        images.clear()
     usage, timings, notes = result.usage, result.timings, []
     if timed:
         notes.append(f"prompt: {usage.prompt_tokens} tokens at {timings.prompt_tokens_per_second:.1f}/s")
@@ -242,6 +258,10 @@ def _chat_flags(parser: ArgumentParser) -> None:
     texts.add_prompt(parser)
     parser.add_argument("-sys", "--system-prompt", "--system", metavar="TEXT", help="the system message")
     parser.add_argument("--reply-prefix", default="", metavar="TEXT", help="each reply continues this text")
+    parser.add_argument(
+        "--image", action="append", default=[], metavar="FILE", help="for the first message; may be repeated"
+    )
+    flags.add_mmproj(parser)
     flags.add_chat_template(parser)
 
 

@@ -11,7 +11,7 @@ _MIX_HELP = "Q4_K_M, Q8_0, F16 and so on"
 
 def convert(args: Namespace) -> None:
     """Convert a safetensors checkpoint to a GGUF file."""
-    recipe = _recipe(args)
+    recipe = _recipe(args) | {"mmproj": None if args.no_mmproj else args.mmproj}
     print(llamacore.convert(args.source, args.out, quantize=args.quantize, revision=args.revision, **recipe))
 
 
@@ -58,6 +58,7 @@ def _convert_flags(parser: ArgumentParser) -> None:
     parser.add_argument("out", metavar="OUT", help="the GGUF file to write")
     parser.add_argument("--quantize", "--outtype", default="F16", metavar="MIX", help=f"{_MIX_HELP} (F16)")
     parser.add_argument("--revision", help=flags.REVISION_HELP)
+    flags.add_mmproj(parser, "where to write the image encoder; default: mmproj-OUT")
     _add_recipe(parser)
 
 

@@ -51,6 +51,7 @@ def _name(source: str) -> str:
 def _flags(parser: ArgumentParser) -> None:
     flags.add_generating_model(parser)
     flags.add_chat_template(parser)
+    flags.add_mmproj(parser)
     parser.add_argument("--lora", metavar="FILE", help="a GGUF LoRA adapter for all generation")
     parser.add_argument(
         "--context-shift", action="store_true", help="when a reply fills the context, forget and go on"
@@ -78,7 +79,7 @@ def _flags(parser: ArgumentParser) -> None:
             f"--max-{limit.name.replace('_', '-')}",
             type=int,
             default=limit.default,
-            help=f"{limit.metadata['help']} ({limit.default})",
+            help=f"{limit.metadata['help']} ({limit.metadata.get('default', limit.default)})",
         )
 
 

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
-from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -13,6 +12,7 @@ from numpy.typing import NDArray
 from llamacore.arguments import listed, token_ids
 from llamacore.completion import Completion
 from llamacore.errors import ContextOverflowError, LlamacoreError
+from llamacore.images.rows import tiles_in
 from llamacore.lora import Lora
 from llamacore.progress import Progress, report
 from llamacore.runtime.jobs import PrefillJob
@@ -21,7 +21,7 @@ from llamacore.runtime.planner import MOST_RUNNING
 from llamacore.runtime.reading import Reading
 from llamacore.runtime.request import CheckedRequest, Prompt, Tokens, encode_prompt
 
-_REQUEST_ERRORS = (LlamacoreError, TypeError, ValueError)
+_REQUEST_ERRORS = (LlamacoreError, OSError, TypeError, ValueError)  # an image's file may be missing
 
 
 class Request:
@@ -43,7 +43,8 @@ def generate_many(
     *,
     return_exceptions: bool,
 ) -> list[Any]:
-    items = listed("prompts", prompts)
+    shared = _rereadable(options)
+    items = [_with_options(item, shared) for item in listed("prompts", prompts)]
     results: list[Completion | Exception | None] = [None] * len(items)
 
     def attempt(index: int, work: Callable[[], Any]) -> Any:
@@ -56,7 +57,16 @@ def generate_many(
                 raise
             results[index] = error
 
-    requests = {i: attempt(i, partial(_checked, runtime, item, options)) for i, item in enumerate(items)}
+    def check(index: int) -> CheckedRequest | None:
+        """Images take much memory, so a request that has any and must wait is made again in its turn."""
+        request = CheckedRequest(runtime, items[index].prompt, items[index].options)
+        return None if index >= MOST_RUNNING and tiles_in(request.prompt) else request
+
+    def start(index: int) -> None:
+        request = requests.pop(index) or CheckedRequest(runtime, items[index].prompt, items[index].options)
+        running[index] = Reading(runtime, request)
+
+    requests = {index: attempt(index, partial(check, index)) for index in range(len(items))}
     waiting = (index for index in range(len(items)) if results[index] is None)
     running: dict[int, Reading] = {}
     with report(progress, len(items), "generating", "prompt") as advance:
@@ -64,8 +74,10 @@ def generate_many(
             advance(refused)
         try:
             while True:
-                for index in islice(waiting, MOST_RUNNING - len(running)):
-                    running[index] = Reading(runtime, requests.pop(index))
+                while len(running) < MOST_RUNNING and (index := next(waiting, -1)) >= 0:
+                    attempt(index, partial(start, index))
+                    if index not in running:
+                        advance(1)
                 if not (before := len(running)):
                     return results
                 for index, reading in list(running.items()):
@@ -80,10 +92,16 @@ def generate_many(
                 reading.close()
 
 
-def _checked(runtime: Runtime, item: Prompt | Request, options: dict[str, Any]) -> CheckedRequest:
+def _with_options(item: Prompt | Request, options: dict[str, Any]) -> Request:
     if isinstance(item, Request):
-        return _checked(runtime, item.prompt, options | item.options)
-    return CheckedRequest(runtime, item, options)
+        return _with_options(item.prompt, options | _rereadable(item.options))
+    request = Request(item)
+    request.options = options
+    return request
+
+
+def _rereadable(options: dict[str, Any]) -> dict[str, Any]:
+    return {name: list(value) if isinstance(value, Iterator) else value for name, value in options.items()}
 
 
 def score(

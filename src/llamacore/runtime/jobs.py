@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 
 from llamacore import _core
 from llamacore.completion import Token
+from llamacore.images.rows import Tile, tiles_in, uncuttable, without_rows
 from llamacore.runtime.adapters import LoadedLora
 from llamacore.runtime.drafts import Drafter
 from llamacore.runtime.prefixes import PrefixCache, whole_pages
@@ -47,6 +48,7 @@ class Job(ABC):
         salt: str | None = None,
     ) -> None:
         self.state, self.tokens, self.lora, self.reuses, self.salt = state, tokens, lora, reuses, salt
+        self._tiles = tiles_in(tokens)
         self.admitted = False
         self.cancelled = False
         self.finished = False
@@ -123,6 +125,22 @@ class Job(ABC):
         length = len(self.state.sequence)
         return min([self.pending, *(stop - length for stop in self._stops if stop > length)])
 
+    def whole_tiles(self, count: int) -> int:
+        """At least `count` tokens, so that its next step does not end among rows that see one another."""
+        if not self._tiles:
+            return count
+        length = len(self.state.sequence)
+        return uncuttable(self.state.target, length + count).stop - length
+
+    def unencoded(self, count: int) -> Tile | None:
+        """The first tile among its next `count` tokens that has no embeddings yet."""
+        length = len(self.state.sequence) if self._tiles else 0
+        ahead = (tile for at, tile in self._tiles if length - tile.count < at < length + count)
+        return next((tile for tile in ahead if tile.embeddings is None), None)
+
+    def encoded(self, seconds: float) -> None:  # noqa: B027
+        """The image encoder has spent this long on it."""
+
     def share(self, prefixes: PrefixCache, count: int) -> None:
         """After a step of `count` tokens, offer its pages to others, unless that was a mere decode step."""
         state, length = self.state, len(self.state.sequence)
@@ -143,9 +161,22 @@ class Job(ABC):
     def allow_head(self, most: int, least_chance: float) -> None:  # noqa: B027
         """Let the draft head draft in the next step."""
 
-    @abstractmethod
     def span(self, count: int, draft: list[int]) -> _core.Span:
         """The next `count` tokens, and what is wanted of them."""
+        start = len(self.state.sequence)
+        tokens = self.state.target[start : start + count]
+        if not self._tiles:
+            return self._span(tokens, draft)
+        span = self._span([max(token, -1) for token in tokens], draft)
+        span.images = [
+            _core.ImageSpan(at, tile.count, tile.columns, tile.attention, tile.embeddings)
+            for at, tile in self._tiles
+            if at < start + count
+        ]
+        return span
+
+    @abstractmethod
+    def _span(self, tokens: list[int], draft: list[int]) -> _core.Span: ...
 
     @abstractmethod
     def deliver(self, rows: NDArray[np.float32], seconds: float) -> None: ...
@@ -191,10 +222,9 @@ class PrefillJob(Job):
     def next_output(self) -> int:
         return min(self._next_output, len(self.tokens) - 1)
 
-    def span(self, count: int, draft: list[int]) -> _core.Span:
-        state, start = self.state, len(self.state.sequence)
-        outputs = max(0, state.position + count - self._next_output)
-        tokens = state.target[start : start + count]
+    def _span(self, tokens: list[int], draft: list[int]) -> _core.Span:
+        state = self.state
+        outputs = max(0, state.position + len(tokens) - self._next_output)
         return _core.Span(state.sequence, tokens, outputs, second=self._second, output=self._output)
 
     def deliver(self, rows: NDArray[np.float32], seconds: float) -> None:
@@ -245,6 +275,7 @@ class DecodeJob(Job):
     ) -> None:
         super().__init__(state, prompt + reply, lora, reuses=True, salt=salt)
         self.prompt_length = len(prompt)
+        self._prompt_text = without_rows(prompt)
         self.accepted = max(0, len(reply) - 1)  # of the sampled tokens, by the reader
         self._inherited = len(reply)
         self._limit, self._drafter = limit, drafter
@@ -299,19 +330,19 @@ class DecodeJob(Job):
 
     def prepare_draft(self, least_chance: float) -> None:
         if (drafter := self._drafter) and self.decoding and not self.paused:
-            drafter.prepare(self.tokens, self._most_draft_tokens(), least_chance)
+            drafter.prepare(self._text, self._most_draft_tokens(), least_chance)
 
     def draft(self, most: int, least_chance: float) -> list[int]:
         if self._drafter is None or not self.decoding:
             return []
         most = min(most, self._most_draft_tokens(), self.state.room - 1)
         if self._matcher is None:
-            return self._drafter.propose(self.tokens, most, least_chance)
+            return self._drafter.propose(self._text, most, least_chance)
         reply = self._reply
         forced = self._matcher.forced_tokens(reply)[: max(most, 0)]
         draft = (
             forced
-            or self._drafter.propose(self.tokens, most, least_chance)
+            or self._drafter.propose(self._text, most, least_chance)
             or self._drafter.ask_head(self.state.sequence, self.tokens[-1], most, least_chance)
         )
         self._draft_masks = self._matcher.masks(reply, draft)
@@ -320,10 +351,13 @@ class DecodeJob(Job):
     def allow_head(self, most: int, least_chance: float) -> None:
         self._head_drafts = most, least_chance
 
-    def span(self, count: int, draft: list[int]) -> _core.Span:
-        sequence = self.state.sequence
+    def encoded(self, seconds: float) -> None:
+        self._seconds["prefill"] += seconds
+
+    def _span(self, tokens: list[int], draft: list[int]) -> _core.Span:
+        sequence, count = self.state.sequence, len(tokens)
         (most_drafts, least_chance), self._head_drafts = self._head_drafts, (0, 1.0)
-        tokens = self.state.target[len(sequence) : len(sequence) + count] + draft
+        tokens = tokens + draft
         if count < self.pending:
             return _core.Span(sequence, tokens, 0, policy=self.policy)
         outputs = 1 + len(draft)
@@ -355,6 +389,11 @@ class DecodeJob(Job):
     @property
     def _reply(self) -> list[int]:
         return self.tokens[self.prompt_length :]
+
+    @property
+    def _text(self) -> list[int]:
+        """What a drafter sees: the tokens without the rows of images."""
+        return self._prompt_text + self._reply if self._tiles else self.tokens
 
     def _checkpoint(self) -> None:
         """At both ends of the prompt: the next may differ from it, or spell the reply in other tokens."""

@@ -10,6 +10,7 @@ from llamacore.errors import UnsupportedModelError
 from llamacore.runtime.adapters import LoraCache
 from llamacore.runtime.async_driver import AsyncDriver
 from llamacore.runtime.engine import Engine
+from llamacore.runtime.pictures import ImageEncoder
 from llamacore.runtime.scheduler import Scheduler
 from llamacore.runtime.sequence import CacheConfig, CacheTypes, SequenceState
 from llamacore.text.tokenizer import Tokenizer
@@ -29,6 +30,7 @@ class Runtime:
     context_size: int
     cache_types: CacheTypes
     has_own_budget: bool  # for the KV cache, from the user
+    images: ImageEncoder
 
     def __post_init__(self) -> None:
         self.name = str(self.metadata.get("general.name", self.path.stem))
@@ -60,6 +62,7 @@ class Runtime:
     def close(self) -> None:
         self.scheduler.close()
         self.loras.clear()
+        self.images.close()
 
 
 class LoadedModel:

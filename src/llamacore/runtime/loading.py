@@ -1,5 +1,7 @@
 """Loading a file's weights into the engine."""
 
+from __future__ import annotations
+
 import logging
 from dataclasses import dataclass
 
@@ -75,6 +77,21 @@ class Loading:
         elif core.draft_fault:
             warn_without_head(core.draft_fault)
         return core
+
+    def image_encoder(self, file: _core.Gguf) -> _core.VisionEncoder:
+        size, shown = sum(tensor.nbytes for tensor in file.tensors), 0
+        with report(self.progress, size, "loading the image encoder", "B") as advance:
+
+            def show(done: int) -> None:
+                nonlocal shown
+                advance(min(done, size) - shown)
+                shown = min(done, size)
+
+            encoder = _core.VisionEncoder(
+                file, isa=self.isa, threads=self.threads, gpu=self.choice.gpu, progress=show
+            )
+            show(size)
+        return encoder
 
     def _plan(self, size: int) -> int:
         """Decides whether to pack the host's weights, and returns the memory that they will take."""

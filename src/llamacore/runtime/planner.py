@@ -50,6 +50,7 @@ class Planner:
             counts = {jobs[0]: min(jobs[0].until_stop(), self._engine.batch_size)}
         else:
             counts = self._divide(running, beside_streams=any(job.decoding for job in jobs))
+        counts = {job: job.whole_tiles(count) for job, count in counts.items()}
         chunks = [
             Chunk(job, counts[job]) for job in jobs if job in counts and self._reserve(job, counts[job], jobs)
         ]

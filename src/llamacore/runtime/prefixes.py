@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from itertools import count
 
 from llamacore import _core
+from llamacore.images.rows import uncuttable
 from llamacore.runtime.sequence import CacheKey, SequenceState, common_prefix
 
 # Without a budget from the user, a host program should not grow by most of the free memory.
@@ -52,7 +53,9 @@ class PrefixCache:
                 longest = max(longest, shared)
                 if shared <= len(state.sequence):
                     break
-                if entry.sequence.reach(shared) > len(state.sequence):
+                shared = uncuttable(state.target, shared).start
+                reach = entry.sequence.reach(shared)
+                if reach > len(state.sequence) and not uncuttable(state.target, reach):
                     state.sequence.adopt(entry.sequence, shared)
                     entry.used = next(self._clock)
         return longest

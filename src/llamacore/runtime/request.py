@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from llamacore import _core
 from llamacore.arguments import integer, one_of, token_ids
 from llamacore.errors import ContextOverflowError
+from llamacore.images.rows import ImageRow, tiles_in, without_rows
 from llamacore.runtime.chat_window import Fitted
 from llamacore.runtime.draft_model import drafters
 from llamacore.runtime.jobs import Decoding
@@ -87,7 +88,9 @@ class CheckedRequest:
         self.functions = implementations(options.get("tools"))
         variables = self._plan.variables | ({"continue_final_message": True} if continued else {})
         size = context.config.size if context else runtime.context_size
-        encode = partial(encode_prompt, runtime, prompt, options.get("parse_special"), variables)
+        encode = partial(
+            encode_prompt, runtime, prompt, options.get("parse_special"), variables, salt=self.salt
+        )
         self.refit = partial(fit, variables) if fit else None
         self.forgotten = 0
         ends = tokenizer.end_tokens
@@ -96,7 +99,7 @@ class CheckedRequest:
             ends |= more_ends
         elif self.refit and not options.get("parse_special"):
             ids, self.forgotten = self.refit(size)
-            self.prompt = token_ids("the prompt", ids, runtime.vocab_size)
+            self.prompt = positions("the prompt", ids, runtime)
         elif context and context.tokens and self.overflow == "shift":
             self.prompt = _extending(runtime, prompt, encode, context)
         else:
@@ -113,7 +116,10 @@ class CheckedRequest:
         opens = not continued if is_chat else self.prompt == [tokenizer.bos]
         strips = opens and self._plan.answer is None
         on_all = () if self._plan.is_read else stops  # a reply that is read has them on its answer alone
-        self.text = Detokenizer(tokenizer, on_all, strip_prefix_space=strips, shown=self._plan.shown)
+        spaced = strips and is_chat and tokenizer._template.chosen(tools=False).spaces_replies
+        self.text = Detokenizer(
+            tokenizer, on_all, strip_prefix_space=strips, strip_space=spaced, shown=self._plan.shown
+        )
         # A control token adds no text, so a stop string that spells one has to match by id.
         spelled = (tokenizer.encode(stop[:_LONGEST_SPELLING], add_special=False) for stop in stops)
         self.end_tokens = ends | {ids[0] for ids in spelled if len(ids) == 1 and not tokenizer.piece(ids[0])}
@@ -124,7 +130,7 @@ class CheckedRequest:
         return self._plan.reply(self.prompt, self.seed, self._stops) if self._plan.is_read else None
 
     def decoding(self) -> Decoding:
-        samples = _core.SampleStream(_core.Sampler(self._settings, self.prompt), self._logprobs)
+        samples = _core.SampleStream(_core.Sampler(self._settings, without_rows(self.prompt)), self._logprobs)
         seconds = dict.fromkeys(("prefill", "decode", "sampling"), 0.0)
         return Decoding(samples, self.matcher, None if self._logprobs is None else [], seconds)
 
@@ -205,7 +211,12 @@ def _extending(
 
 
 def encode_prompt(
-    runtime: Runtime, prompt: Any, parse_special: bool | None, variables: Mapping[str, Any], limit: int | None
+    runtime: Runtime,
+    prompt: Any,
+    parse_special: bool | None,
+    variables: Mapping[str, Any],
+    limit: int | None,
+    salt: str | None = None,
 ) -> list[int]:
     """A text past `limit` tokens is refused without being encoded whole."""
     try:
@@ -220,20 +231,34 @@ def encode_prompt(
             )
         else:
             ids = (
-                runtime.tokenizer.encode_chat(prompt, limit=limit, **variables)
+                runtime.tokenizer.encode_chat(runtime.images.attach(prompt, salt), limit=limit, **variables)
                 if _is_chat(prompt)
                 else prompt
             )
     except ContextOverflowError:
         raise _too_long(f"more than {limit}", limit) from None
     try:
-        ids = token_ids("the prompt", ids, runtime.vocab_size)
+        ids = positions("the prompt", ids, runtime)
     except TypeError as error:
         raise TypeError(f"a prompt is one str, a list of messages, or token ids; {error}") from None
     if limit is not None and len(ids) > limit:
         raise _too_long(len(ids), limit)
     if not ids:
         raise ValueError("the prompt is empty, so there is nothing to continue")
+    return ids
+
+
+def positions(name: str, tokens: Any, runtime: Runtime) -> list[int]:
+    """Token ids, among which a list may have the rows of images, as `Context.tokens` does."""
+    if not isinstance(tokens, list | tuple) or ImageRow not in set(map(type, tokens)):
+        return token_ids(name, tokens, runtime.vocab_size)
+    ids = token_ids(name, [0 if isinstance(each, ImageRow) else each for each in tokens], runtime.vocab_size)
+    for at, tile in tiles_in(tokens):
+        if tile.model != runtime.fingerprints[0]:
+            raise ValueError(f"{name} has the rows of an image that another model encoded")
+        ids[at : at + tile.count] = tile.rows()
+    if ids != list(tokens):
+        raise ValueError(f"{name} has only some of an image's rows")
     return ids
 
 

@@ -12,17 +12,21 @@ from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from llamacore._core import PAGE_TOKENS
 from llamacore.arguments import integer, one_of, token_ids
 from llamacore.errors import ModelFileError, UnsupportedModelError
 from llamacore.formats.atomic import replacing
+from llamacore.images.rows import ImageRow, Tile, tiles_in
 from llamacore.runtime.loaded import Runtime
 from llamacore.runtime.sequence import CacheConfig, SequenceState, cache_types
 
 _MAGIC = b"llamactx"
-_VERSION = 2
+_VERSION = 3
 _OPENING = struct.Struct("<8sIIQ")  # magic, version, the header's size, the file's size
+_TILE = struct.Struct("<16sIIII")  # digest, rows, columns, attention, planes
+_ATTENTIONS = ("causal", "sliding", "all")
 _DIGEST_BYTES = 32
 _LONGEST_HEADER = 1 << 16
 _LONGEST_NAME = 200
@@ -48,17 +52,26 @@ def save(runtime: Runtime, state: SequenceState, path: Path) -> None:
         "gap_end": sequence.page_tables[0][3],
         "sliding_gap_end": sequence.page_tables[-1][3],
     }
-    text, tokens = json.dumps(header).encode(), np.array(state.tokens, "<i4").tobytes()
+    text, tokens = json.dumps(header).encode(), np.array([max(t, -1) for t in state.tokens], "<i4").tobytes()
+    tiles = [part for _, tile in tiles_in(state.tokens) for part in _tile_parts(state, tile)]
     size = _OPENING.size + len(text) + len(tokens) + _cache_bytes(state) + 2 * _DIGEST_BYTES
+    size += sum(part.nbytes for part in tiles)
     with replacing(path, size) as partial, partial.open("wb") as file:
         front = _OPENING.pack(_MAGIC, _VERSION, len(text), size) + text
         file.write(front + hashlib.sha256(front).digest() + tokens)
         digest = hashlib.sha256(tokens)
         pages = (state.engine.core.read_positions(sequence, *run[:3]) for run in _runs(state))
-        for data in chain(pages, [state.engine.core.read_state(sequence)]):
+        for data in chain(tiles, pages, [state.engine.core.read_state(sequence)]):
             digest.update(data.data)
             file.write(data.data)
         file.write(digest.digest())
+
+
+def _tile_parts(state: SequenceState, tile: Tile) -> tuple[NDArray[Any], NDArray[Any]]:
+    rows = state.engine.lock.hold(tile.encode)
+    facts = tile.count, tile.columns, _ATTENTIONS.index(tile.attention), len(rows)
+    header = _TILE.pack(tile.digest.to_bytes(16, "little"), *facts)
+    return np.frombuffer(header, np.uint8), np.ascontiguousarray(rows, "<f4")
 
 
 def load(runtime: Runtime, path: Path) -> SequenceState:
@@ -115,8 +128,11 @@ def _read_state(file: IO[bytes], runtime: Runtime, version: int, header: Any, le
     tokens = file.read(4 * count)
     state.tokens = np.frombuffer(tokens, "<i4").tolist()
     state.forgotten = integer("forgotten", header.get("forgotten", 0), 0)
-    state.seek(state.tokens, count)
     digest, left = hashlib.sha256(tokens), left - len(tokens)
+    for chunk in _restore_tiles(file, runtime, state.tokens, left) if version >= 3 else ():
+        digest.update(chunk)
+        left -= len(chunk)
+    state.seek(state.tokens, count)
     is_same_file = header["fingerprint"] == runtime.fingerprints[0]
     if _version_1_holds(runtime, state) if version == 1 else is_same_file:
         chunks = _restore_cache(file, runtime, state, header, left)
@@ -126,8 +142,25 @@ def _read_state(file: IO[bytes], runtime: Runtime, version: int, header: Any, le
         digest.update(chunk)
     if file.read() != digest.digest():
         raise ValueError("its content does not match its checksum")
-    token_ids("it", state.tokens, runtime.vocab_size)
+    token_ids("it", [each for each in state.tokens if not isinstance(each, ImageRow)], runtime.vocab_size)
     return state
+
+
+def _restore_tiles(file: IO[bytes], runtime: Runtime, tokens: list[int], most: int) -> Iterator[bytes]:
+    """Replace each -1 among the tokens by its row, from at most `most` bytes, which are yielded."""
+    width = runtime.engine.traits.width
+    for at in (at for at, token in enumerate(tokens) if token == -1 and not isinstance(token, ImageRow)):
+        yield (header := file.read(_TILE.size))
+        digest, count, columns, attention, planes = _TILE.unpack(header.ljust(_TILE.size, b"\0"))
+        size = 4 * planes * count * width
+        most -= _TILE.size + size
+        is_sound = size and most >= 0 and 0 < columns <= count and attention < len(_ATTENTIONS)
+        if not is_sound or tokens[at : at + count] != [-1] * count:
+            raise ValueError("an image does not agree with its tokens")
+        yield (data := file.read(size))
+        rows = np.frombuffer(data, "<f4").reshape(planes, count, width)
+        number, model = int.from_bytes(digest, "little"), runtime.fingerprints[0]
+        tokens[at : at + count] = Tile(number, count, columns, _ATTENTIONS[attention], model, rows).rows()
 
 
 def _restore_cache(

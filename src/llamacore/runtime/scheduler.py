@@ -12,6 +12,7 @@ from typing import TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from llamacore.errors import LlamacoreError
 from llamacore.runtime.engine import Engine
 from llamacore.runtime.idle import IdlePages
 from llamacore.runtime.jobs import Job, PrefillJob
@@ -121,6 +122,8 @@ class Scheduler:
 
         # What an observer sees must be of its own job alone.
         chunks = [chunk for chunk in chunks if chunk.job.state.observer][:1] or chunks
+        if not (chunks := self._encode_images(chunks, check)):
+            return
         spans = [chunk.job.span(chunk.count, chunk.draft) for chunk in chunks]
         start = time.perf_counter()
         results = self.engine.step(spans, check, chunks[0].job.state.observer)
@@ -128,6 +131,28 @@ class Scheduler:
         for chunk, rows in zip(chunks, results, strict=True):
             chunk.job.deliver(rows, seconds)
             chunk.job.share(self.idle.prefixes, chunk.count)
+
+    def _encode_images(self, chunks: list[Chunk], check: Callable[[], None]) -> list[Chunk]:
+        """Encode one tile that a chunk lacks, and return the chunks that can run now.
+
+        Other streams thus go on between the tiles of a large image.
+        """
+        lacking = [(chunk.job, tile) for chunk in chunks if (tile := chunk.job.unencoded(chunk.count))]
+        if not lacking:
+            return chunks
+        (job, tile), start = lacking[0], time.perf_counter()
+
+        def poll() -> None:
+            check()
+            if job.cancelled or self.engine.closed:
+                raise _Abandoned
+
+        try:
+            tile.encode(poll)
+        except (LlamacoreError, MemoryError, ValueError) as error:  # which must end this job alone
+            job.fail(error)
+        job.encoded(time.perf_counter() - start)
+        return [chunk for chunk in chunks if not chunk.job.unencoded(chunk.count)]
 
     def _retire(self) -> list[Job]:
         """End the jobs that are over, and return the others."""

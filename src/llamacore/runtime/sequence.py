@@ -13,6 +13,7 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar
 from llamacore import _core
 from llamacore.arguments import one_of
 from llamacore.errors import ContextOverflowError
+from llamacore.images.rows import uncuttable
 from llamacore.runtime.adapters import LoadedLora
 from llamacore.runtime.engine import Engine
 
@@ -171,13 +172,15 @@ class SequenceState:
             tokens = tokens[:keep] + tokens[keep + self.skipped : size + self.skipped]
             position -= self.skipped
         shared = len(tokens) if tokens is self.target else common_prefix(self.target, tokens)
-        wanted = min(position, shared, len(self.sequence))
+        wanted = uncuttable(tokens, min(position, shared, len(self.sequence))).start
         reached = self.sequence.truncate(wanted)
         self.target = tokens
         for saved, its_tokens in self.checkpoints if reached < wanted else ():
             earlier = saved.fork()
             if earlier.truncate(min(position, common_prefix(its_tokens, tokens))) > len(self.sequence):
                 self.sequence = earlier
+        while cut := uncuttable(tokens, len(self.sequence)):
+            self.sequence.truncate(cut.start)
 
     def checkpoint(self) -> None:
         """Keep the way back to this length open, although a window will move past these pages."""

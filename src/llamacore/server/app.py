@@ -91,6 +91,7 @@ def _gets(service: Service) -> dict[str, Callable[..., Awaitable[Json | Response
         "created": int(time.time()),
         "owned_by": "llamacore",
         "max_model_len": service.model.context_size,
+        "input_modalities": ["text", "image"] if service.model.takes_images else ["text"],
     }
 
     async def models() -> Json:
@@ -110,7 +111,7 @@ def _gets(service: Service) -> dict[str, Callable[..., Awaitable[Json | Response
 
 def _post(service: Service, kind: type[Fields], answer: _Answer) -> Callable[[Request], Awaitable[Response]]:
     async def endpoint(request: Request) -> Response:
-        data = await body.read(request, service.limits)
+        data = await body.read(request, service.body_bytes, service.limits)
 
         async def work(emit: Emit) -> Json | None:
             with service.places(1):

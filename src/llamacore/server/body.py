@@ -66,10 +66,10 @@ def _strings(value: Any) -> Any:
 Strings: TypeAlias = Annotated[list[str], BeforeValidator(_strings)]
 
 
-async def read(request: Request, limits: Limits) -> bytes:
+async def read(request: Request, most_bytes: int, limits: Limits) -> bytes:
     def check(size: int) -> None:
-        if size > limits.body_bytes:
-            raise ApiError(f"the body is larger than the limit of {limits.body_bytes} bytes", status=413)
+        if size > most_bytes:
+            raise ApiError(f"the body is larger than the limit of {most_bytes} bytes", status=413)
 
     if (stated := request.headers.get("content-length", "")).isdecimal():
         check(int(stated))

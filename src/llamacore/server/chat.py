@@ -42,6 +42,7 @@ class ChatBody(Options):
             if message.get("role") not in _ROLES:
                 where = f"messages[{index}].role"
                 raise ApiError(f"{where} must be one of {', '.join(_ROLES)}", where)
+            _refuse_paths(message.get("content"), f"messages[{index}].content")
         if self.top_logprobs and not self.logprobs:
             raise ApiError("top_logprobs needs logprobs to be true", "top_logprobs")
         if self.add_generation_prompt == self.continue_final_message:
@@ -81,6 +82,10 @@ class ChatChoice(Choice):
     def __init__(self, messages: list[Json], logprobs: ChatLogprobs | None) -> None:
         super().__init__(messages)
         self._logprobs = logprobs
+        parts = (
+            part for each in messages if isinstance(each.get("content"), list) for part in each["content"]
+        )
+        self.has_images = any(isinstance(part, dict) and part.get("type") == "image_url" for part in parts)
 
     def whole(self, completion: Completion) -> Json:
         message: Json = {"role": "assistant", "content": completion.text, "refusal": None}
@@ -108,6 +113,14 @@ async def answer(service: Service, body: ChatBody, emit: Emit) -> Json | None:
     logprobs = (ChatLogprobs(service.model.tokenizer) if body.logprobs else None for _ in range(body.n))
     choices = [ChatChoice(body.messages, each) for each in logprobs]
     return await generate(service, body, body.options(service), choices, emit)
+
+
+def _refuse_paths(content: Any, where: str) -> None:
+    """In an `image` part the library would take a path. An `image_url` part is only ever a `data:` URL."""
+    for index, part in enumerate(content if isinstance(content, list) else ()):
+        if isinstance(part, dict) and part.get("type") == "image":
+            fault = f"{where}[{index}] must have the type 'image_url', with a data: URL"
+            raise ApiError(fault, f"{where}[{index}]")
 
 
 def _delta(piece: Piece | None) -> Json:

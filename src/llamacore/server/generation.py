@@ -5,7 +5,7 @@ import time
 import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from typing import Any, ClassVar, TypeAlias
 
 from llamacore import AsyncStream, Completion, Reasoning, Text, Token, ToolCallDelta
@@ -25,6 +25,7 @@ class Choice(ABC):
     id_prefix: ClassVar[str]
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
+    has_images = False
 
     def __init__(self, prompt: Any) -> None:
         self.prompt = prompt
@@ -89,7 +90,8 @@ async def generate(
         streams = []
         for index, choice in enumerate(choices):
             own = options if seed is None else options | {"seed": (seed + index % body.n) % 2**64}
-            streams.append(await asyncio.to_thread(service.model.astream, choice.prompt, **own))
+            async with service.decoding_images if choice.has_images else nullcontext():
+                streams.append(await asyncio.to_thread(service.model.astream, choice.prompt, **own))
             cleanup.callback(_close, streams[-1], service.metrics)
         async with running(*map(run, range(len(choices)), choices, streams)) as tasks:
             await asyncio.gather(*tasks)

@@ -7,7 +7,9 @@ from dataclasses import dataclass, field, fields
 class Limits:
     """A request beyond one of these gets a 4xx before the model does any work."""
 
-    body_bytes: int = field(default=4 << 20, metadata={"help": "bytes in a request's body"})
+    body_bytes: int | None = field(
+        default=None, metadata={"help": "bytes in a request's body", "default": "4 MiB, or 64 MiB for images"}
+    )
     json_depth: int = field(default=64, metadata={"help": "levels of objects and arrays in a body"})
     schema_depth: int = field(default=48, metadata={"help": "the same, in a schema or a tool"})
     json_containers: int = field(default=100_000, metadata={"help": "objects and arrays in a body"})
@@ -19,6 +21,8 @@ class Limits:
     def __post_init__(self) -> None:
         for limit in fields(self):
             value = getattr(self, limit.name)
+            if value is None and limit.default is None:
+                continue
             if isinstance(value, bool) or not isinstance(value, int):
                 raise TypeError(f"the limit {limit.name} must be an integer, not {value!r}")
             if value < 1:

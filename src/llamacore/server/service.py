@@ -15,10 +15,12 @@ from llamacore.server.metrics import Metrics
 class Service:
     def __init__(self, model: Model, name: str, limits: Limits, defaults: Mapping[str, Any]) -> None:
         self.model, self.name, self.limits, self.defaults = model, name, limits, dict(defaults)
+        self.body_bytes = limits.body_bytes or (64 << 20 if model.takes_images else 4 << 20)
         self.metrics = Metrics()
         self._queued = 0
         # Each kind of long work takes turns at one thread, so that it does not multiply memory.
         self.tokenizing, self.embedding = anyio.CapacityLimiter(1), anyio.CapacityLimiter(1)
+        self.decoding_images = anyio.CapacityLimiter(1)
 
     @contextmanager
     def places(self, count: int) -> Iterator[None]:

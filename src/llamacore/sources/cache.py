@@ -11,7 +11,7 @@ from pathlib import Path
 
 from llamacore import _core
 from llamacore.cache_root import cache_root
-from llamacore.conversion.folder import PROMPTS, Snapshot
+from llamacore.conversion.folder import PROCESSOR_FILES, PROMPTS, Snapshot
 from llamacore.errors import ModelFileError
 from llamacore.formats.atomic import replacing
 from llamacore.sources.location import HubSource, is_model
@@ -22,7 +22,8 @@ _CONVERTER_VERSION = 2
 
 def local_entry(snapshot: Snapshot, mix: str) -> Path:
     """The place of a local checkpoint's conversion. It moves whenever one of the files changes."""
-    state = [file for file in _state(snapshot) if file[0] != PROMPTS]  # this one counts in the stamp alone
+    in_stamp = (PROMPTS, *PROCESSOR_FILES)  # the first release did not read these, and its names must hold
+    state = [file for file in _state(snapshot) if file[0] not in in_stamp]
     return cache_root() / "local" / _digest(str(snapshot.folder.resolve())) / f"{_digest(state)}-{mix}.gguf"
 
 
@@ -37,6 +38,13 @@ def drop_outdated(entry: Path) -> None:
 
 def hub_entry(repo: str, commit: str, mix: str) -> Path:
     return _repo_folder(repo) / f"{commit}-{mix}.gguf"
+
+
+def mmproj_entry(entry: Path, folder: Path | None = None) -> Path:
+    """The image encoder of the entry's checkpoint, which all mixes share. A local one gives its `folder`."""
+    settings = [path.stat() for name in PROCESSOR_FILES if folder and (path := folder / name).exists()]
+    version = f"-{_digest([(stat.st_size, stat.st_mtime_ns) for stat in settings])}" if folder else ""
+    return entry.with_name(f"{entry.name.partition('-')[0]}-mmproj{version}.gguf")
 
 
 def lock(entry: Path) -> AbstractContextManager[object]:
@@ -92,22 +100,22 @@ def recall(source: HubSource, quantize: str | None) -> Path | None:
         return None
 
 
-def recall_draft_head(source: HubSource) -> tuple[Path, str] | None:
-    """The folder of the model's commit and its draft head's name there, if it was published with one."""
+def recall_companion(source: HubSource, kind: str) -> tuple[Path, str] | None:
+    """The folder of the model's commit, and the name there of its "draft_head" or "mmproj" if it has one."""
     try:
-        folder, name = json.loads(_record(source, None).read_bytes())["draft_head"]
+        folder, name = json.loads(_record(source, None).read_bytes())[kind]
         return Path(folder), os.fspath(name)
     except (OSError, LookupError, TypeError, ValueError):
         return None
 
 
 def remember(
-    source: HubSource, quantize: str | None, files: list[Path], draft_head: tuple[Path, str] | None
+    source: HubSource, quantize: str | None, files: list[Path], companions: dict[str, tuple[Path, str]]
 ) -> None:
     record = _record(source, quantize)
     # Our own files go by name alone, so that the cache can be moved or copied to another machine.
     names = [path.name if path.parent == record.parent else str(path) for path in files]
-    text = json.dumps({"files": names} | ({"draft_head": list(map(str, draft_head))} if draft_head else {}))
+    text = json.dumps({"files": names} | {kind: list(map(str, each)) for kind, each in companions.items()})
     record.parent.mkdir(parents=True, exist_ok=True)
     with replacing(record, len(text)) as partial:
         partial.write_text(text, encoding="ascii")

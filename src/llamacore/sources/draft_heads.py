@@ -67,7 +67,7 @@ def _beside(model: Path) -> Path | None:
 
 def _published(source: HubSource, progress: Progress) -> Path | None:
     """The file that the repository had when the model was downloaded. The Hub is asked only to fetch it."""
-    if not (noted := cache.recall_draft_head(source)):
+    if not (noted := cache.recall_companion(source, "draft_head")):
         return None
     folder, name = noted
     if not (folder / name).is_file():

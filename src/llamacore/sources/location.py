@@ -93,6 +93,28 @@ def draft_head_of(model: str, files: Iterable[str]) -> str | None:
     return min(heads, key=lambda file: (heads[file] != same, "q" not in heads[file]), default=None)
 
 
+def mmproj_of(model: str, files: list[str], *, published: bool = False) -> str | None:
+    """The image encoder's file for `model`: `mmproj-` and its own name, or else in F16 if there is one.
+
+    Another model's encoder would give nonsense, so its name must be the model's. Only if all the models are
+    mixes of one may it have no name, or any name if they were `published` together.
+    """
+
+    def name_of(file: str) -> str:
+        name = _NAME.fullmatch(re.sub(r"(^|[._-])mmproj", "", "-" + file.lower().rpartition("/")[2]))
+        return name["model"].strip("._-") if name else ""
+
+    def unnamed(name: str) -> bool:
+        return re.fullmatch(r"(model)?|q\d\w*|b?f16|f32", name) is not None
+
+    found = {file: name_of(file) for file in sorted(files) if re.search(r"mmproj.*\.gguf$", file, re.I)}
+    own = [file for file in found if found[file] == name_of(model)]
+    if not own and len({name_of(file) for file in models(files)}) == 1:
+        own = [file for file in found if published or unnamed(found[file])]
+    order = {file: (file != f"mmproj-{model}", not re.search(r"(?<!b)f16", file, re.I)) for file in own}
+    return min(own, key=order.__getitem__, default=None)
+
+
 def choose(source: HubSource, files: list[str]) -> list[str]:
     """All parts of the one model that `source` names."""
     found = [source.file] if source.file in files else [] if source.file else models(files, source.mix)

@@ -16,7 +16,7 @@ from llamacore.conversion.folder import MODULES, PROMPTS, Snapshot, is_checkpoin
 from llamacore.errors import LlamacoreError
 from llamacore.progress import Progress
 from llamacore.sources import cache
-from llamacore.sources.location import HubSource, choose, draft_head_of, locate, models
+from llamacore.sources.location import HubSource, choose, draft_head_of, locate, mmproj_of, models
 
 if TYPE_CHECKING:
     from llamacore.sources.hub import Repository
@@ -59,8 +59,8 @@ def fetch(place: Path | HubSource, quantize: str | None, threads: int | None, pr
         if known == cache.hub_entry(place.repo, commit, mix) and not cache.is_current(known):
             conversion.update(known, place.repo, commit)
         return known
-    files, draft_head = _from_hub(place, quantize, conversion)
-    cache.remember(place, quantize, files, draft_head)
+    files, companions = _from_hub(place, quantize, conversion)
+    cache.remember(place, quantize, files, companions)
     return files[0]
 
 
@@ -127,15 +127,15 @@ class _Conversion:
 
 def _from_hub(
     source: HubSource, quantize: str | None, conversion: _Conversion
-) -> tuple[list[Path], tuple[Path, str] | None]:
-    """The files of the model, the one to open first, and where its draft head would be once downloaded."""
+) -> tuple[list[Path], dict[str, tuple[Path, str]]]:
+    """The files of the model, the one to open first, and where its companions would be once downloaded."""
     from llamacore.sources.hub import Repository
 
     repository = Repository(source.repo, source.revision)
     files = repository.files
     named = source.file in files or bool(source.mix and models(files, source.mix))
     if not (named or source.file) and (is_checkpoint(files) or not models(files)):
-        return [conversion.of_repository(repository)], None
+        return [conversion.of_repository(repository)], {}
     if repository.unreachable and not named:  # the files that happen to be here are no basis for a choice
         raise repository.unreachable
     if quantize is not None:
@@ -149,8 +149,11 @@ def _from_hub(
             f"{source.repo} lacks {missing[0]}, a part of the model; choose another file"
         )
     folder = repository.download(parts, conversion.progress)
-    head = draft_head_of(parts[0], files)
-    return [folder / part for part in parts], (folder, head) if head else None
+    names = {
+        "draft_head": draft_head_of(parts[0], files),
+        "mmproj": mmproj_of(parts[0], files, published=True),
+    }
+    return [folder / part for part in parts], {kind: (folder, name) for kind, name in names.items() if name}
 
 
 def _is_up_to_date(entry: Path, repo: str, commit: str) -> bool:

@@ -7,14 +7,16 @@ import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
-from itertools import islice
+from itertools import accumulate, islice
 from types import MappingProxyType
 from typing import Any
 
 from llamacore.arguments import integer, listed, user_path
 from llamacore.errors import ContextOverflowError, UnsupportedModelError
+from llamacore.images.rows import ImageRow, Layout, Tile
 from llamacore.text.templates.chat_template import ChatTemplate
 from llamacore.text.templates.messages import Message, normalize_messages
+from llamacore.text.templates.probes import IMAGE_MARK
 from llamacore.text.tokenizers.bpe import ByteLevelBpe, CharacterBpe
 from llamacore.text.tokenizers.encoder import Encoder
 from llamacore.text.tokenizers.scheme import Scheme
@@ -199,6 +201,8 @@ class Tokenizer:
             raise TypeError(f"a token id must be an integer, not {type(id).__name__}") from None
         tokens = self._vocabulary.tokens
         if not 0 <= token < len(tokens):
+            if isinstance(id, ImageRow):
+                return b""
             raise ValueError(f"token id {token} is outside the vocabulary, 0 to {len(tokens) - 1}")
         kind = self._vocabulary.types[token]
         if kind in (NORMAL, BYTE):
@@ -223,12 +227,15 @@ class Tokenizer:
     ) -> str:
         """The prompt that the chat template makes of OpenAI-style messages and any further `variables`.
 
-        It is what `Model.generate` sends for the same messages, `tools`, `thinking` and variables.
+        It is what `Model.generate` sends for the same messages, `tools`, `thinking` and variables. An image
+        shows as the template's placeholder.
         """
-        variables = _variables(variables, add_generation_prompt)
-        return self._template.render(
-            normalize_messages(messages), definitions(tools), variables, continues=continue_final_message
+        variables, functions = _variables(variables, add_generation_prompt), definitions(tools)
+        text = self._template.render(
+            normalize_messages(messages), functions, variables, continues=continue_final_message
         )
+        template = self._template.chosen(tools=bool(functions))
+        return IMAGE_MARK.sub(lambda _: template.image_placeholder or "<image>", text)
 
     def encode_chat(
         self,
@@ -244,20 +251,49 @@ class Tokenizer:
 
         With a `limit`, ContextOverflowError is raised as soon as there must be more ids than that.
         """
-        turns, functions = normalize_messages(messages), definitions(tools)
+        images: list[Any] = []
+        turns, functions = normalize_messages(messages, images), definitions(tools)
+        if not all(isinstance(image, Layout) for image in images):
+            raise ValueError("an image has no token ids, so only a Model can take messages with images")
+        if images and limit is not None and any(n > limit for n in accumulate(i.row_count() for i in images)):
+            raise _overflow(limit)
         variables = _variables(variables, add_generation_prompt)
         render = partial(self._template.render, continues=continue_final_message)
         length = sum(len(message["content"] or "") for message in turns)
         if limit is not None and length > 8 * integer("limit", limit, 0, sys.maxsize):
             # Quoting is slow, and only the template knows which parts of the messages it leaves out.
-            self._refuse_early(render(turns, functions, variables), limit)
+            self._refuse_early(IMAGE_MARK.sub("", render(turns, functions, variables)), limit)
         quote = self._specials.quote
         quoted = {
             name: value if name.endswith("_token") else quote(value) for name, value in variables.items()
         }
         # Quote after normalizing: joining text parts or parsing arguments can complete a spelling.
         text = render(quote(turns), quote(functions), quoted)
+        if images:
+            return self._encode_with_images(text, images, limit)
         return self._encode_framed(self._vocabulary.opening, text, [], True, limit)
+
+    def _encode_with_images(self, text: str, images: list[Layout], limit: int | None) -> list[int]:
+        """The text around an image's tiles is encoded together with the prompt's, as in transformers."""
+        parts = IMAGE_MARK.split(text)
+        if missing := set(range(len(images))).difference(map(int, parts[1::2])):
+            raise ValueError(
+                f"the chat template leaves out image {min(missing)}, so the model would not see it"
+            )
+        texts, tiles = [""], list[Tile]()
+        for index, part in enumerate(parts):
+            for piece in images[int(part)].pieces() if index % 2 else [part]:
+                if isinstance(piece, str):
+                    texts[-1] += piece
+                else:
+                    texts.append("")
+                    tiles.append(piece)
+        ids = self._encode_framed(self._vocabulary.opening, texts[0], [], True, limit)
+        for tile, after in zip(tiles, self._encoder.encode(texts[1:], controls=True), strict=True):
+            ids += [*tile.rows(), *islice(after, None if limit is None else limit + 1)]
+            if limit is not None and len(ids) > limit:
+                raise _overflow(limit)
+        return ids
 
     def _encode_form(self, form: str, query: str, document: str, limit: int | None) -> list[int]:
         """A reranker's prompt. To fit in `limit` ids, it loses what comes before its closing words."""

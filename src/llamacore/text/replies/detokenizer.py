@@ -9,8 +9,8 @@ from llamacore.text.tokenizer import Tokenizer
 class Detokenizer:
     """The text of one reply. What `push` and `finish` return joins to the whole text, up to the first stop.
 
-    `strip_prefix_space` drops the space that a SentencePiece vocabulary puts at the start of a text.
-    The `shown` control tokens add their spellings.
+    `strip_prefix_space` drops the space that a SentencePiece vocabulary puts at the start of a text, and
+    `strip_space` one in any vocabulary. The `shown` control tokens add their spellings.
     """
 
     def __init__(
@@ -19,11 +19,12 @@ class Detokenizer:
         stop: Sequence[str] = (),
         *,
         strip_prefix_space: bool = False,
+        strip_space: bool = False,
         shown: Collection[int] = (),
     ) -> None:
         self.stops = Stops([stop] if isinstance(stop, str) else stop)
         self._piece, self._shown = tokenizer.piece, shown
-        self._first = strip_prefix_space
+        self._first, self._strip_space = strip_prefix_space or strip_space, strip_space
         self._bytes = b""  # the start of a character
 
     @property
@@ -32,7 +33,9 @@ class Detokenizer:
 
     def push(self, token: int) -> str:
         """Add a token, and return the text that is now certain. After a stop, that is nothing."""
-        piece = self._piece(token, special=token in self._shown, first=self._first)
+        piece = self._piece(token, special=token in self._shown, first=self._first and not self._strip_space)
+        if self._first and self._strip_space:
+            piece = piece.removeprefix(b" ")
         if self._first and (piece or self._piece(token)):
             self._first = False
         data = self._bytes + piece

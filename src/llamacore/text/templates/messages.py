@@ -2,10 +2,13 @@
 
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import groupby
 from operator import itemgetter
 from typing import Any
+
+from llamacore.images.decoding import is_data_url
+from llamacore.text.templates.probes import image_mark
 
 Message = Mapping[str, Any]
 
@@ -15,11 +18,16 @@ _KEYS = {"role", "content", "name", "tool_calls", "tool_call_id", "reasoning_con
 _KEYS |= {"id", "annotations", "parsed", "cache_control", "provider_specific_fields", "metadata"}
 _KEYS |= {"reasoning_details", "thinking_blocks"}  # which repeat the reasoning, for other providers
 _REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")  # also the types of a content's parts
+_IMAGE_PARTS = ("image", "image_url")
 _MEDIA_KEYS = ("images", "audio")  # a template that reads these writes only a placeholder
 
 
-def normalize_messages(messages: Sequence[Message]) -> list[dict[str, Any]]:
-    """Copies in one form: text in `content` and `reasoning_content`, and whole calls and results."""
+def normalize_messages(messages: Sequence[Message], images: list[Any] | None = None) -> list[dict[str, Any]]:
+    """Copies in one form: text in `content` and `reasoning_content`, and whole calls and results.
+
+    Each image is appended to `images`, and leaves a mark with its index in the text.
+    """
+    images = [] if images is None else images
     # Templates ask whether a key is there, and clients send None or [] for what a message does not have.
     copies = [
         {key: value for key, value in message.items() if not _is_blank(value)}
@@ -35,7 +43,7 @@ def normalize_messages(messages: Sequence[Message]) -> list[dict[str, Any]]:
         if role == "assistant":
             content = _without_reasoning(message, content or refusal or content, where)
         if content is not None:
-            message["content"] = _text(content, f"{where}['content']")
+            message["content"] = _text(content, f"{where}['content']", images)
         elif role in ("assistant", "tool"):
             message["content"] = None if "tool_calls" in message else ""
         else:
@@ -44,6 +52,25 @@ def normalize_messages(messages: Sequence[Message]) -> list[dict[str, Any]]:
             calls = enumerate(_dicts(message["tool_calls"], f"{where}['tool_calls']"))
             message["tool_calls"] = [_whole_call(call, index, place) for place, call in calls]
     return _with_matched_results(copies)
+
+
+def replace_images(messages: Sequence[Message], replace: Callable[[Any, str], Any]) -> list[Message]:
+    """The messages, with `replace(image, where it is)` for each image."""
+
+    def replaced(part: Any, where: str) -> Any:
+        if not isinstance(part, Mapping) or part.get("type") not in _IMAGE_PARTS:
+            return part
+        image = replace(_image_in(part, where), f"the image in {where}")
+        if is_data_url(image):  # as OpenAI spells it
+            return {"type": "image_url", "image_url": {"url": image}}
+        return {"type": "image", "image": image}
+
+    out = list(messages)
+    for index, message in enumerate(messages):
+        if isinstance(message, Mapping) and isinstance(parts := message.get("content"), list | tuple):
+            content = [replaced(part, f"messages[{index}]['content'][{i}]") for i, part in enumerate(parts)]
+            out[index] = {**message, "content": content}
+    return out
 
 
 def check_known(messages: Sequence[Message], source: str) -> None:
@@ -55,7 +82,8 @@ def check_known(messages: Sequence[Message], source: str) -> None:
             )
     for key in {key for message in messages for key in message if message[key] not in ("", False)} - _KEYS:
         if key in _MEDIA_KEYS or not re.search(rf"""[.'"]{re.escape(str(key))}\b""", source):
-            raise ValueError(f"a message has the key {key!r}, which the model would not see; remove it")
+            way_out = "give them as parts of its content" if key == "images" else "remove it"
+            raise ValueError(f"a message has the key {key!r}, which the model would not see; {way_out}")
 
 
 def knows_role(source: str, role: str) -> bool:
@@ -79,18 +107,36 @@ def _dicts(items: object, where: str) -> list[dict[str, Any]]:
     return [dict(item) for item in items]
 
 
-def _text(content: object, where: str) -> str:
+def _text(content: object, where: str, images: list[Any] | None = None) -> str:
     if isinstance(content, str):
         return content
     if not isinstance(content, list | tuple):
-        raise TypeError(f"{where} must be a str or a list of text parts, not {type(content).__name__}")
-    parts = _dicts(content, where)
-    for index, part in enumerate(parts):
-        if part.get("type") != "text":
-            raise ValueError(f"{where}[{index}] has the type {part.get('type')!r}; only 'text' is supported")
-        if not isinstance(part.get("text"), str):
+        raise TypeError(f"{where} must be a str or a list of parts, not {type(content).__name__}")
+    texts, kinds = [], ("text",) if images is None else ("text", *_IMAGE_PARTS)
+    for index, part in enumerate(_dicts(content, where)):
+        if (kind := part.get("type")) not in kinds:
+            raise ValueError(f"{where}[{index}] has the type {kind!r}; use {' or '.join(map(repr, kinds))}")
+        if images is not None and kind != "text":
+            texts.append(image_mark(len(images)))
+            images.append(_image_in(part, f"{where}[{index}]"))
+        elif isinstance(part.get("text"), str):
+            texts.append(part["text"])
+        else:
             raise TypeError(f"{where}[{index}] needs a str under 'text'")
-    return "".join(part["text"] for part in parts)
+    return "".join(texts)
+
+
+def _image_in(part: Mapping[str, Any], where: str) -> Any:
+    if (image := part.get(part["type"])) is None:
+        raise ValueError(f"{where} needs its image under {part['type']!r}")
+    if part["type"] == "image":
+        return image
+    url = image.get("url") if isinstance(image, Mapping) else image
+    if not is_data_url(url):
+        raise ValueError(
+            f"{where} needs a URL of the form 'data:image/png;base64,...', since no address is fetched"
+        )
+    return url
 
 
 def _without_reasoning(message: dict[str, Any], content: Any, where: str) -> Any:

@@ -9,6 +9,8 @@ Json = dict[str, Any]
 # A mark is all digits, so that tojson, upper and trim leave it alone, and random, so that no text holds it.
 _STEM = str(int.from_bytes(os.urandom(8), "big") | 1 << 64)
 _MARK = re.compile(_STEM + "([0-9]{7})")
+_IMAGE_STEM = str(int.from_bytes(os.urandom(16), "big") | 1 << 127)
+IMAGE_MARK = re.compile(_IMAGE_STEM + "([0-9]{7})")
 
 
 class UnusableTemplateError(ValueError):
@@ -17,6 +19,11 @@ class UnusableTemplateError(ValueError):
 
 def mark(number: int) -> str:
     return f"{_STEM}{number:07}"
+
+
+def image_mark(index: int) -> str:
+    """Holds an image's place in a message's text."""
+    return f"{_IMAGE_STEM}{index:07}"
 
 
 def marks_in(value: object) -> set[int]:

@@ -5,13 +5,21 @@ from __future__ import annotations
 import hashlib
 import json
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from datetime import datetime
 from functools import wraps
 from typing import Any, NamedTuple, TypeVar
 
 from llamacore.text.guard import guarded
 from llamacore.text.templates import probes
-from llamacore.text.templates.probes import Json, UnusableTemplateError, conversation, mark, marks_in
+from llamacore.text.templates.probes import (
+    IMAGE_MARK,
+    Json,
+    UnusableTemplateError,
+    conversation,
+    mark,
+    marks_in,
+)
 
 _T = TypeVar("_T")
 
@@ -26,6 +34,7 @@ class _Spelling(NamedTuple):
     short_ids: bool = False
     reasoning: str = "reasoning_content"
     needs_reasoning: bool = False
+    needs_parts: bool = False  # it reads a content only as a list
     reasons_beside_all: bool = True  # even in a message with both text and calls
 
 
@@ -66,6 +75,8 @@ class Template:
         if tools:
             spelling = spelling._replace(tools=_place_of_tools(self) or spelling.tools)
         variables["add_generation_prompt"] = add_generation_prompt
+        if any(IMAGE_MARK.search(each.get("content") or "") for each in messages):
+            return self._with_images(spelling, messages, tools, variables)
         return self._run(spelling, messages, tools, variables)
 
     def attempt(
@@ -94,6 +105,34 @@ class Template:
     @property
     def shows_tools(self) -> bool:
         return _place_of_tools(self) is not None
+
+    @property
+    def spaces_replies(self) -> bool:
+        """Whether it puts a space between a prompt's end, such as `Assistant:`, and the reply."""
+        return _spaces_replies(self)
+
+    @property
+    def image_placeholder(self) -> str:
+        """What it writes for an image, or "" if it has no place for one."""
+        return _image_placeholder(self)
+
+    def _with_images(
+        self, spelling: _Spelling, messages: list[Json], tools: list[Json] | None, given: Json
+    ) -> str:
+        """The template places the images if it can, and then their marks replace its placeholders.
+
+        Where it refuses or drops an image, or a text spells the placeholder, the marks go through as text.
+        """
+        plain, placeholder = self._run(spelling, messages, tools, given), self.image_placeholder
+        if not placeholder or placeholder in plain:
+            return plain
+        marks = [found[0] for found in IMAGE_MARK.finditer(plain)]
+        with suppress(ValueError):
+            first, *rest = self._run(spelling, list(map(_in_parts, messages)), tools, given).split(
+                placeholder
+            )
+            return first + "".join(map("".join, zip(marks, rest, strict=True)))
+        return plain
 
     @guarded
     def _run(self, spelling: _Spelling, messages: list[Json], tools: list[Json] | None, given: Json) -> str:
@@ -137,7 +176,15 @@ def _spelled(message: Json, spelling: _Spelling) -> Json:
         message[spelling.reasoning] = thought
     elif spelling.needs_reasoning and message["role"] == "assistant":
         message["reasoning_content"] = ""
+    if spelling.needs_parts and isinstance(message.get("content"), str):
+        message["content"] = [{"type": "text", "text": message["content"]}]
     return message
+
+
+def _in_parts(message: Json) -> Json:
+    pieces = IMAGE_MARK.split(message.get("content") or "")
+    parts = [{"type": "image"} if i % 2 else {"type": "text", "text": x} for i, x in enumerate(pieces) if x]
+    return message | {"content": parts} if len(pieces) > 1 else message
 
 
 def _spelled_call(call: Json, spelling: _Spelling) -> Json:
@@ -163,7 +210,8 @@ def _keeps(template: Template, probe: list[Json], spelling: _Spelling) -> bool:
 
 @learned
 def _first_turn_spelling(template: Template) -> _Spelling | None:
-    spellings = (_Spelling(no_tools=place) for place in ("none", "bare", "functions"))
+    spellings = [_Spelling(no_tools=place) for place in ("none", "bare", "functions")]
+    spellings.append(_Spelling(needs_parts=True))
     return next((each for each in spellings if _keeps(template, conversation("user"), each)), None)
 
 
@@ -177,6 +225,21 @@ def _plain_spelling(template: Template) -> _Spelling:
         if not _keeps(template, probe, spelling) and _keeps(template, probe, reasoning)
         else spelling
     )
+
+
+@learned
+def _spaces_replies(template: Template) -> bool:
+    prompt = template.attempt(conversation("user"))
+    return bool(prompt) and template.attempt(conversation("user assistant")).startswith(f"{prompt} {mark(1)}")
+
+
+@learned
+def _image_placeholder(template: Template) -> str:
+    probe = _in_parts({"role": "user", "content": mark(0) + probes.image_mark(0) + mark(1)})
+    prompt = template.attempt([probe], spelling=_plain_spelling(template))
+    between, found, _ = prompt.partition(mark(0))[2].partition(mark(1))
+    is_dump = "'text'" in between.replace('"', "'")  # of the list itself, by a template that expects a string
+    return between.strip() if found and not is_dump else ""
 
 
 @learned
