@@ -47,5 +47,4 @@ def test_prompt_ids_and_logits_are_those_of_transformers(tmp_path):
     engine = load_engine(model)
     runs = [(start, 64, 8, "causal", each) for start, each in zip(starts, rows, strict=True)]
     logits = step(engine, new_sequence(engine), tokens, runs)
-    print(mean_kl(expected, logits))
     assert mean_kl(expected, logits) < 0.001

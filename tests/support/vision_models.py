@@ -178,14 +178,14 @@ def write_checkpoint(layout, folder):
 
 
 def load_engine(path, gpu=None, **options):
-    usual = {"isa": _core.instruction_sets()[0], "threads": 2, "lock": False, "cache_bytes": 1 << 28}
+    usual = {"isa": _core.instruction_sets()[-1], "threads": 2, "lock": False, "cache_bytes": 1 << 28}
     file = _core.Gguf(os.fsencode(path))
     return _core.Engine(file, packs=lambda _: True, progress=lambda _: None, gpu=gpu, **usual | options)
 
 
 def load_encoder(path, gpu=None):
     file = _core.Gguf(os.fsencode(path))
-    isa = _core.instruction_sets()[0]
+    isa = _core.instruction_sets()[-1]
     return open_projector(file), _core.VisionEncoder(
         file, isa=isa, threads=2, gpu=gpu, progress=lambda _: None
     )
