@@ -7,11 +7,13 @@ import json
 import pickle
 import re
 import shutil
+import tracemalloc
 import weakref
 from pathlib import Path
 
 import numpy as np
 import pytest
+from draft_heads import record_policies, write_with_head
 from pictures import picture, question, write_image_model
 from PIL import Image
 from vision_models import MARKERS
@@ -294,3 +296,30 @@ def test_damage_to_a_saved_image_is_found(simple_file, tmp_path):
         path.write_bytes(data[:at] + bytes([data[at] ^ 0xFF]) + data[at + 1 :])
         with pytest.raises(ModelFileError, match="damaged"):
             Context.load(model, path)
+
+
+def test_a_draft_head_drafts_after_an_image(tmp_path, monkeypatch):
+    model = Model(write_with_head("qwen35moe", tmp_path / "model", often_right=True))
+    policies, runtime = record_policies(monkeypatch), model._runtime
+    rows = np.random.default_rng(0).normal(size=(1, 12, runtime.engine.traits.width)).astype(np.float32)
+    prompt = [5, 6, *Tile(1, 12, 4, "causal", runtime.fingerprints[0], rows).rows(), 7]
+    options = OPTIONS | {"max_tokens": 40, "temperature": 0}
+    assert (
+        model.generate(prompt, **options).logprobs == model.generate(prompt, draft=None, **options).logprobs
+    )
+    assert policies[0].accepted > 0
+
+
+def test_memory_grows_linearly_with_the_images(simple_file):
+    def peak(count):
+        model = Model(simple_file, context_size=4096)
+        model.generate(question(CAT), max_tokens=1)
+        prompt = question(*map(picture, range(100, 100 + count)))
+        tracemalloc.start()
+        try:
+            model.generate(prompt, max_tokens=1)
+            return tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+
+    assert peak(24) < 4 * peak(6)

@@ -147,7 +147,7 @@ def called_with(arguments):
         (b"[" * 90_000, "not valid JSON"),
         (b'{"user": ' + b"[" * 64 + b"]" * 64 + b"}", "limit of 64 levels"),
         (b"[]", "must be a JSON object"),
-        (called_with("[" * 90_000), "nested too deeply"),
+        (called_with("[" * 90_000), "the context holds"),  # arguments that do not parse stay text
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
