@@ -92,10 +92,13 @@ def write_files(folder: Path, shape: str) -> None:
     (folder / "random.gguf").unlink()
 
 
-def rate(model: llamacore.Model, text: list[int], draft: str | None) -> float:
-    reply = model.generate(text[:PROMPT], max_tokens=len(text) - PROMPT, temperature=0, draft=draft)
-    assert reply.tokens == text[PROMPT:]
-    return reply.timings.generation_tokens_per_second
+def rates_of(models: list[llamacore.Model], text: list[int]) -> list[float]:
+    """The models take turns token by token, so that a change in the machine's load meets all alike."""
+    streams = [model.stream(text[:PROMPT], max_tokens=len(text) - PROMPT, temperature=0) for model in models]
+    for _ in zip(*(stream.events() for stream in streams), strict=True):
+        pass
+    assert all(stream.result.tokens == text[PROMPT:] for stream in streams)
+    return [stream.result.timings.generation_tokens_per_second for stream in streams]
 
 
 def main() -> None:
@@ -111,12 +114,18 @@ def main() -> None:
         write_files(options.folder, options.shape)
 
     text = text_of(SHAPES[options.shape]["vocab_size"])[: PROMPT + options.tokens]
+    load = partial(llamacore.Model, options.folder / "model.gguf", device=options.device, weights="packed")
     for head in options.heads:
-        arguments = {"draft_head": options.folder / f"{head}.gguf", "device": options.device}
-        with llamacore.Model(options.folder / "model.gguf", **arguments) as model:
-            rates = [[rate(model, text, draft) for draft in (None, "auto")] for _ in range(options.rounds)]
+        with load(draft_head=None) as without, load(draft_head=options.folder / f"{head}.gguf") as model:
+            rates = [rates_of([without, model], text) for _ in range(options.rounds)]
         columns = (", ".join(f"{each:.2f}" for each in column) for column in zip(*rates, strict=True))
-        print(f"| {head}", *columns, f"{median(own / plain for plain, own in rates):.3f}× |", sep=" | ")
+        print(
+            f"| {head}",
+            *columns,
+            f"{median(own / plain for plain, own in rates):.3f}× |",
+            sep=" | ",
+            flush=True,
+        )
 
 
 if __name__ == "__main__":

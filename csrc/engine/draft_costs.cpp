@@ -10,13 +10,14 @@ namespace {
 
 constexpr unsigned kFirstRounds = 16, kFirstPeriod = 4, kPeriod = 16;  // between two trials
 constexpr int kMostSamples = 8;                                        // that an estimate averages
+constexpr double kLeastGain = 1.05;    // a smaller one may be an error of the estimates
 constexpr double kLargestError = 0.4;  // so that a round that the system interrupted counts for little
 
 }  // namespace
 
 int DraftCosts::best(double chance) const {
   int best = 0;
-  double tokens = 1, cost = 0, best_rate = 1;
+  double tokens = 1, cost = 0, best_rate = kLeastGain;
   for (int drafts = 1; drafts <= kMostHeadDrafts; ++drafts) {
     tokens += std::pow(chance, drafts), cost += steps_[drafts - 1];
     if (const double rate = tokens / std::exp(cost); rate > best_rate) best = drafts, best_rate = rate;

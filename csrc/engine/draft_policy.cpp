@@ -26,6 +26,7 @@ int DraftPolicy::begin(int most, double least_chance, DraftCosts* costs) {
   const bool by_costs = timed_ && costs != nullptr;
   int count = by_costs ? costs->choose(hits_ / tries_) : worthwhile(least_chance);
   if (count == 0 && ++paused_ > pause_) count = 1;
+  if (accepted == 0) count = std::min(count, 1);  // until the head has shown that it can be right
   count = std::clamp(most, 0, count);
   open_ = count > 0;
   return count;

@@ -32,10 +32,10 @@ class DraftPolicy {
   int64_t drafted = 0, accepted = 0;  // in all
 
  private:
-  static constexpr int kFirstPause = 2;
+  static constexpr int kFirstPause = 4;
 
-  double hits_ = 2,
-         tries_ = 3;  // recent draft tokens whose predecessors were accepted, starting from a guess
+  // Of recent draft tokens whose predecessors were accepted. They start from a guess.
+  double hits_ = 1, tries_ = 1.5;
   int pause_ = kFirstPause, paused_ = 0;  // in rounds
   bool timed_, open_ = false;
   std::vector<double> bands_;  // for each range of ids, the weight of the recent tokens in it
