@@ -9,7 +9,6 @@ from reference import mean_kl
 from vision_models import load_encoder, load_engine, new_sequence, step
 
 from llamacore import Tokenizer, convert
-from llamacore.conversion.vision import convert_encoder
 from llamacore.vision import Run
 
 NAME = "HuggingFaceTB/SmolVLM-256M-Instruct"
@@ -25,21 +24,28 @@ def test_prompt_ids_and_logits_are_those_of_transformers(tmp_path):
     folder = Path(snapshot_download(NAME, allow_patterns=["*.json", "*.txt", "model.safetensors"]))
     image = Image.new("RGB", (401, 93), "white")
     ImageDraw.Draw(image).text((90, 10), "HARBOR", "black", ImageFont.load_default(60))
-    # Two tiles and the overview, in place of the usual five to seventeen pictures.
-    images = Idefics3ImageProcessorPil.from_pretrained(folder, size={"longest_edge": 1024})
+    # One picture, in place of the usual five to seventeen. The ids are also checked with all of them.
+    images = Idefics3ImageProcessorPil.from_pretrained(folder, size={"longest_edge": 512})
     processor = transformers.Idefics3Processor(images, transformers.AutoTokenizer.from_pretrained(folder), 64)
-    inputs = processor(text=f"{BEFORE}<image>{AFTER}", images=[image], return_tensors="pt")
+    prompt = f"{BEFORE}<image>{AFTER}"
+    inputs = processor(text=prompt, images=[image], return_tensors="pt")
     with torch.no_grad():
         peer = transformers.AutoModelForImageTextToText.from_pretrained(folder, dtype="float32")
         expected = peer(**inputs).logits[0].numpy()
 
-    model = convert(folder, tmp_path / "model.gguf", progress=False)
-    convert_encoder(folder, tmp_path / "mmproj.gguf")
+    model = convert(folder, tmp_path / "model.gguf", mmproj=tmp_path / "mmproj.gguf", progress=False)
     projector, encoder = load_encoder(tmp_path / "mmproj.gguf")
-    projector._longest = 1024
-    parts = ["<image>" * p.count if isinstance(p, Run) else p for p in projector.layout(*image.size)]
     tokenizer = Tokenizer.load(model)
-    tokens = np.array(tokenizer.encode("".join([BEFORE, *parts, AFTER])))
+
+    def ids_for(size):
+        parts = ["<image>" * p.count if isinstance(p, Run) else p for p in projector.layout(*size)]
+        return tokenizer.encode("".join([BEFORE, *parts, AFTER]))
+
+    for size in [(640, 480), (333, 1001), image.size]:
+        theirs = processor(text=prompt, images=[image.resize(size)], size={"longest_edge": 2048})
+        assert ids_for(size) == theirs["input_ids"][0]
+    projector._longest = 512
+    tokens = np.array(ids_for(image.size))
     assert tokens.tolist() == inputs["input_ids"][0].tolist()
 
     starts = np.flatnonzero(tokens == peer.config.image_token_id)[::64].tolist()

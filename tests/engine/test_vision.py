@@ -41,8 +41,8 @@ def test_two_images_between_text_give_transformers_logits(case, name):
     assert error(logits_of(made.model, made.mmproj)[:, :64], made.expected) < BOUND
 
 
-# Between them these have every kind of block, M-RoPE, deepstack, and both kinds of bidirectional span.
-@pytest.mark.parametrize("name", ["gemma3", "gemma4", "qwen25vl", "qwen3vl"])
+# Between them these have every kind of block that runs there, M-RoPE, deepstack and bidirectional spans.
+@pytest.mark.parametrize("name", ["gemma4", "qwen25vl", "qwen3vl"])
 @pytest.mark.parametrize("gpu", ["opencl", "cuda"])
 def test_a_gpu_gives_transformers_logits(case, name, gpu):
     made, unit = case(name), open_unit(gpu)

@@ -30,6 +30,7 @@ def as_published(name, folder):
         config["audio_config"] = {"audio_embed_dim": 16, "hidden_size": 16}
     edit(folder / "config.json", **config)
     if name == "gemma3":
+        edit(folder / "preprocessor_config.json", image_seq_length=16)
         tower = {key: w for key, w in weights_of(folder).items() if key.startswith("vision_tower.")}
         moved = {key.replace("tower.", "tower.vision_model."): w for key, w in tower.items()}
         edit_weights(folder, dict.fromkeys(tower) | moved)
@@ -54,8 +55,9 @@ def test_two_images_between_text(their_file, tmp_path, name):  # noqa: F811
         keys.setdefault(f"clip.vision.{key}", GGUFValue(value, GGUFValueType.UINT32))
     write_gguf(tmp_path / "mmproj.gguf", keys, tensors)
     del tensors
-    # The converter finds no tokenizer that it knows in a random Qwen3.5.
+    # The converter takes these families' text models only with their own tokenizers.
+    ours = name.startswith(("gemma4", "qwen35"))
     model = (
-        convert(folder, tmp_path / "ours.gguf", quantize="F32") if name == "qwen35" else their_file(folder)
+        convert(folder, tmp_path / "ours.gguf", quantize="F32", mmproj=None) if ours else their_file(folder)
     )
-    assert error(logits_of(model, tmp_path / "mmproj.gguf"), expected) < BOUND
+    assert error(logits_of(model, tmp_path / "mmproj.gguf", row_end=row_end), expected) < BOUND

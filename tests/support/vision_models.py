@@ -16,7 +16,7 @@ from safetensors.numpy import load_file, save_file
 from tiny_checkpoint import NOTE, added_token, byte_level_tokenizer, edit
 
 from llamacore import _core, convert
-from llamacore.vision import Run, open_projector
+from llamacore.vision import open_projector
 
 STORED = Path(__file__).with_name("stored")
 MARKERS = [
@@ -191,16 +191,16 @@ def load_encoder(path, gpu=None):
     )
 
 
-def prompt_of(mmproj, gpu=None):
+def prompt_of(mmproj, gpu=None, row_end=IDS["[IMG_BREAK]"]):
     """The tokens, with -1 for an image's rows, and each run's arguments. A token stands for each marker."""
     projector, encoder = load_encoder(mmproj, gpu)
     tokens, runs = list(TEXTS[0]), []
     for image, text in zip(images(), TEXTS[1:], strict=True):
-        grids = [part for part in projector.layout(*image.size) if isinstance(part, Run)]
-        for run, picture in zip(grids, projector.prepare(image), strict=True):
+        layout = projector.layout(*image.size)
+        for run, marker, picture in zip(layout[1::2], layout[2::2], projector.prepare(image), strict=True):
             rows = projector.encode(encoder, picture, lambda: None)
             runs.append((len(tokens), run.count, run.columns, projector.attention, rows))
-            tokens += [-1] * run.count + [1]
+            tokens += [-1] * run.count + [row_end if marker == "[IMG_BREAK]" else 1]
         tokens += text
     return np.array(tokens), runs
 
@@ -215,9 +215,9 @@ def new_sequence(engine):
     return engine.new_sequence(1024, 0, ("f16", "f16"))
 
 
-def logits_of(model, mmproj, gpu=None):
-    engine, (tokens, runs) = load_engine(model, gpu), prompt_of(mmproj, gpu)
-    return step(engine, new_sequence(engine), tokens, runs)[tokens >= 0]
+def logits_of(model, mmproj, gpu=None, row_end=IDS["[IMG_BREAK]"]):
+    engine, (tokens, runs) = load_engine(model, gpu), prompt_of(mmproj, gpu, row_end)
+    return step(engine, new_sequence(engine), tokens, runs)[(tokens >= 0) & (tokens != row_end)]
 
 
 def make_layout(name, **text_changes):

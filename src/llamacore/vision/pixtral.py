@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -13,6 +14,14 @@ from llamacore.vision.projector import LONGEST_SIDE, Floats, Projector, Run
 
 if TYPE_CHECKING:
     from PIL.Image import Image
+
+
+@dataclass
+class _Whole:
+    """The picture that all runs of an image come from, which is encoded once."""
+
+    picture: Image
+    rows: Floats | None = None
 
 
 class Pixtral(Projector):
@@ -27,12 +36,19 @@ class Pixtral(Projector):
         columns, rows = (max(1, math.ceil(int(side / shrink) / self.cell)) for side in (width, height))
         return columns * self.cell, rows * self.cell
 
-    def run(self, width: int, height: int) -> Run:
-        """The embedding of [IMG_BREAK] follows each row but the last, and is part of the run."""
-        count = (width // self.cell + 1) * (height // self.cell) - 1
-        return Run(count, count)
+    def layout(self, width: int, height: int) -> list[str | Run]:
+        """Each row is a run. Not all files have the embedding of [IMG_BREAK], so that stays a token."""
+        width, height = self.size(width, height)
+        parts: list[str | Run] = ["[IMG_BREAK]", self.run(width, self.cell)] * (height // self.cell)
+        return [self.markers[0], *parts[1:], self.markers[1]]
 
-    def encode(self, encoder: _core.VisionEncoder, picture: Image, poll: Callable[[], object]) -> Floats:
-        row_end = self.table("v.token_embd.img_break", self.width, 1)
-        rows, columns = super().encode(encoder, picture, poll), picture.width // self.cell
-        return np.insert(rows, np.arange(columns, rows.shape[1], columns), row_end, axis=1)
+    def prepare(self, image: Image) -> list[Any]:
+        whole = _Whole(super().prepare(image)[0])
+        return [(whole, row) for row in range(whole.picture.height // self.cell)]
+
+    def encode(self, encoder: _core.VisionEncoder, picture: Any, poll: Callable[[], object]) -> Floats:
+        whole, row = picture
+        if whole.rows is None:
+            whole.rows = super().encode(encoder, whole.picture, poll)
+        columns = whole.picture.width // self.cell
+        return np.array(whole.rows[:, row * columns : (row + 1) * columns])

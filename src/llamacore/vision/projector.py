@@ -71,8 +71,8 @@ class Projector(ABC):
         """What stands in the prompt for an image of this size: marker text, and a run for each picture."""
         return [self.markers[0], self.run(*self.size(width, height)), self.markers[1]]
 
-    def prepare(self, image: Image) -> list[Image]:
-        """The picture for each run of an 8-bit RGB image."""
+    def prepare(self, image: Image) -> list[Any]:
+        """For each run of an 8-bit RGB image, what `encode` takes. Usually that is a picture."""
         return [image.resize(self.size(*image.size), self.resampling)]
 
     def encode(self, encoder: _core.VisionEncoder, picture: Image, poll: Callable[[], object]) -> Floats:
@@ -157,6 +157,5 @@ class Siglip(Projector):
 
     def positions(self, places: Places) -> Floats:
         columns = self.side // self.patch
-        return self.table("v.position_embd.weight", self.inner, columns**2)[
-            places[:, 0] * columns + places[:, 1]
-        ]
+        table = self.table("v.position_embd.weight", self.inner, columns**2)
+        return table.take(places[:, 0] * columns + places[:, 1], axis=0)
