@@ -275,11 +275,11 @@ def test_other_streams_go_on_between_tiles_and_an_interrupt_loses_nothing(simple
     assert model.generate(question(CAT), **OPTIONS).logprobs == alone(simple_file, question(CAT))
 
 
-def test_a_saved_image_of_version_3_opens(tiny):
+def test_a_saved_image_of_version_2_opens(tiny):
     """Its KV cache may be from another instruction set."""
     rows = np.sin(np.arange(6 * 48, dtype=np.float32)).reshape(1, 6, 48)
     tokens = [1, 2, *Tile(2**127 + 5, 6, 3, "all", tiny._runtime.fingerprints[0], rows).rows(), 3]
-    loaded = Context.load(tiny, Path(__file__).parent / "saved" / "version-3.context")
+    loaded = Context.load(tiny, Path(__file__).parent / "saved" / "version-2-image.context")
     assert (loaded.tokens, len(loaded._state.sequence)) == (tokens, 9)
     expected = Context(tiny).eval([*tokens, 5])
     assert Context(tiny).eval([*loaded.tokens, 5]) == pytest.approx(expected, abs=0.02)

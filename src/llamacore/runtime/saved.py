@@ -23,7 +23,7 @@ from llamacore.runtime.loaded import Runtime
 from llamacore.runtime.sequence import CacheConfig, SequenceState, cache_types
 
 _MAGIC = b"llamactx"
-_VERSION = 3
+_VERSION = 2
 _OPENING = struct.Struct("<8sIIQ")  # magic, version, the header's size, the file's size
 _TILE = struct.Struct("<16sIIII")  # digest, rows, columns, attention, planes
 _ATTENTIONS = ("causal", "sliding", "all")
@@ -129,7 +129,7 @@ def _read_state(file: IO[bytes], runtime: Runtime, version: int, header: Any, le
     state.tokens = np.frombuffer(tokens, "<i4").tolist()
     state.forgotten = integer("forgotten", header.get("forgotten", 0), 0)
     digest, left = hashlib.sha256(tokens), left - len(tokens)
-    for chunk in _restore_tiles(file, runtime, state.tokens, left) if version >= 3 else ():
+    for chunk in _restore_tiles(file, runtime, state.tokens, left):
         digest.update(chunk)
         left -= len(chunk)
     state.seek(state.tokens, count)
