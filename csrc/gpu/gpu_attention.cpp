@@ -1,5 +1,6 @@
-// The GPU back end's attention.
+// The GPU back end's attention, and the indexer that picks the positions for sparse attention.
 #include <algorithm>
+#include <cmath>
 
 #include "gpu/gpu_backend.h"
 #include "gpu/page_pool.h"
@@ -12,6 +13,17 @@ static_assert(kPageTokens == PAGE_TOKENS && kCacheBlock == CACHE_BLOCK);
 constexpr int kManyQueries = 32;  // of one KV head and sequence
 constexpr int kMostSplits = 64;
 constexpr size_t kMostRecordBytes = size_t{256} << 20;  // of the segments of a split context
+
+constexpr int kIndexerThreads = 128;
+constexpr int kMostBlockScores = 1 << 24;  // at once
+
+// As in kernels/indexer.cl: how many whole blocks reach into a token's kept prefix, and into its window.
+std::array<int, 2> count_candidates(const Slot& slot, int block) {
+  const Window window = slot.sequence->window();
+  const int whole = (slot.position + 1) / block;
+  return {window.shifted(slot.position) ? std::min(ceil_div(window.keep, block), whole) : 0,
+          whole - window.start(slot.position) / block};
+}
 
 // Writes the metadata that kernels/args.h describes.
 class MetadataWriter {
@@ -36,6 +48,19 @@ class MetadataWriter {
   };
   const std::vector<Run>& runs() const { return runs_; }
   std::vector<int32_t>& ints() { return ints_; }
+
+  // Makes each token's views count its picks. Returns where it has listed their offsets.
+  int add_picks(const Picks& picks) {
+    const int start = size();
+    for (size_t i = 0; const Slot& slot : slots_) {
+      const auto [kept, recent] = count_candidates(slot, picks.block);
+      int32_t* fields = &ints_[i++ * SLOT_INTS];
+      fields[SLOT_KEPT] = std::min(kept, picks.picked) * picks.block;
+      fields[SLOT_FIRST] = 0, fields[SLOT_END] = (std::min(recent, picks.picked) + 1) * picks.block;
+      ints_.push_back((picks.rows.at(slot.sequence) + slot.position) * picks.room);
+    }
+    return start;
+  }
 
   // As in kernels/segments.cl, for a tile with these first and last tokens.
   int segments(size_t first, size_t last) const {
@@ -98,7 +123,7 @@ AttentionArgs args_for(const Attention& a, std::span<const Slot> slots) {
   AttentionArgs args{};
   args.tokens = static_cast<int>(slots.size()), args.heads = a.heads, args.kv_heads = a.kv_heads;
   args.key_size = a.key_size, args.value_size = a.value_size;
-  args.rope_pairs = static_cast<int>(slots[0].rope[a.rope].size() / 2),
+  args.rope_pairs = std::min(static_cast<int>(slots[0].rope[a.rope].size()), a.key_size) / 2,
   args.split_pairs = a.split_pairs ? 1 : 0;
   const CacheTypes types = slots[0].sequence->layout().types;
   args.key_bits = static_cast<int>(types.keys), args.value_bits = static_cast<int>(types.values);
@@ -129,8 +154,8 @@ const GpuBackend::HeadKernels& GpuBackend::head_kernels(const Attention& attenti
 
 const GpuBackend::AttentionMetadata& GpuBackend::metadata(const Attention& a, std::span<const Slot> slots,
                                                           const HeadKernels& kernels) {
-  AttentionMetadata made{
-      {slots[0].sequence, slots[0].position, slots.size(), a.slides, a.rope, a.reach, &kernels}};
+  AttentionMetadata made{{slots[0].sequence, slots[0].position, slots.size(), a.slides, a.rope, a.reach,
+                          a.sparse ? picks_.block : 0, &kernels}};
   if (const auto found = std::ranges::find(metadata_, made.key, &AttentionMetadata::key);
       found != metadata_.end())
     return *found;
@@ -138,10 +163,16 @@ const GpuBackend::AttentionMetadata& GpuBackend::metadata(const Attention& a, st
   MetadataWriter writer(a, slots);
   std::vector<int32_t>& ints = writer.ints();
   const int group = a.heads / a.kv_heads;
+  std::vector<MetadataWriter::Run> runs = writer.runs();
+  if (a.sparse) {
+    made.picks = writer.add_picks(picks_);
+    runs.clear();
+    for (int token = 0; token < std::ssize(slots); ++token) runs.push_back({token, token + 1, 0, false});
+  }
   for (const int many : {0, 1}) {
     const int most = kernels.attention[many].variant.queries;
     made.tiles[many] = static_cast<int>(ints.size());
-    for (const MetadataWriter::Run& run : writer.runs()) {
+    for (const MetadataWriter::Run& run : runs) {
       const int first = run.first * group, count = (run.end - run.first) * group;
       if ((run.end - run.first > 1 && count >= kManyQueries) != (many != 0)) continue;
       // The last tokens see the most, so they start first.
@@ -204,6 +235,73 @@ void GpuBackend::store(const Attention& a, std::span<const Slot> all, Rows keys,
   });
 }
 
+void GpuBackend::store_block_keys(const Indexer& indexer, std::span<const Slot> slots, DeviceMemory* metadata,
+                                  const IndexerArgs& args) {
+  std::vector<int32_t> ends;
+  size_t count = 0;
+  for (int token = 0; token < std::ssize(slots); ++token) {
+    const int first = slots[token].position + 1 - indexer.block;
+    if (first % indexer.block != 0) continue;
+    ++count, ends.push_back(token);
+    for (const double frequency : indexer.rope.frequencies) {
+      for (const double number : {std::cos(first * frequency), std::sin(first * frequency)})
+        ends.push_back(std::bit_cast<int32_t>(static_cast<float>(indexer.rope.magnitude * number)));
+    }
+  }
+  if (count == 0) return;
+  DeviceMemory *listed = list(ends), *weights = vector(indexer.k_norm.weight);
+  Kernel& kernel = device_.kernel({"block_keys", kIndexerThreads});
+  with_cache(indexer.cache, *slots[0].sequence, [&](DeviceMemory& cache) {
+    launch(kernel, count, 1, {&cache, metadata, listed, weights}, args);
+  });
+}
+
+void GpuBackend::select(const Indexer& indexer, std::span<const Slot> all, Rows queries, Rows keys) {
+  picks_ = {indexer.block, indexer.picked, 0, {}};
+  int candidates = 1, groups = 0;
+  for (int row = 0; const Slot& slot : all) {
+    const auto [kept, recent] = count_candidates(slot, indexer.block);
+    picks_.rows[slot.sequence] = row++ - slot.position;
+    picks_.room = std::max(
+        picks_.room, (std::min(kept, indexer.picked) + std::min(recent, indexer.picked) + 1) * indexer.block);
+    candidates = std::max(candidates, kept + recent);
+    groups = std::max(groups, ceil_div(kept, kIndexerThreads) + ceil_div(recent, kIndexerThreads));
+  }
+  const Rows picks = temporary(kPicks, queries.count, picks_.room);
+  norm(queries, indexer.q_norm, queries);
+
+  for_pools(all, [&](int first, std::span<const Slot> slots) {
+    Attention a = indexer.cache;
+    a.rope = 0;  // for the queries' tables. It has no keys to rotate.
+    const auto tokens = static_cast<int>(slots.size());
+    std::unique_lock lock(mutex_);
+    HeadKernels& kernels = heads_[{a, slots[0].sequence->layout().types}];
+    kernels.store = &device_.kernel({"store", kIndexerThreads});
+    for (AttentionChoice& unused : kernels.attention) unused.variant.queries = MOST_QUERIES;
+    lock.unlock();
+    store(a, slots, {}, keys.part(first, first + tokens));
+
+    DeviceMemory* ints = metadata(a, slots, kernels).memory;
+    IndexerArgs args{args_for(a, slots),          indexer.block, indexer.picked, 0, candidates, picks_.room,
+                     at(picks.part(first, first))};
+    args.cache.heads = indexer.heads, args.cache.queries = at(queries.part(first, first));
+    args.cache.rope_pairs = static_cast<int>(indexer.rope.frequencies.size());
+    args.cache.epsilon = indexer.k_norm.epsilon;
+    store_block_keys(indexer, slots, ints, args);
+
+    Kernel& score = device_.kernel({"score_blocks", kIndexerThreads});
+    for (const int round = std::max(1, kMostBlockScores / candidates); args.first < tokens;
+         args.first += round) {
+      const Rows scores = temporary(kFloats, std::min(round, tokens - args.first), candidates);
+      with_cache(a, *slots[0].sequence, [&](DeviceMemory& cache) {
+        launch(score, scores.count, groups, {scores.memory, &cache, ints, queries.memory}, args);
+      });
+      launch(device_.kernel({"pick_blocks", kIndexerThreads}), scores.count, 1,
+             {picks.memory, scores.memory, ints}, args);
+    }
+  });
+}
+
 void GpuBackend::attend(Rows out, const Attention& a, std::span<const Slot> all, Rows queries) {
   for_pools(all, [&](int first, std::span<const Slot> slots) {
     const HeadKernels& kernels = head_kernels(a, slots[0]);
@@ -231,9 +329,13 @@ void GpuBackend::attend(Rows out, const Attention& a, std::span<const Slot> all,
       DeviceMemory* results =
           args.splits == 1 ? out.memory : temporary(kFloats, records, a.value_size + 2).memory;
       DeviceMemory *slopes = vector(a.slopes), *sinks = vector(a.sinks);
+      args.keys = meta.picks;
       with_cache(a, *slots[0].sequence, [&](DeviceMemory& cache) {
-        launch(*kernels.attention[many].kernel, groups, args.splits,
-               {results, &cache, meta.memory, input, slopes, sinks, weights}, args);
+        const auto run = [&](auto... picks) {
+          launch(*kernels.attention[many].kernel, groups, args.splits,
+                 {results, &cache, meta.memory, input, slopes, sinks, weights, picks...}, args);
+        };
+        a.sparse ? run(temporaries_[kPicks].last()) : run();
       });
       const auto merge = [&](auto... more) {
         launch(*kernels.merge, groups, variant.queries, {out.memory, results, meta.memory, more...}, args);

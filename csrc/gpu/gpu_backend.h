@@ -25,6 +25,13 @@ struct Resident {
   std::shared_ptr<const Memory> streamed = nullptr;
 };
 
+// Where the positions are that an indexer has picked for some tokens (kernels/args.h).
+struct Picks {
+  int block = 0, picked = 0;            // as in Indexer
+  int room = 0;                         // of each token
+  std::map<const Sequence*, int> rows;  // of each sequence: a token's row, less its position
+};
+
 struct GpuOptions {
   enum Sgemm : uint8_t { kNever, kIfFaster, kAlways };
 
@@ -52,6 +59,7 @@ class GpuBackend final : public Accelerator {
   std::optional<Obstacle> obstacle(const DeltaRule& net) override;
   std::optional<Obstacle> obstacle(const Convolution& convolution) override;
   std::optional<Obstacle> obstacle(const StateSpace& net) override;
+  std::optional<Obstacle> obstacle(const Norm& norm) override;
   std::vector<std::string> faults() const override;
   std::string batch_dependence() const override;
   // Every format, and common head sizes with each cache type.
@@ -73,11 +81,14 @@ class GpuBackend final : public Accelerator {
   void wait() override { device_.wait(); }
   void keep_rows(Rows& rows, std::span<const int32_t> kept) override;
   void copy(Rows out, Rows in, int first) override;
+  void repeat(Rows out, Rows in) override;
   void add(Rows out, Rows in) override;
   void apply(Rows rows, Activation activation) override;
   void modulate(Rows rows, Activation activation, Rows by) override;
-  void norm(Rows out, const Norm& norm, Rows in) override { normalize(out, norm, in, false); }
-  void add_normed(Rows out, const Norm& norm, Rows in) override { normalize(out, norm, in, true); }
+  void norm(Rows out, const Norm& norm, Rows in) override { normalize(out, norm, in, false, norm.groups); }
+  void add_normed(Rows out, const Norm& norm, Rows in) override {
+    normalize(out, norm, in, true, norm.groups);
+  }
 
   // gpu_linear.cpp
   void linear(std::initializer_list<Matmul> matmuls, Input in) override;
@@ -104,6 +115,7 @@ class GpuBackend final : public Accelerator {
 
   // gpu_attention.cpp
   void store(const Attention& attention, std::span<const Slot> slots, Rows keys, Rows values) override;
+  void select(const Indexer& indexer, std::span<const Slot> slots, Rows queries, Rows keys) override;
   void attend(Rows out, const Attention& attention, std::span<const Slot> slots, Rows queries) override;
 
  private:
@@ -152,11 +164,12 @@ class GpuBackend final : public Accelerator {
   };
   // The attention kernels' page tables, RoPE tables and tiles, shared by the layers that have the same ones.
   struct AttentionMetadata {
-    std::tuple<const Sequence*, int, size_t, bool, int, int, const HeadKernels*> key;
+    std::tuple<const Sequence*, int, size_t, bool, int, int, int, const HeadKernels*> key;
     DeviceMemory* memory = nullptr;
     std::array<int, 2> tiles{}, tile_counts{};  // for each of the two kernels
     std::array<int, 2> longest{};               // window
     std::array<int, 2> segments{};              // the most of any tile
+    int picks = 0;                              // where it lists the offset of each token's picks
     bool prefixes = false;
   };
   // The recurrent layers' metadata (kernels/args.h).
@@ -177,6 +190,7 @@ class GpuBackend final : public Accelerator {
     kPlaces,
     kExpertRows,
     kHeads,
+    kPicks,
     kTemporaries
   };
 
@@ -191,11 +205,13 @@ class GpuBackend final : public Accelerator {
   Rows temporary(Temporary which, int count, int width) { return rows_in(temporaries_[which], count, width); }
   // Uploads a list, which is valid for this forward pass.
   DeviceMemory* list(std::span<const int32_t> numbers);
+  // The same for the list of i / step % period, which is uploaded once in a pass.
+  DeviceMemory* counting_list(int count, int step, int period);
   // The device's copy of a norm's weight or a bias, cached by its address. Null if empty.
   DeviceMemory* vector(const std::vector<float>& numbers);
   DeviceMemory* biases(const Experts& experts, Linear FeedForward::* part);
   // The weights may cover several runs, which are each normed on their own.
-  void normalize(Rows out, const Norm& norm, Rows in, bool add, int runs = 1);
+  void normalize(Rows out, const Norm& norm, Rows in, bool add, int runs);
   void elementwise(Rows out, Rows in, int op, Activation activation = {Activation::kScale, 1},
                    DeviceMemory* list = nullptr);
   void fill(const Stack& stack, std::shared_ptr<DeviceMemory> memory, size_t offset);
@@ -221,6 +237,9 @@ class GpuBackend final : public Accelerator {
                                     const HeadKernels& kernels);
   int count_splits(const AttentionVariant& variant, const AttentionMetadata& meta, int many,
                    const Attention& attention) const;
+
+  void store_block_keys(const Indexer& indexer, std::span<const Slot> slots, DeviceMemory* metadata,
+                        const IndexerArgs& args);
 
   const Spans& spans(std::span<const Slot> slots, bool any_token);
   void convolve(Rows out, const Convolution& convolution, std::span<const Slot> slots, Rows in,
@@ -254,7 +273,7 @@ class GpuBackend final : public Accelerator {
   mutable std::recursive_mutex mutex_;
   std::map<Type, FormatKernels> formats_;
   std::map<HeadShape, HeadKernels> heads_;
-  std::map<std::tuple<int, int, bool>, DeltaKernels> deltas_;  // by head size, taps and `grouped`
+  std::map<std::string, DeltaKernels> deltas_;     // by their options
   std::map<std::string, std::string> operations_;  // those with a single kernel: each one's fault, or nothing
   std::string difference_;                         // the first kernels that were seen to round differently
   std::vector<Check> checks_;
@@ -270,7 +289,8 @@ class GpuBackend final : public Accelerator {
   size_t lists_used_ = 0;
   std::deque<AttentionMetadata> metadata_;
   std::array<Spans, 2> spans_;  // of this pass: with the state after the last token, and after any
-  std::tuple<DeviceMemory*, int, int> head_list_;  // of this pass: each row's head, the rows, and the heads
+  std::map<std::array<int, 3>, DeviceMemory*> counting_lists_;
+  Picks picks_;  // of the last `select`
   std::map<const void*, std::shared_ptr<DeviceMemory>> vectors_;
   RouteArgs routed_{};
   DeviceMemory* chosen_ = nullptr;  // the expert of each assignment

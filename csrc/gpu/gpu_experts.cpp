@@ -137,14 +137,8 @@ void GpuBackend::linear_heads(Rows out, std::span<const Linear> heads, Rows in) 
   const Matrix& matrix = *heads[0].weight;
   const int count = static_cast<int>(heads.size()), all = in.count * count,
             rest = in.width / count - matrix.cols;
-  auto& [listed, rows, period] = head_list_;
-  if (rows < all || period != count) {
-    std::vector<int32_t> chosen(all);
-    for (int i = 0; i < all; ++i) chosen[i] = i % count;
-    head_list_ = {list(chosen), all, count};
-  }
   const bool sorted = in.count > 1 || !multiplies_each({&matrix});
-  routed_ = {}, chosen_ = listed;
+  routed_ = {}, chosen_ = counting_list(all, 1, count);
   routed_.tokens = all, routed_.experts = count, routed_.used = 1, routed_.sorted = sorted ? 1 : 0;
 
   const Rows whole = in.reshaped(matrix.cols + rest);

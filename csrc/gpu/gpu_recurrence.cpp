@@ -98,12 +98,12 @@ void GpuBackend::scan(Rows out, const StateSpace& net, std::span<const Slot> slo
 }
 
 GpuBackend::DeltaKernels GpuBackend::compile_delta(const DeltaRule& net, bool whole_heads) {
-  const std::string shape = text("#define SIZE ", net.head_size, "\n#define TAPS ", net.taps, "\n");
+  const std::string shape = delta_options(net);
   const auto rule = [&](bool whole, const char* option) {
     const int chunk = whole ? 1 : chunk_tokens(kMostChunkTokens, net.head_size);
-    return &device_.kernel({"delta_rule", kRuleThreads,
-                            text(shape, "#define WHOLE_HEAD ", whole, "\n#define CHUNK ", chunk, "\n", option,
-                                 net.grouped ? "#define GROUPED 1\n" : "")});
+    return &device_.kernel(
+        {"delta_rule", kRuleThreads,
+         text(shape, "#define WHOLE_HEAD ", whole, "\n#define CHUNK ", chunk, "\n", option)});
   };
   DeltaKernels out;
   out.whole_heads = whole_heads && net.head_size <= kLargestWholeHead ? rule(true, "") : nullptr;
@@ -116,7 +116,7 @@ GpuBackend::DeltaKernels GpuBackend::compile_delta(const DeltaRule& net, bool wh
 
 void GpuBackend::delta_rule(Rows out, const DeltaRule& net, std::span<const Slot> slots, DeltaInputs in) {
   std::unique_lock lock(mutex_);
-  const DeltaKernels& kernels = deltas_.at({net.head_size, net.taps, net.grouped});
+  const DeltaKernels& kernels = deltas_.at(delta_options(net));
   lock.unlock();
   const bool whole_heads = kernels.whole_heads != nullptr && std::ranges::all_of(slots, [](const Slot& slot) {
                              return slot.position + 1 == slot.end;

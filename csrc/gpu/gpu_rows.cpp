@@ -70,7 +70,8 @@ void GpuBackend::download(float* out, Rows in) {
 void GpuBackend::begin() {
   lists_used_ = 0;
   metadata_.clear();
-  spans_ = {}, head_list_ = {};
+  counting_lists_.clear();
+  spans_ = {};
 }
 
 DeviceMemory* GpuBackend::list(std::span<const int32_t> numbers) {
@@ -78,6 +79,16 @@ DeviceMemory* GpuBackend::list(std::span<const int32_t> numbers) {
   DeviceMemory* memory = lists_[lists_used_++].get(device_, std::bit_ceil(numbers.size_bytes()));
   device_.write(*memory, 0, numbers.data(), numbers.size_bytes());
   return memory;
+}
+
+DeviceMemory* GpuBackend::counting_list(int count, int step, int period) {
+  DeviceMemory*& made = counting_lists_[{count, step, period}];
+  if (made == nullptr) {
+    std::vector<int32_t> numbers(count);
+    for (int i = 0; i < count; ++i) numbers[i] = i / step % period;
+    made = list(numbers);
+  }
+  return made;
 }
 
 DeviceMemory* GpuBackend::vector(const std::vector<float>& numbers) {
@@ -124,6 +135,11 @@ void GpuBackend::keep_rows(Rows& rows, std::span<const int32_t> kept) {
 void GpuBackend::copy(Rows out, Rows in, int first) {
   in.offset += first;
   elementwise(out, in, OP_SET);
+}
+
+void GpuBackend::repeat(Rows out, Rows in) {
+  elementwise(out, in, OP_SET, {Activation::kScale, 1},
+              counting_list(out.count, out.count / in.count, in.count));
 }
 
 void GpuBackend::add(Rows out, Rows in) { elementwise(out, in, OP_ADD); }

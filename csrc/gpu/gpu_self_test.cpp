@@ -130,8 +130,9 @@ GpuBackend::FormatKernels GpuBackend::test_format(const Format& format) {
 GpuBackend::HeadKernels GpuBackend::test_heads(const Attention& attention, CacheTypes types) {
   HeadKernels out;
   const HeadShape shape(attention, types);
-  const std::string what = text(attention.latent ? "latent " : "", "attention with heads of ",
-                                attention.query_size(), " and keys of ", shape.key_bits, " bits");
+  const std::string what =
+      text(attention.latent ? "latent " : "", attention.sparse ? "sparse " : "", "attention with heads of ",
+           attention.query_size(), " and keys of ", shape.key_bits, " bits");
   std::map<std::string, AttentionChoice> verdicts;
   const auto test = [&](GpuBackend& tester, const AttentionVariant& variant, Kernel& kernel) {
     out.store = &device_.kernel({"store", info_.byte_dots ? 64 : 128, shape.defines(info_), info_.byte_dots});
@@ -166,8 +167,8 @@ GpuBackend::DeltaKernels GpuBackend::test_delta(const DeltaRule& net) {
     DeltaKernels kernels;
     const std::string what = text("delta nets with heads of ", net.head_size, whole_heads ? "" : " (strips)");
     const std::string fault = self_test(what, [&](GpuBackend& tester) {
-      tester.deltas_[{net.head_size, net.taps, net.grouped}] = kernels = compile_delta(net, whole_heads);
-      bits = tester.check_once(text(what, net.taps, net.grouped, info_.byte_dots),
+      tester.deltas_[delta_options(net)] = kernels = compile_delta(net, whole_heads);
+      bits = tester.check_once(text(what, delta_options(net), info_.byte_dots),
                                [&] { return check_delta_rule(tester, *reference_, net); });
     });
     kernels.fault = fault;
@@ -241,7 +242,7 @@ std::optional<Obstacle> GpuBackend::obstacle(const Experts& experts) {
 
 std::optional<Obstacle> GpuBackend::obstacle(const DeltaRule& net) {
   const std::scoped_lock lock(mutex_);
-  const std::tuple shape(net.head_size, net.taps, net.grouped);
+  const std::string shape = delta_options(net);
   if (!deltas_.contains(shape)) deltas_[shape] = test_delta(net);
   return as_obstacle(deltas_[shape].fault);
 }
@@ -256,6 +257,12 @@ std::optional<Obstacle> GpuBackend::obstacle(const StateSpace& net) {
   return operation_fault(text("Mamba-2 with states of ", net.state_size),
                          text(" ", net.groups, " ", net.inner() / net.groups),
                          [&](Backend& tester, Backend& reference) { check_scan(tester, reference, net); });
+}
+
+std::optional<Obstacle> GpuBackend::obstacle(const Norm& norm) {
+  const std::scoped_lock lock(mutex_);
+  return operation_fault("grouped norms", text(" ", norm.groups, " ", norm.weight.size()),
+                         [&](Backend& tester, Backend& reference) { check_norm(tester, reference, norm); });
 }
 
 std::vector<std::string> GpuBackend::faults() const {
@@ -284,6 +291,9 @@ std::vector<Check> GpuBackend::check_all() {
   Attention latent;
   latent.heads = 16, latent.kv_heads = 1, latent.key_size = 64, latent.value_size = 512, latent.latent = true;
   obstacle(latent, {CacheType::kF16, CacheType::kF16});
+  Attention sparse;
+  sparse.heads = 4, sparse.kv_heads = 1, sparse.key_size = sparse.value_size = 128, sparse.sparse = true;
+  obstacle(sparse, {CacheType::kF16, CacheType::kF16});
   for (const int size : {32, 64, 80, 128, 256}) {
     Attention attention;
     attention.heads = 4, attention.kv_heads = 1, attention.key_size = attention.value_size = size;

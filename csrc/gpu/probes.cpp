@@ -108,6 +108,25 @@ class Problem {
   std::string results_;
 };
 
+// It picks enough of check_attention's window for two segments. The CPU rounds the queries of a quantized
+// cache to 8 bits, so there the blocks that are to be picked stand out.
+SparseInputs sparse_problem(Problem& p, const Rope& rope, int tokens, CacheTypes types) {
+  const int size = round_up(2 * static_cast<int>(rope.frequencies.size()), kCacheBlock) + kCacheBlock;
+  Indexer indexer{
+      .cache = {}, .heads = 2, .block = 4, .picked = 66, .q_norm = {}, .k_norm = {}, .rope = rope};
+  indexer.cache.heads = indexer.cache.kv_heads = indexer.cache.owner = 1, indexer.cache.value_size = size;
+  indexer.cache.rope = 1;  // which is empty
+  indexer.q_norm = indexer.k_norm = {p.numbers(size), 1e-5F, false, {}};
+  const Rows queries = p.rows(tokens, indexer.heads * size), keys = p.rows(tokens, size);
+  for (int token = 0; token < tokens && types.values != CacheType::kF16; ++token) {
+    const int block = token / indexer.block;
+    const bool picked = block == 0 || (block >= 12 && block < 11 + indexer.picked);
+    std::fill_n(keys[token] + size - kCacheBlock, kCacheBlock, picked ? 50.0F : -50.0F);
+    std::fill_n(queries[token] + size - kCacheBlock, kCacheBlock, 50.0F);
+  }
+  return {indexer, queries, keys};
+}
+
 }  // namespace
 
 void check_rows(Backend& tested, Backend& reference) {
@@ -125,6 +144,14 @@ void check_rows(Backend& tested, Backend& reference) {
     p.compare(tested, reference, 3, 300, kFloatError,
               [&](const SingleOps& t, Rows out) { t.modulate(out, activation, in); });
   }
+}
+
+void check_norm(Backend& tested, Backend& reference, const Norm& shape) {
+  Problem p;
+  const auto width = static_cast<int>(shape.weight.size());
+  const Norm norm{p.numbers(width), 1e-5F, false, {}, shape.groups};
+  p.compare(tested, reference, 2, width, kFloatError,
+            [&](const SingleOps& t, Rows out) { t.norm(out, norm); });
 }
 
 void check_gather(Backend& tested, Backend& reference, const Format& format) {
@@ -208,25 +235,26 @@ uint64_t check_attention(Backend& tested, Backend& reference, const Attention& s
   Problem p;
   Attention a;
   a.kv_heads = 1, a.key_size = shape.key_size, a.value_size = shape.value_size;
-  a.heads = shape.heads / shape.kv_heads, a.latent = shape.latent;
+  a.heads = shape.heads / shape.kv_heads, a.latent = shape.latent, a.sparse = shape.sparse;
   a.scale = 4 / std::sqrt(static_cast<float>(a.query_size())), a.cap = 30, a.sinks = p.numbers(a.heads);
   if (!a.latent) a.q_norm = a.k_norm = {p.numbers(a.key_size), 1e-5F, false, {}};
-  const Rope rope{std::vector<double>(a.key_size / 2, 0.1), 1, {}};
+  const Rope rope{std::vector<double>(std::min(a.key_size / 2, a.sparse ? 32 : INT_MAX), 0.1), 1, {}};
   const Rows q = p.rows(queries, a.heads * a.query_size()), k = p.rows(kTokens, a.key_size),
              v = p.rows(kTokens, a.value_size);
+  const SparseInputs sparse = a.sparse ? sparse_problem(p, rope, kTokens, types) : SparseInputs{};
   // A row of very few numbers may be near zero by chance, so such rows are judged together.
   const int width = a.heads * a.value_size, together = width < 16 ? queries : 1;
   const bool exact = types.keys == CacheType::kF16 && types.values == CacheType::kF16 && width >= 16;
   p.compare(tested, reference, queries / together, together * width, exact ? kFloatError : kQuantizedError,
             [&](const SingleOps& t, Rows out) {
-              t.attention(out.reshaped(width), a, rope, {300, 4}, types, q, k, v);
+              t.attention(out.reshaped(width), a, rope, {300, 4}, types, q, k, v, sparse);
             });
 
   // Each of these fits in float16, and with equal scores no two of them do.
   const Rows large = p.rows(kTokens, a.value_size, 10000, 50000);
   a.scale = 0, a.q_norm = a.k_norm = {};
   p.compare(tested, reference, 1, width, kQuantizedError, [&](const SingleOps& t, Rows out) {
-    t.attention(out, a, rope, {300, 4}, types, q.part(0, 1), k, large);
+    t.attention(out, a, rope, {300, 4}, types, q.part(0, 1), k, large, sparse);
   });
   return p.bits();
 }
@@ -237,7 +265,7 @@ uint64_t check_delta_rule(Backend& tested, Backend& reference, const DeltaRule& 
   Problem p;
   DeltaRule net;
   net.key_heads = 2, net.value_heads = kHeads, net.head_size = size, net.taps = shape.taps;
-  net.grouped = shape.grouped, net.epsilon = 1e-6F;
+  net.grouped = shape.grouped, net.gate = shape.gate, net.epsilon = 1e-6F;
   net.filter = p.numbers(static_cast<size_t>(net.taps) * net.channels());
   net.decay = {-0.1F, -0.3F, -1, -3}, net.alpha_bias = p.numbers(kHeads);
   net.norm = {p.numbers(size), 1e-6F, false, p.numbers(size)};

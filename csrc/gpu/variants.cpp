@@ -103,13 +103,20 @@ std::string router_options(const Router& router) {
               "\n#define USED_GROUPS ", router.used_groups, "\n#define GROUP_BEST ", router.group_best, "\n");
 }
 
+std::string delta_options(const DeltaRule& net) {
+  return text("#define SIZE ", net.head_size, "\n#define TAPS ", net.taps, "\n",
+              net.grouped ? "#define GROUPED 1\n" : "",
+              net.gate == Activation::kSigmoid ? "#define SIGMOID_GATE 1\n" : "");
+}
+
 HeadShape::HeadShape(const Attention& attention, CacheTypes types)
     : key_size(round_up(attention.key_size, kCacheBlock)),
       value_size(round_up(attention.value_size, kCacheBlock)),
       key_bits(static_cast<int>(types.keys)),
       value_bits(static_cast<int>(types.values)),
       group(attention.heads / attention.kv_heads),
-      latent(attention.latent) {}
+      latent(attention.latent),
+      sparse(attention.sparse) {}
 
 std::string HeadShape::defines(const DeviceInfo& device) const {
   if (!device.gpu) return {};
@@ -119,15 +126,17 @@ std::string HeadShape::defines(const DeviceInfo& device) const {
 
 std::vector<AttentionVariant> attention_variants(bool many, const HeadShape& shape,
                                                  const DeviceInfo& device) {
-  // Only the portable kernel has latent attention.
-  const bool segmented = device.invariant() || shape.latent;
+  // Only the portable kernel has latent and sparse attention. Sparse tiles have one token.
+  const bool portable = shape.latent || shape.sparse, segmented = device.invariant() || portable;
+  many = many && !shape.sparse;
   const auto plain = [&](int queries) {
     const int room = shape.latent ? 5120 / (shape.key_size + shape.value_size) : 4096 / shape.key_size;
     queries = std::min<int>({queries, MOST_QUERIES, room});
     const int ahead = !device.gpu ? 1 : queries > 2 ? 4 : 16;
     const std::string defines =
         text("#define QUERIES ", queries, "\n#define KEYS_AHEAD ", ahead, "\n", shape.defines(device),
-             segmented ? kInvariant : "", shape.latent ? "#define LATENT 1\n" : "");
+             segmented ? kInvariant : "", shape.latent ? "#define LATENT 1\n" : "",
+             shape.sparse ? "#define SPARSE 1\n" : "");
     return AttentionVariant{.name = text(queries, " queries"),
                             .program = {segmented ? "attend" : "split_attend", 128, defines},
                             .queries = queries,
@@ -135,7 +144,7 @@ std::vector<AttentionVariant> attention_variants(bool many, const HeadShape& sha
                             .segmented = segmented};
   };
   const bool on_tensor_cores =
-      device.tensor_cores && !shape.latent && shape.key_size <= 256 && shape.value_size <= 256;
+      device.tensor_cores && !portable && shape.key_size <= 256 && shape.value_size <= 256;
   if (!many && on_tensor_cores)
     return {{"tensor cores, 8 queries", {"mma_decode", 128, shape.defines(device), true}, 8, false, true, 2},
             plain(shape.group),

@@ -38,6 +38,9 @@ std::vector<MatmulVariant> matmul_variants(size_t bucket, const TileFormat& form
 // What `route` is compiled for.
 std::string router_options(const Router& router);
 
+// What the delta net's kernels are compiled for.
+std::string delta_options(const DeltaRule& net);
+
 // What the attention kernels are compiled for.
 struct HeadShape {
   HeadShape(const Attention& attention, CacheTypes types);
@@ -49,7 +52,7 @@ struct HeadShape {
   int key_size, value_size;  // padded
   int key_bits, value_bits;
   int group;
-  bool latent;
+  bool latent, sparse;
 };
 
 struct AttentionVariant {

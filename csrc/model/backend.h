@@ -8,7 +8,6 @@
 #include <initializer_list>
 #include <optional>
 #include <span>
-#include <stdexcept>
 #include <vector>
 
 #include "kv/sequence.h"
@@ -146,9 +145,7 @@ class Ops {
   // Copies the columns from `first` on.
   virtual void copy(Rows out, Rows in, int first) = 0;
   // Copies each row of `in` to as many consecutive rows of `out` as fill it.
-  virtual void repeat(Rows /*out*/, Rows /*in*/) {
-    throw std::logic_error("the back end lacks an operation");
-  }
+  virtual void repeat(Rows out, Rows in) = 0;
   virtual void add(Rows out, Rows in) = 0;
   virtual void apply(Rows rows, Activation activation) = 0;
   // rows *= activation(by), where `by` has the same width or one column.
@@ -183,10 +180,7 @@ class Ops {
   // Applies their norm and RoPE to the keys, and writes them and the values to their slots' pages.
   virtual void store(const Attention& attention, std::span<const Slot> slots, Rows keys, Rows values) = 0;
   // Stores the indexer's keys, and picks the positions for each slot's query. It overwrites its inputs.
-  virtual void select(const Indexer& /*indexer*/, std::span<const Slot> /*slots*/, Rows /*queries*/,
-                      Rows /*keys*/) {
-    throw std::logic_error("the back end lacks an operation");
-  }
+  virtual void select(const Indexer& indexer, std::span<const Slot> slots, Rows queries, Rows keys) = 0;
   // softmax(scale RoPE(q) Kᵀ) V, over each slot's window in the cache. Both may overwrite their inputs.
   virtual void attend(Rows out, const Attention& attention, std::span<const Slot> slots, Rows queries) = 0;
 };
@@ -233,6 +227,7 @@ class Accelerator : public Backend {
   virtual std::optional<Obstacle> obstacle(const DeltaRule& net) = 0;
   virtual std::optional<Obstacle> obstacle(const Convolution& convolution) = 0;
   virtual std::optional<Obstacle> obstacle(const StateSpace& net) = 0;
+  virtual std::optional<Obstacle> obstacle(const Norm& norm) = 0;  // for one with groups
   // The kernels that failed so far, whether or not another took their place.
   virtual std::vector<std::string> faults() const = 0;
   // Why a token's last bits depend on the rest of its batch, with the kernels chosen so far. Empty if they do

@@ -1,10 +1,19 @@
 // Single operations on the host's arrays, run by any back end: for llamacore.kernels, tests and self-tests.
 #pragma once
 
+#include <numeric>
+
 #include "base/float_mode.h"
 #include "model/batch.h"
 
 namespace llamacore {
+
+// What picks the positions for sparse attention, with a query and a key for each token. Its cache is block
+// 1's.
+struct SparseInputs {
+  Indexer indexer;
+  Rows queries, keys;
+};
 
 class SingleOps {
   using Steps = std::vector<std::vector<int>>;
@@ -29,8 +38,10 @@ class SingleOps {
     return copy;
   }
 
-  PageShape shape_of(size_t bytes) const {
-    return gpu_ == nullptr ? PageShape{bytes} : PageShape{0, bytes, gpu_->page_pool({bytes})};
+  // For layers that take so many bytes each.
+  PageShape shape_of(const std::vector<size_t>& layers) const {
+    const size_t bytes = std::reduce(layers.begin(), layers.end());
+    return gpu_ == nullptr ? PageShape{bytes} : PageShape{0, bytes, gpu_->page_pool(layers)};
   }
 
   // Calls body(out, slots, own) for each step, where own(scratch, rows) copies the step's share of the rows.
@@ -39,7 +50,7 @@ class SingleOps {
   void recur(Rows out, size_t state_bytes, const Steps& steps, const Body& body) const {
     const Spec spec;
     const CacheLayout layout{
-        .offsets = {0}, .pages = {}, .sliding_pages = {}, .state = shape_of(state_bytes)};
+        .offsets = {0}, .pages = {}, .sliding_pages = {}, .state = shape_of({state_bytes})};
     std::vector sequences(steps[0].size(), Sequence(std::make_shared<Budget>(), layout, {INT_MAX, 0}));
     const auto drafts = [&](int count) { return std::clamp(count - 1, 0, rejected_); };
     for (int first = 0; const std::vector<int>& counts : steps) {
@@ -117,15 +128,20 @@ class SingleOps {
   }
   // Stores the keys and values in a new sequence, and attends from its last `q.count` positions.
   void attention(Rows out, const Attention& attention, const Rope& rope, Window window, CacheTypes types,
-                 Rows q, Rows k, Rows v) const {
+                 Rows q, Rows k, Rows v, const SparseInputs& sparse = {}) const {
     Spec spec;
     spec.ropes.push_back(rope);
-    const PageShape pages = shape_of(layer_page_bytes(attention, types));
-    Sequence sequence(std::make_shared<Budget>(), {types, {0}, pages, {}, {}}, window);
+    std::vector bytes{layer_page_bytes(attention, types)};
+    if (attention.sparse) bytes.push_back(layer_page_bytes(sparse.indexer.cache, types));
+    const std::vector<size_t> offsets{0, gpu_ == nullptr ? bytes[0] : 1};
+    Sequence sequence(std::make_shared<Budget>(), {types, offsets, shape_of(bytes), {}, {}}, window);
     sequence.reserve(k.count);
     Batch batch(spec, k.count);
     run(out, false, [&](Rows to) {
       batch.add(sequence, std::vector<int32_t>(k.count), q.count);
+      if (attention.sparse)
+        op_.select(sparse.indexer, batch.slots, copied(Scratch::kQ, sparse.queries),
+                   copied(Scratch::kK, sparse.keys));
       op_.store(attention, batch.slots, sent(Scratch::kK, k), sent(Scratch::kV, v));
       op_.attend(to, attention, batch.output_slots, sent(Scratch::kQ, q));
     });

@@ -30,8 +30,8 @@ KERNEL split_attend(GLOBAL float* out, GLOBAL const uchar* cache, GLOBAL const i
     const int first = views[0].first + split * share, end = min(first + share, views[QUERIES - 1].end);
     load_queries((LOCAL float*)q, queries, norm, metadata, views, tile, id, args);
     for (int base = first; base < end; base += THREADS)
-      attend_step(&online, q, scores, tops, places, cache, metadata, slopes, views, tile, base, first, end,
-                  id, args);
+      attend_step(&online, q, scores, tops, places, cache, metadata, slopes, metadata, views, tile, base,
+                  first, end, id, args);
     BARRIER;
   }
 

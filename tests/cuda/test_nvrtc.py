@@ -24,13 +24,15 @@ FORMS = {
     "attend": [
         f"THREADS=128 QUERIES=2 KEYS_AHEAD=4 INVARIANT=1 {HEADS}",
         f"THREADS=128 QUERIES=2 KEYS_AHEAD=4 INVARIANT=1 LATENT=1 {HEADS} KEY_SIZE=64 VALUE_SIZE=512",
+        f"THREADS=128 QUERIES=2 KEYS_AHEAD=4 INVARIANT=1 SPARSE=1 {HEADS}",
     ],
     "split_attend": [f"THREADS=128 QUERIES=4 KEYS_AHEAD=4 {HEADS}"],
     "delta_gate": ["THREADS=128 SIZE=128 TAPS=4"],
     "delta_rule": [
         "SIZE=128 TAPS=4 WHOLE_HEAD=1 CHUNK=1",
         "SIZE=128 TAPS=4 WHOLE_HEAD=0 CHUNK=16",
-        "SIZE=128 TAPS=4 WHOLE_HEAD=0 CHUNK=16 DRAFTS=1 GROUPED=1",
+        "SIZE=128 TAPS=4 WHOLE_HEAD=0 CHUNK=16 DRAFTS=1",
+        "SIZE=128 TAPS=4 WHOLE_HEAD=1 CHUNK=1 GROUPED=1 SIGMOID_GATE=1",
     ],
     "scan": ["SIZE=128 CHUNK=8"],
     "elementwise": ["", "INVARIANT=1 RELU_SQUARED=1"],
@@ -89,6 +91,8 @@ def compile_log(kernel, form, capability, *more):
 @pytest.mark.parametrize("capability", [75, 80, 89, 90, 120])
 def test_every_kernel_compiles(capability):
     for kernel in KERNELS:
-        for form in FORMS.get(kernel, [""]) if capability == 90 or kernel != "wgmma_matmul" else ():
+        forms = FORMS.get(kernel, [""]) if capability == 90 or kernel != "wgmma_matmul" else []
+        # The options of a portable kernel use no instruction that a generation could lack.
+        for form in forms if capability == 90 or (ROOT / f"cuda/kernels/{kernel}.cl").exists() else forms[:1]:
             compiled, log = compile_log(kernel, form, capability)
             assert compiled, f"{kernel} with {form}: {log}"

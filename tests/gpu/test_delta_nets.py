@@ -19,6 +19,10 @@ TOKENS = np.random.default_rng(0).integers(5, 256, 200).tolist()
 DRIVERS = list({device.split(":")[0]: name for name, (device, _) in reversed(GPUS.items())}.values())
 # Key heads, value heads, head size and taps: Qwen3.5's heads, padded ones, and ones too large for one group.
 SHAPES = [(1, 2, 128, 4), (3, 6, 38, 3), (1, 1, 162, 1)]
+# PoCL takes many seconds to compile each shape.
+CASES = [
+    case for case in product(["scalar", *DRIVERS], SHAPES) if case[0] != "opencl" or case[1] == SHAPES[1]
+]
 EPSILON = 1e-6
 BOUND = 2**-7  # of whole models, in which tensor cores round to float16
 
@@ -73,7 +77,7 @@ def in_steps(unit, inputs, weights, steps):
     return [out[np.equal(owners, sequence)] for sequence in range(len(done))]
 
 
-@pytest.mark.parametrize(("name", "shape"), list(product(["scalar", *DRIVERS], SHAPES)), ids=str)
+@pytest.mark.parametrize(("name", "shape"), CASES, ids=str)
 def test_the_rule_matches_numpy_with_the_same_bits_in_any_steps(name, shape):
     inputs, weights = problem(shape, 50)
     [whole] = in_steps(name, inputs, weights, [[50]])

@@ -50,11 +50,14 @@ def on_cpu(path, tokens, **options):
     return Context(Model(path, device="cpu"), **options).eval(tokens, all_logits=True)
 
 
-# Emulation and PoCL are slow, so they get one family for each kind of block.
+# Emulation and PoCL are slow, so they get one family for each kind of block. One emulated device, which
+# compiles faster than PoCL, also gets a query scale that grows and a delta net with grouped heads.
+SOME = list(dict.fromkeys([*REPRESENTATIVES, "qwen4exp"]))
 FAMILY_CASES = [
-    (gpu, name)
-    for gpu in GPUS
-    for name in (REPRESENTATIVES if is_emulated(gpu) or gpu == "opencl" else DECODERS)
+    (gpu, name) for gpu in GPUS for name in (SOME if is_emulated(gpu) or gpu == "opencl" else DECODERS)
+]
+FAMILY_CASES += [
+    ("metal-32", name) for name in ("mistral3", "qwen3next") if "metal-32" in GPUS and name not in SOME
 ]
 
 
@@ -64,7 +67,7 @@ def test_each_family_gives_the_logits_of_transformers(gpu, family, name):
     model = Model(case.path, device=gpu.id)
     logits = in_pieces(Context(model), case.tokens)
     assert case.error(logits) < gpu.bound
-    assert not model.device.on_cpu
+    assert model.device.on_cpu == ({1: "the n-gram table stays in the file"} if name == "qwen4exp" else {})
     assert model.device.batch_invariant == (gpu.name not in NVIDIA)
     if model.device.batch_invariant:
         assert np.array_equal(Context(model).eval(case.tokens, all_logits=True), logits)
@@ -72,8 +75,16 @@ def test_each_family_gives_the_logits_of_transformers(gpu, family, name):
     assert error(Context(half).eval(case.tokens), on_cpu(case.path, case.tokens)[-1]) < gpu.bound
 
 
-@pytest.mark.parametrize("name", ["bert-sentence", "xlm-roberta-cross"])
-@pytest.mark.parametrize("layers", [None, 1])
+@pytest.mark.parametrize(
+    ("name", "layers"),
+    [
+        ("bert-sentence", None),
+        ("bert-sentence", 1),
+        ("xlm-roberta-cross", None),
+        ("xlm-roberta-cross", 1),
+        ("modern-bert", None),
+    ],
+)
 def test_encoders(gpu, family, name, layers):
     texts = ["a cat sat on the mat, and then it went out.", "", "tea " * 25]
     ours, theirs = (
@@ -132,6 +143,19 @@ def test_a_shifted_window_matches_numpy(gpu, tiny_file, size, keep):
     context = Context(Model(tiny_file, device=gpu.id, batch_size=90), size=size, keep=keep)
     logits = in_pieces(context, TOKENS[:300], (150, 1, 1, 5))
     assert error(logits, TinyModel().logits(TOKENS[:300], size, keep)) < gpu.bound
+
+
+@pytest.mark.parametrize(("size", "keep"), [(512, 0), (42, 7)])
+def test_sparse_attention_picks_the_blocks_that_the_cpu_does(gpu, family, size, keep):
+    """With a shift, the kept prefix and the window both end inside a block."""
+    path = family("qwen4exp").path
+    model, expected = Model(path, device=gpu.id), on_cpu(path, TOKENS[:70], size=size, keep=keep)
+    logits = in_pieces(Context(model, size=size, keep=keep), TOKENS[:70], (38, 1, 7, 1))
+    assert (
+        np.sort(list(map(error, logits, expected)))[-3] < 2 * gpu.bound
+    )  # two scores may be too close to call
+    last = Context(model, size=size, keep=keep).eval(TOKENS[:70])
+    assert error(last, logits[-1]) <= (0 if model.device.batch_invariant else 2 * gpu.bound)
 
 
 def test_sequences_of_any_kind_share_a_step(gpu, tiny_file):

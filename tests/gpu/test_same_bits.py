@@ -33,7 +33,7 @@ def test_a_long_context_gives_the_same_bits_whether_it_is_split_or_not(gpu, tmp_
     assert np.array_equal(pieces, whole.eval(TOKENS[:530], all_logits=True))
 
 
-@pytest.mark.parametrize("name", ["gemma2", "qwen35moe"])
+@pytest.mark.parametrize("name", ["gemma2", "nemotron_h_moe", "deepseek2", "qwen4exp"])
 def test_other_sequences_in_the_batch_change_no_bit(gpu, family, name):
     core = Model(family(name).path, device=gpu.id)._runtime.engine.core
 
@@ -45,7 +45,7 @@ def test_other_sequences_in_the_batch_change_no_bit(gpu, family, name):
             logits = core.step(spans, 0, lambda: None, None)
         return np.concatenate(logits)
 
-    texts = [TOKENS[10 * i :][:length] for i, length in enumerate([2, 20, 3, 2, 5, 2, 2, 3, 2])]
+    texts = [TOKENS[10 * i :][:length] for i, length in enumerate([2, 23, 3, 2, 5, 2, 2, 3, 2])]
     assert np.array_equal(run(texts)[:3], np.concatenate([run([text]) for text in texts[:3]]))
 
 

@@ -124,6 +124,7 @@ enum {
 enum { SEGMENT = 256, MOST_QUERIES = 8 };
 
 typedef struct {
+  // Sparse attention has in `keys` where the metadata lists the offset of each token's picks.
   unsigned out, queries, keys, values;
   int tokens, heads, kv_heads, key_size, value_size;
   int key_bits, value_bits;
@@ -136,6 +137,18 @@ typedef struct {
   int normed;  // the kernel applies an RMS norm to each key or query
   float epsilon;
 } AttentionArgs;
+
+// The indexer of sparse attention (Indexer). A token's candidates are the whole blocks that reach into its
+// kept prefix, and then those that reach into its window. Its picks are positions, likewise in these two
+// parts, each of a length that the host knows. A pick that is not to be seen is the complement of a valid
+// position.
+typedef struct {
+  AttentionArgs cache;  // with the queries' `heads`, and the norm of the blocks' keys
+  int block, picked;
+  int first;                        // token of the launch
+  int most_candidates, most_picks;  // of any token, which each has room for
+  unsigned picks;
+} IndexerArgs;
 
 // The recurrent layers' metadata starts with these fields for each sequence. The last two are slots in the
 // pool of states, and at the start of a text the first of them is -1. For a kernel that can keep a state

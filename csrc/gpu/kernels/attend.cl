@@ -8,7 +8,11 @@
 
 KERNEL attend(GLOBAL float* out, GLOBAL const uchar* cache, GLOBAL const int* metadata,
               GLOBAL const float* queries, GLOBAL const float* slopes, GLOBAL const float* sinks,
-              GLOBAL const float* norm, ARGS(AttentionArgs)) {
+              GLOBAL const float* norm,
+#if SPARSE
+              GLOBAL const int* all_picks,
+#endif
+              ARGS(AttentionArgs)) {
   DECLARE_MEMORY;
   AWAIT_INPUTS;
   LOCAL float* scores = (LOCAL float*)scratch;
@@ -27,6 +31,12 @@ KERNEL attend(GLOBAL float* out, GLOBAL const uchar* cache, GLOBAL const int* me
     for (int r = 0; r < QUERIES; ++r) views[r] = view_of(metadata, token_of(tile, r), prefix);
     load_queries((LOCAL float*)q, queries, norm, metadata, views, tile, id, args);
 
+#if SPARSE
+    GLOBAL const int* picks = all_picks + metadata[args.keys + token_of(tile, 0)] +
+                              (prefix ? 0 : view_of(metadata, token_of(tile, 0), 1).end);
+#else
+    GLOBAL const int* picks = metadata;  // which nothing reads
+#endif
     const int count = count_segments(metadata, tile, prefix), own = GROUP_Y - (prefix ? 0 : leading);
     for (int n = split ? max(own, 0) : 0; n < (split ? min(own + 1, count) : count); ++n) {
       const int start = (views[0].first / SEGMENT + n) * SEGMENT;
@@ -38,8 +48,8 @@ KERNEL attend(GLOBAL float* out, GLOBAL const uchar* cache, GLOBAL const int* me
         online.sums[r][0] = online.sums[r][1] = FLOAT4(0, 0, 0, 0);
       }
       for (int base = first / THREADS * THREADS; base < end; base += THREADS)
-        attend_step(&online, q, scores, tops, places, cache, metadata, slopes, views, tile, base, first, end,
-                    id, args);
+        attend_step(&online, q, scores, tops, places, cache, metadata, slopes, picks, views, tile, base,
+                    first, end, id, args);
       BARRIER;
 
       share_totals((LOCAL float*)tops, scores, &online, id);

@@ -1,7 +1,8 @@
 // Flash attention over the paged KV cache, for up to QUERIES queries of one KV head.
 //
 // A step takes THREADS positions. For the scores a thread has one position, and for the values one unit of
-// every PHASES-th position. With LATENT, the start of each query multiplies the values.
+// every PHASES-th position. With LATENT, the start of each query multiplies the values. With SPARSE, a tile
+// has one token, whose views count its `picks` in place of positions.
 #include "kv_cache.cl"
 
 #ifndef LATENT
@@ -62,15 +63,18 @@ INLINE void add_scores(PRIVATE float* score, LOCAL const float4* q, GLOBAL const
 // keeps its bits.
 INLINE void attend_step(PRIVATE Online* online, LOCAL const float4* q, LOCAL float* scores,
                         LOCAL float4* tops, LOCAL uint* places, GLOBAL const uchar* cache,
-                        GLOBAL const int* metadata, GLOBAL const float* slopes, PRIVATE const View* views,
-                        Tile tile, int base, int first, int end, int id, AttentionArgs args) {
+                        GLOBAL const int* metadata, GLOBAL const float* slopes, GLOBAL const int* picks,
+                        PRIVATE const View* views, Tile tile, int base, int first, int end, int id,
+                        AttentionArgs args) {
   const int unit = id % VALUE_UNITS, phase = id / VALUE_UNITS;
   const HeadOffsets keys = key_offsets(args, tile.kv_head), values = value_offsets(args, tile.kv_head);
   // Positions outside the range read the nearest one, and weigh nothing.
-#if INVARIANT
-  const int position = max(first, min(base + id, end - 1)), early = base + id < first;
+#if SPARSE
+  const int pick = picks[min(base + id, end - 1)], hidden = pick < 0, position = hidden ? ~pick : pick;
+#elif INVARIANT
+  const int position = max(first, min(base + id, end - 1)), hidden = base + id < first;
 #else
-  const int position = min(base + id, end - 1), early = 0;
+  const int position = min(base + id, end - 1), hidden = 0;
 #endif
   const uint place = metadata[views[0].pages + position / PAGE_TOKENS] * PAGE_TOKENS + position % PAGE_TOKENS;
   GLOBAL const uchar* own = cache + (size_t)place * args.position_bytes;
@@ -82,7 +86,7 @@ INLINE void attend_step(PRIVATE Online* online, LOCAL const float4* q, LOCAL flo
   for (int r = 0; r < QUERIES; ++r) {
     if (args.cap != 0) score[r] = soft_cap(score[r], args.cap);
     if (args.has_alibi) score[r] -= slopes[head_of(tile, r)] * (float)(views[r].position - position);
-    if (early || base + id >= min(end, views[r].end) || position < views[r].first) score[r] = -INFINITY;
+    if (hidden || base + id >= min(end, views[r].end) || position < views[r].first) score[r] = -INFINITY;
 #if SIMD
     const float most = SIMD_MAX(score[r]);
     if (id % (THREADS / TEAM) == 0) ((LOCAL float*)tops)[r * TEAM + id / (THREADS / TEAM)] = most;

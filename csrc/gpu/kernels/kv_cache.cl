@@ -105,3 +105,31 @@ INLINE void hadamard(LOCAL float* x, int count, int id, AttentionArgs args) {
     BARRIER;
   }
 }
+
+// Writes a key or value in the type of the cache.
+INLINE void put_head(GLOBAL uchar* position, HeadOffsets offsets, LOCAL const float* x, int size, int bits,
+                     int id) {
+  GLOBAL uint* words = (GLOBAL uint*)(position + offsets.codes);
+  if (bits == 16) {
+    for (int i = id; i < size / 2; i += THREADS)
+      words[i] = to_half(clamp_abs(x[2 * i], 65504)) | to_half(clamp_abs(x[2 * i + 1], 65504)) << 16;
+    return;
+  }
+  // A block has `bits` words. Its largest absolute value gets the code -127, or -8.
+  const float low = bits == 8 ? -127 : -8, high = bits == 8 ? 127 : 7;
+  for (int i = id; i < size / CACHE_BLOCK * bits; i += THREADS) {
+    LOCAL const float* block = x + i / bits * CACHE_BLOCK;
+    uint largest = 0;  // with the sign as the last bit
+    for (int j = 0; j < CACHE_BLOCK; ++j)
+      largest = max(largest, (AS_UINT(block[j]) & 0x7FFFFFFEU) | AS_UINT(block[j]) >> 31);
+    const uint scale = to_half(clamp_abs(AS_FLOAT(largest | largest << 31) / low, 65504));
+    const float inverse = from_half(scale) == 0 ? 0 : 1 / from_half(scale);
+    uint word = 0;
+    for (int j = 0; j < 32 / bits; ++j) {
+      const int code = (int)rint(fmin(fmax(block[i % bits * 4 + j % 4 + j / 4 * 16] * inverse, low), high));
+      word |= (uint)(code & ((1 << bits) - 1)) << (j % 4 * 8 + j / 4 * 4);
+    }
+    words[i] = word;
+    if (i % bits == 0) ((GLOBAL ushort*)(position + offsets.scales))[i / bits] = (ushort)scale;
+  }
+}

@@ -56,5 +56,9 @@ INLINE float4 updated(float4 s, float decay, float4 k, float change) {
 INLINE float normed_and_gated(float y, LOCAL const float* squares, float epsilon, float weight, float bias,
                               float gate) {
   const float scale = rsqrt(MAD(sum_of_parts(squares, 1), 1.0F / SIZE, epsilon));
+#if SIGMOID_GATE
+  return MAD(y * scale, weight, bias) * times_sigmoid(1, gate);
+#else
   return MAD(y * scale, weight, bias) * times_sigmoid(gate, gate);
+#endif
 }

@@ -1,4 +1,5 @@
-// Precedes sparse attention, and picks the positions that each of its queries sees.
+// Precedes sparse attention, and picks the positions that each of its queries sees. A GPU tests its kernels
+// together with those of that attention.
 #pragma once
 
 #include "model/pass.h"
@@ -11,9 +12,6 @@ struct IndexerBlock final : Block {
 
   std::vector<Stack> matrices() const override { return list({wq.weight, wk.weight}); }
   const Attention* kv_cache() const override { return &indexer.cache; }
-  std::optional<Obstacle> obstacle(Accelerator& /*gpu*/, CacheTypes /*types*/) const override {
-    return Obstacle{Obstacle::kFaultyKernel, "the GPU has no kernel for sparse attention"};
-  }
 
   void forward(Pass& p) const override {
     const Rows q = p.rows(Scratch::kQ, wq.rows()), k = p.rows(Scratch::kK, wk.rows());

@@ -23,8 +23,8 @@ struct StreamsMixBlock final : Block {
   Linear down, up;
 
   std::vector<Stack> matrices() const override { return list({down.weight, up.weight}); }
-  std::optional<Obstacle> obstacle(Accelerator& /*gpu*/, CacheTypes /*types*/) const override {
-    return Obstacle{Obstacle::kFaultyKernel, "the GPU has no kernels for several residual streams"};
+  std::optional<Obstacle> obstacle(Accelerator& gpu, CacheTypes /*types*/) const override {
+    return gpu.obstacle(norm);
   }
 
   void forward(Pass& p) const override {
