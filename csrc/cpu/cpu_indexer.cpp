@@ -15,6 +15,17 @@ const Format& format_of(const Sequence& sequence) {
   return format_named(type == CacheType::kF16 ? "F16" : type == CacheType::kQ8_0 ? "Q8_0" : "Q4_0");
 }
 
+// Reads a cached key as a row of `format_of`. The cache's 4-bit codes are signed, and Q4_0's are offset by 8.
+void read_key(uint8_t* row, const Backend& backend, const Indexer& indexer, const Sequence& sequence,
+              int position) {
+  backend.read_positions({position, 1, row, 0}, indexer.cache, sequence);
+  if (sequence.layout().types.values != CacheType::kQ4_0) return;
+  const Format& format = format_of(sequence);
+  for (size_t block = 0; block < format.bytes(indexer.cache.value_size); block += format.block_bytes) {
+    for (int i = sizeof(uint16_t); i < format.block_bytes; ++i) row[block + i] ^= 0x88;
+  }
+}
+
 void rotate(float* head, std::span<const float> table) {
   for (size_t j = 0, half = table.size() / 2; j < half; ++j) {
     const float x = head[j], y = head[j + half], cos = table[2 * j], sin = table[2 * j + 1];
@@ -85,7 +96,7 @@ void CpuBackend::store_block_keys(const Indexer& indexer, std::span<const Slot> 
     auto* numbers = scratch_[thread].floats.get<float>(keys.width);
     std::fill_n(keys[row], keys.width, 0.0F);
     for (int position = first; position < first + indexer.block; ++position) {
-      read_positions({position, 1, bytes, 0}, indexer.cache, sequence);
+      read_key(bytes, *this, indexer, sequence, position);
       llamacore::dequantize(format, numbers, bytes, keys.width);
       kernels_.add_scaled(keys[row], numbers, 1.0F / static_cast<float>(indexer.block), keys.width);
     }
@@ -110,7 +121,7 @@ std::vector<float> CpuBackend::block_scores(const Indexer& indexer, std::span<co
   matrix.source = keys.data();
   pool_.run(count, [&](int i, int /*thread*/) {
     const int last = (blocks.first + i + 1) * indexer.block - 1;
-    read_positions({last, 1, &keys[i * matrix.row_bytes()], 0}, indexer.cache, sequence);
+    read_key(&keys[i * matrix.row_bytes()], *this, indexer, sequence, last);
   });
 
   std::vector<float> rotated(queries.data, queries.data + queries.size());

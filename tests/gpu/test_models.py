@@ -158,6 +158,13 @@ def test_sparse_attention_picks_the_blocks_that_the_cpu_does(gpu, family, size, 
     assert error(last, logits[-1]) <= (0 if model.device.batch_invariant else 2 * gpu.bound)
 
 
+def test_sparse_attention_reads_a_cache_of_4_bits_as_the_cpu_does(gpu, family):
+    """The median passes over the tokens for which rounding picks another block."""
+    path, options = family("qwen4exp").path, {"cache_type": ("f16", "q4_0")}
+    logits = Context(Model(path, device=gpu.id, **options)).eval(TOKENS[:60], all_logits=True)
+    assert np.median(list(map(error, logits, on_cpu(path, TOKENS[:60], **options)))) < 2**-6
+
+
 def test_sequences_of_any_kind_share_a_step(gpu, tiny_file):
     model = Model(tiny_file, device=gpu.id)
     kinds = [(512, "f16"), (64, "f16"), (512, "q8_0"), (512, "f16")]
