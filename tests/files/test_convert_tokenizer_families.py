@@ -59,6 +59,15 @@ BYTE_LEVEL_FAMILIES = {
     "mpt": lambda: pipeline_of("GPTNeoXTokenizer"),
     "gpt-4o": lambda: steps(split(O200K), BYTE_LEVEL | {"use_regex": False}),
     "bloom": lambda: steps(split(BLOOM), BYTE_LEVEL | {"use_regex": False}),
+    "deepseek-v3": lambda: steps(
+        split(r"\p{N}{1,3}"),
+        split("[一-龥\u3040-ゟ゠-ヿ]+"),
+        split(
+            "[!\"#$%&'()*+,\\-./:;<=>?@\\[\\\\\\]^_`{|}~][A-Za-z]+|[^\r\n\\p{L}\\p{P}\\p{S}]?[\\p{L}\\p{M}]+"
+            "| ?[\\p{P}\\p{S}]+[\r\n]*|\\s*[\r\n]+|\\s+(?!\\S)|\\s+"
+        ),
+        BYTE_LEVEL | {"use_regex": False},
+    ),
     "falcon": lambda: steps(
         {"type": "Punctuation", "behavior": "Contiguous"},
         BYTE_LEVEL,
