@@ -414,6 +414,8 @@ def write_checkpoint(name, folder, **changes):
     if name.endswith("mxfp4"):
         edit_weights(folder, _random_mxfp4(weights))
         edit(folder / "config.json", quantization_config={"quant_method": "mxfp4"})
+    if name == "gemma-embedding":
+        _add_frame(folder)
     if name == "bert-sentence":
         add_sentence_files(folder)
     return folder
@@ -464,9 +466,14 @@ def _add_tokenizer(kind, folder):
         edit(folder / "tokenizer.json", post_processor=BYTE_LEVEL | frame)
         edit(folder / "tokenizer_config.json", sep_token="<eos>")
     if kind == "modernbert":
-        frame = {"type": "BertProcessing", "cls": ["<bos>", BOS], "sep": ["<eos>", EOS]}
-        edit(folder / "tokenizer.json", post_processor=frame)
-        edit(folder / "tokenizer_config.json", sep_token="<eos>")
+        _add_frame(folder)
+
+
+def _add_frame(folder):
+    """Every text gets a BOS and an EOS."""
+    frame = {"type": "BertProcessing", "cls": ["<bos>", BOS], "sep": ["<eos>", EOS]}
+    edit(folder / "tokenizer.json", post_processor=frame)
+    edit(folder / "tokenizer_config.json", sep_token="<eos>")
 
 
 def weights_of(folder):
