@@ -175,7 +175,7 @@ GpuBackend::DeltaKernels GpuBackend::test_delta(const DeltaRule& net) {
     return kernels;
   };
   std::array<uint64_t, 2> bits{};
-  const DeltaKernels strips = test(false, bits[0]);
+  DeltaKernels strips = test(false, bits[0]);
   if (!strips.fault.empty()) return strips;
   const DeltaKernels best = test(true, bits[1]);
   return best.fault.empty() && (bits[0] == bits[1] || !info_.invariant()) ? best : strips;

@@ -264,3 +264,15 @@ def test_the_self_test_s_report():
     assert f"metal:0 (Emulated {APPLE}), macOS (emulated)" in bad.stdout
     assert bad.stdout.count("FAILED") == bad.stdout.count("undefined label") == len(FORMATS)
     assert f"passed: tiles: {len(FORMATS)}" in bad.stdout
+
+
+def test_kernels_are_counted_while_they_compile_and_only_then(tiny_file):
+    code = """
+    import contextlib, io, re, llamacore.progress
+    llamacore.progress._PATIENCE = 0
+    for _ in "12":
+        with contextlib.redirect_stderr(io.StringIO()) as shown:
+            llamacore.Model(path, device="metal", progress=True)
+        print(bool(re.search("compiling kernels: [1-9]", shown.getvalue())))
+    """
+    assert script(code, tiny_file, **mac()).split() == ["True", "False"]
