@@ -175,7 +175,7 @@ void DraftHead::draft(std::span<DraftRequest> requests, int vocabulary) {
       served.push_back(&request);
   }
   // Those that want the most come first, so that a request keeps its row from pass to pass.
-  std::ranges::stable_sort(served, std::greater(), &DraftRequest::count);
+  std::ranges::sort(served, std::greater(), &DraftRequest::count);
   std::vector<float> states;
   for (int done = 0; !served.empty() && done < served[0]->count; ++done) {
     const auto end =

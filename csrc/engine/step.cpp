@@ -170,7 +170,7 @@ void Engine::run(Results out, std::span<Span> spans, const std::function<void()>
   }
   for (int i = 0, row = 0; const Span& span : spans) {
     const auto kept = std::span(span.tokens).first(span.tokens.size() - rejected[i++]);
-    if (span.policy != nullptr) {
+    if (draft_head_ && span.policy != nullptr) {
       span.policy->observe(kept);
       draft_head_->follow(*span.sequence, kept, batch.final_states[row]);
     }
