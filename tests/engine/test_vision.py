@@ -19,9 +19,10 @@ from vision_models import (
     new_sequence,
     prompt_of,
     step,
+    transpose_experts,
 )
 
-from llamacore import ModelFileError, UnsupportedModelError, _core
+from llamacore import ModelFileError, UnsupportedModelError, _core, convert
 from llamacore.conversion.vision import convert_encoder
 from llamacore.formats.reader import read_model
 from llamacore.formats.writer import Tensor, write_gguf
@@ -57,6 +58,13 @@ def test_a_prompt_may_be_cut_within_a_causal_image(case, name):
     sequence = new_sequence(engine)
     parts = [step(engine, sequence, tokens[first : first + 11], runs) for first in range(0, len(tokens), 11)]
     assert np.array_equal(np.concatenate(parts), step(engine, new_sequence(engine), tokens, runs))
+
+
+def test_transposed_stacks_of_experts_convert_alike(tmp_path):
+    made = convert_model("qwen3vlmoe", tmp_path)
+    transpose_experts(made.folder)
+    again = convert(made.folder, tmp_path / "again.gguf", quantize="F32", mmproj=None, progress=False)
+    assert np.array_equal(logits_of(again, made.mmproj), logits_of(made.model, made.mmproj))
 
 
 def test_sequences_with_images_share_a_batch(case):

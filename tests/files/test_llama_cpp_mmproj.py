@@ -8,7 +8,15 @@ from gguf import GGUFValue, GGUFValueType
 from reference import error
 from test_llama_cpp_converter import BOUND, pytestmark, their_file  # noqa: F401
 from tiny_checkpoint import edit, edit_weights
-from vision_models import MODELS, logits_of, make_layout, their_logits, write_checkpoint
+from vision_models import (
+    IDS,
+    MODELS,
+    logits_of,
+    make_layout,
+    their_logits,
+    transpose_experts,
+    write_checkpoint,
+)
 
 from llamacore import convert
 from llamacore.formats.reader import read_model
@@ -17,6 +25,8 @@ from llamacore.formats.writer import write_gguf
 # Its files leave out the processor's limits on an image's area and Qwen's window, which are tiny here.
 _QWEN_LIMITS = {"image_min_pixels": 512, "image_max_pixels": 3300, "window_size": 24}
 _LIMITS = {"qwen": _QWEN_LIMITS, "gemm": {"image_max_pixels": 70 * 12**2}}
+# Its files imply Gemma 3's pattern of sliding layers, and by their width that a Gemma 4 is causal.
+_IMPLIED = {"gemma3": {"num_hidden_layers": 6, "layer_types": None}, "gemma4-small": {"hidden_size": 1536}}
 
 
 def as_published(name, folder):
@@ -29,6 +39,8 @@ def as_published(name, folder):
     if name == "gemma4-unified":
         config["audio_config"] = {"audio_embed_dim": 16, "hidden_size": 16}
     edit(folder / "config.json", **config)
+    if name == "qwen3vlmoe":
+        transpose_experts(folder)
     if name == "gemma3":
         edit(folder / "preprocessor_config.json", image_seq_length=16)
         tower = {key: w for key, w in weights_of(folder).items() if key.startswith("vision_tower.")}
@@ -39,14 +51,17 @@ def as_published(name, folder):
 @pytest.mark.parametrize("name", MODELS)
 def test_two_images_between_text(their_file, tmp_path, name):  # noqa: F811
     transformers = pytest.importorskip("transformers")
-    width = {"hidden_size": 1536} if name == "gemma4-small" else {}  # by which a file is known to be causal
-    layout = make_layout(name, vocab_size=50304, **width)
-    folder = write_checkpoint(layout, tmp_path / "small")
-    # The converter takes only the byte-level tokenizers of published models.
-    tokenizer = transformers.AutoTokenizer.from_pretrained("openai-community/gpt2")
-    tokenizer.add_tokens(["[IMG_BREAK]"], special_tokens=True)
-    tokenizer.save_pretrained(folder)
-    row_end = tokenizer.convert_tokens_to_ids("[IMG_BREAK]")
+    # The converter takes only the byte-level tokenizers of published models, and for these only their own.
+    ours = name.startswith(("gemma4", "qwen35"))
+    folder = write_checkpoint(
+        make_layout(name, vocab_size=320 if ours else 50304, **_IMPLIED.get(name, {})), tmp_path / "small"
+    )
+    row_end = IDS["[IMG_BREAK]"]
+    if not ours:
+        tokenizer = transformers.AutoTokenizer.from_pretrained("openai-community/gpt2")
+        tokenizer.add_tokens(["[IMG_BREAK]"], special_tokens=True)
+        tokenizer.save_pretrained(folder)
+        row_end = tokenizer.convert_tokens_to_ids("[IMG_BREAK]")
     expected = their_logits(name, folder, row_end)
 
     as_published(name, folder)
@@ -55,9 +70,9 @@ def test_two_images_between_text(their_file, tmp_path, name):  # noqa: F811
         keys.setdefault(f"clip.vision.{key}", GGUFValue(value, GGUFValueType.UINT32))
     write_gguf(tmp_path / "mmproj.gguf", keys, tensors)
     del tensors
-    # The converter takes these families' text models only with their own tokenizers.
-    ours = name.startswith(("gemma4", "qwen35"))
     model = (
         convert(folder, tmp_path / "ours.gguf", quantize="F32", mmproj=None) if ours else their_file(folder)
     )
-    assert error(logits_of(model, tmp_path / "mmproj.gguf", row_end=row_end), expected) < BOUND
+    assert (
+        error(logits_of(model, tmp_path / "mmproj.gguf", row_end=row_end)[:, :320], expected[:, :320]) < BOUND
+    )

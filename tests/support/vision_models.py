@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 from safetensors.numpy import load_file, save_file
-from tiny_checkpoint import NOTE, added_token, byte_level_tokenizer, edit
+from tiny_checkpoint import NOTE, added_token, byte_level_tokenizer, edit, edit_weights
 
 from llamacore import _core, convert
 from llamacore.vision import open_projector
@@ -175,6 +175,12 @@ def write_checkpoint(layout, folder):
     edit(folder / "tokenizer.json", **tokenizer)
     edit(folder / "tokenizer_config.json", bos_token="<bos>", eos_token="<eos>")
     return folder
+
+
+def transpose_experts(folder):
+    """As in the published Qwen3-VL."""
+    weights = load_file(folder / "model.safetensors")
+    edit_weights(folder, {key: w.swapaxes(1, 2).copy() for key, w in weights.items() if ".experts." in key})
 
 
 def load_engine(path, gpu=None, **options):
