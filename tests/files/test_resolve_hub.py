@@ -15,11 +15,13 @@ from draft_heads import split, write_with_head
 from families import add_sentence_files
 from huggingface_hub import constants
 from pictures import picture, question, write_image_model
+from rewriting import rewrite
 from tiny_checkpoint import BYTE_LEVEL, age, edit, make_checkpoint, read_keys
 
 from llamacore import Model
 from llamacore.errors import LlamacoreError, UnsupportedModelError
 from llamacore.prepare import convert
+from llamacore.sources.cache import may_be_outdated
 from llamacore.sources.resolve import resolve
 
 AWAY = None  # in place of a status: hang up without an answer
@@ -287,6 +289,14 @@ def test_an_old_conversion_that_lacks_its_window_is_made_again(hub, tmp_path, do
     assert resolve("org/repo") == entry
     assert read_keys(entry) == keys
     assert not [warning for warning in recwarn if "may lack" in str(warning.message)]
+
+
+@pytest.mark.parametrize(("name", "checked"), [("Qwen3-0.6B", False), ("Qwen3-Reranker-0.6B", True)])
+def test_a_reranker_that_was_converted_as_a_chat_model_is_checked_again(family, tmp_path, name, checked):
+    entry = tmp_path / f"Qwen--{name}" / "commit-Q8_0.gguf"
+    entry.parent.mkdir()
+    rewrite(family("qwen3").path, entry, keys={"qwen3.context_length": 40960})
+    assert may_be_outdated(entry) == checked
 
 
 def test_the_prompts_that_the_first_release_left_on_the_hub_are_fetched(hub, folder, tmp_path):

@@ -81,6 +81,7 @@ def may_be_outdated(entry: Path) -> bool:
     is_short = keys.get(f"{architecture}.context_length", 0) < 32768
     return (
         (architecture in ("llama", "qwen2", "qwen3", "qwen3moe") and may_slide and is_short)
+        or (architecture == "qwen3" and "rerank" in entry.parent.name.lower())  # its scores
         or architecture == "gpt-oss"  # how YaRN's ramp is rounded
         or (keys.get("tokenizer.ggml.pre") == "qwen35" and "tokenizer.ggml.normalizer.nfc" not in keys)
         or f"{architecture}.pooling_type" in keys  # the length and the prompts
