@@ -180,6 +180,8 @@ def test_chat_templates(folder):
     named = [{"name": "default", "template": "b"}, {"name": "tool_use", "template": "c"}]
     edit(folder / "tokenizer_config.json", chat_template=named)
     assert templates() == ("b", "c", ["tool_use"])
+    (folder / "chat_template.json").write_text('{"chat_template": "a processor\'s"}')
+    assert templates() == ("a processor's", None, None)
     (folder / "additional_chat_templates").mkdir()
     (folder / "additional_chat_templates" / "tool_use.jinja").write_text("d")
     (folder / "chat_template.jinja").write_text("é", encoding="utf-8")

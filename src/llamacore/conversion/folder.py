@@ -21,6 +21,7 @@ SENTENCE_CONFIG = "sentence_bert_config.json"
 PROMPTS = "config_sentence_transformers.json"
 DENSE_WEIGHTS = f"*_Dense/{WEIGHTS}"  # of sentence-transformers' small layers after the pooling
 PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
+PROCESSOR_TEMPLATE = "chat_template.json"
 TOKENIZER_CONFIG = "tokenizer_config.json"
 
 # Everything that conversion reads, beside the weights.
@@ -29,6 +30,7 @@ DESCRIPTIONS = (
     INDEX,
     GENERATION,
     *PROCESSOR_FILES,
+    PROCESSOR_TEMPLATE,
     "tokenizer.json",
     "tokenizer.model",
     "sentencepiece.bpe.model",

@@ -6,7 +6,7 @@ from pathlib import Path
 import gguf
 from gguf import GGUFValueType, TokenType
 
-from llamacore.conversion.folder import Json, parsing, read_json
+from llamacore.conversion.folder import PROCESSOR_TEMPLATE, Json, parsing, read_json
 from llamacore.conversion.vocabulary import (
     CheckpointVocabulary,
     Token,
@@ -231,7 +231,7 @@ def read_templates(folder: Path, settings: Json) -> dict[str, str]:
     files = {path.stem: path for path in sorted(folder.glob("additional_chat_templates/*.jinja"))}
     if (folder / "chat_template.jinja").exists():
         files["default"] = folder / "chat_template.jinja"
-    stated = settings.get("chat_template") or []
+    stated = (read_json(folder / PROCESSOR_TEMPLATE) or settings).get("chat_template") or []
     saved = {name: text for name, path in files.items() if (text := read_text(path)).strip()}
     if saved:
         return saved

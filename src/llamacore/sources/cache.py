@@ -11,7 +11,7 @@ from pathlib import Path
 
 from llamacore import _core
 from llamacore.cache_root import cache_root
-from llamacore.conversion.folder import PROCESSOR_FILES, PROMPTS, Snapshot
+from llamacore.conversion.folder import PROCESSOR_FILES, PROCESSOR_TEMPLATE, PROMPTS, Snapshot
 from llamacore.errors import ModelFileError
 from llamacore.formats.atomic import replacing
 from llamacore.sources.location import HubSource, is_model
@@ -22,7 +22,8 @@ _CONVERTER_VERSION = 2
 
 def local_entry(snapshot: Snapshot, mix: str) -> Path:
     """The place of a local checkpoint's conversion. It moves whenever one of the files changes."""
-    in_stamp = (PROMPTS, *PROCESSOR_FILES)  # the first release did not read these, and its names must hold
+    # The first release did not read these, and its names must hold.
+    in_stamp = (PROMPTS, PROCESSOR_TEMPLATE, *PROCESSOR_FILES)
     state = [file for file in _state(snapshot) if file[0] not in in_stamp]
     return cache_root() / "local" / _digest(str(snapshot.folder.resolve())) / f"{_digest(state)}-{mix}.gguf"
 
