@@ -179,7 +179,7 @@ void DraftHead::draft(std::span<DraftRequest> requests, int vocabulary) {
   std::vector<float> states;
   for (int done = 0; !served.empty() && done < served[0]->count; ++done) {
     const auto end =
-        std::ranges::find_if(served, [&](const DraftRequest* each) { return each->count == done; });
+        std::ranges::find_if(served, [&](const DraftRequest* each) { return each->count <= done; });
     draft_next({served.begin(), end}, states, vocabulary);
   }
   // The head will see these positions again, with the model's own states.

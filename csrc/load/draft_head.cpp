@@ -117,6 +117,9 @@ std::unique_ptr<DraftSpec> read_draft_head(const Gguf& file, const Spec& model) 
   spec->reads_model_cache ? gemma4_assistant(builder, model)
                           : next_token_layer(builder, model, *family.build);
   if (std::ranges::any_of(spec->blocks, &Block::recurrent)) loader.unsupported("has a recurrent draft head");
+  if (std::ranges::none_of(spec->blocks, &Block::kv_cache))
+    loader.unsupported("has a draft head without attention");
+  if (spec->max_positions != INT_MAX) loader.unsupported("has a draft head with learned positions");
   spec->output_widths = {model.vocab_size, model.width, 0};
   return spec;
 }

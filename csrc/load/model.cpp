@@ -84,6 +84,10 @@ std::unique_ptr<Spec> read_model(const Gguf& file) {
     Loader loader(file, *name, spec->matrices);
     Builder builder(loader, *spec, family.norms);
     family.build(builder);
+    // A pass picks the rows of its outputs after the last such block.
+    if (std::ranges::none_of(spec->blocks, &Block::kv_cache) &&
+        std::ranges::none_of(spec->blocks, &Block::recurrent))
+      loader.invalid("it has no attention or recurrent layer");
     check_direction(loader, *spec);
     loader.check_all_used();
     return spec;

@@ -9,6 +9,7 @@ import pytest
 from cache import busy_bytes, record_steps, used_bytes
 from draft_heads import head_logits, record_policies, split, write_assistant, write_with_head
 from families import weights_of
+from rewriting import rewrite
 from safetensors.numpy import save_file
 from tiny_checkpoint import edit, read_keys
 
@@ -70,6 +71,17 @@ def test_batches_reuse_forks_and_saved_contexts(path, policies, tmp_path):
     assert len(policies) == 6
     assert all(0 < each.accepted < each.drafted for each in policies)
     assert busy_bytes(model) == 0
+
+
+def test_requests_that_want_different_numbers_of_drafts_share_a_step(path):
+    """One wants a single draft token, another three, and none two."""
+    model, plain, rng = Model(path), Model(path, draft_head=None), np.random.default_rng(0)
+    for _ in range(12):
+        sizes = rng.integers([0, 5, 10], [250, 40, 70], (3, 3)).tolist()
+        requests = [Request(TOKENS[at : at + length], max_tokens=most) for at, length, most in sizes]
+        options = {"ignore_eos": True, "temperature": 0}
+        ours, theirs = (each.generate_many(requests, **options) for each in (model, plain))
+        assert [each.tokens for each in ours] == [each.tokens for each in theirs]
 
 
 def test_a_rejected_draft_costs_no_second_pass(path, policies, monkeypatch):
@@ -187,6 +199,31 @@ def test_a_head_that_does_not_fit(path, tiny_file, tmp_path):
             assert Model(main).generate("a", max_tokens=2).tokens
         with pytest.raises(error, match=cause):
             Model(main, draft_head=head)
+
+
+def test_a_head_without_attention_is_refused(tmp_path):
+    whole = write_with_head("nemotron_h_moe", tmp_path / "small")
+    name = f"blk.{read_keys(whole)['nemotron_h_moe.block_count'] - 1}.attn_output.weight"
+    with pytest.raises(UnsupportedModelError, match="draft head without attention"):
+        Model(whole, draft_head=rewrite(whole, tmp_path / "head.gguf", lambda tensors: tensors.pop(name)))
+
+
+@pytest.mark.parametrize(("name", "words"), [("gpt2", "learned positions"), ("gemma4", "assistant")])
+def test_a_head_of_a_family_that_has_none_is_refused(family, tmp_path, name, words):
+    plain = family(name).path
+    own = {key: value for key, value in read_keys(plain).items() if key.startswith(f"{name}.")}
+    layers, width = own[f"{name}.block_count"], own[f"{name}.embedding_length"]
+    keys = {key: value + value[-1:] for key, value in own.items() if isinstance(value, list)}
+    keys |= {f"{name}.block_count": layers + 1, f"{name}.nextn_predict_layers": 1}
+
+    def add_head(tensors):
+        last, head = f"blk.{layers - 1}.", f"blk.{layers}."
+        tensors |= {key.replace(last, head): value for key, value in tensors.items()}
+        for part, shape in {"enorm": width, "hnorm": width, "eh_proj": (width, 2 * width)}.items():
+            tensors[f"{head}nextn.{part}.weight"] = np.ones(shape, np.float32)
+
+    with pytest.raises(UnsupportedModelError, match=words):
+        Model(plain, draft_head=rewrite(plain, tmp_path / "head.gguf", add_head, keys))
 
 
 def test_a_context_saved_before_the_head_was_converted_opens(path, tmp_path):

@@ -10,7 +10,7 @@ from reference import error
 from rewriting import tensors_of, write
 from tiny_model import TinyModel
 
-from llamacore import Context, Model, UnsupportedModelError
+from llamacore import Context, Model, ModelFileError, UnsupportedModelError
 
 BOUND = 2**-9  # keys and values are rounded to float16 in each layer
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128, "rope_theta": 500.0}
@@ -201,3 +201,16 @@ def test_a_reranker_whose_scores_would_be_wrong_is_refused(family, tmp_path, los
     )
     with pytest.raises(UnsupportedModelError, match=words):
         Model(path)
+
+
+def test_a_model_in_which_no_token_sees_another_is_refused(family, tmp_path):
+    def keep_experts_only(tensors):
+        layers = {name.split(".")[1] for name in tensors if name.startswith("blk.")}
+        start = next(name for name in tensors if "ffn_gate_inp" in name).partition("ffn")[0]
+        experts = {name[len(start) :]: value for name, value in tensors.items() if name.startswith(start)}
+        for name in [name for name in tensors if name.startswith("blk.")]:
+            del tensors[name]
+        tensors |= {f"blk.{layer}.{name}": value for layer in layers for name, value in experts.items()}
+
+    with pytest.raises(ModelFileError, match="no attention or recurrent layer"):
+        Model(with_keys(family("nemotron_h_moe").path, tmp_path / "m.gguf", {}, keep_experts_only))

@@ -119,6 +119,7 @@ void gemma_embedding(Builder& b) {
 }
 
 void gemma4(Builder& b) {
+  if (b.drafting) b.file.unsupported("has a draft head that is not Gemma 4's assistant");
   gemma_start(b);
   const int owners = b.spec.layers - b.file.count_or_none("attention.shared_kv_layers", b.spec.layers - 1);
   const int inputs = b.file.count_or_none("embedding_length_per_layer_input", 2 * kMaxHeadSize);
