@@ -65,6 +65,13 @@ def test_other_modes_become_rgb():
     assert seen(red)[0, 0] == pytest.approx([255, 0, 0], abs=2)
 
 
+def test_deep_tiffs_keep_their_tones():
+    overshoot = np.float32([[0.5, 1.01], [-0.01, 0.2]])
+    assert seen(saved(Image.fromarray(overshoot), "TIFF"))[..., 0].tolist() == [[128, 255], [0, 51]]
+    inverted = saved(Image.fromarray(np.uint16([[0, 65535]])), "TIFF", tiffinfo={262: 0})
+    assert seen(inverted)[..., 0].tolist() == [[255, 0]]
+
+
 def test_transparent_parts_are_white():
     alpha = np.uint8([[0, 255, 128]])
     for channels in (1, 3):

@@ -22,6 +22,7 @@ MOST_PIXELS = 1 << 26  # a 64-megapixel photo fits
 _MOST_FILE_BYTES = 8 * MOST_PIXELS  # four channels of 16 bits
 # Pillow has many more decoders, which are rarely needed, and one of which runs an outside program.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "HEIF")  # the last with pillow-heif
+_PHOTOMETRIC = 262  # a TIFF's tag, which Pillow applies only up to 8 bits
 _ORIENTATION = 0x0112  # EXIF's tag
 _UPRIGHT = {2: "FLIP_LEFT_RIGHT", 3: "ROTATE_180", 4: "FLIP_TOP_BOTTOM", 5: "TRANSPOSE"}
 _UPRIGHT |= {6: "ROTATE_270", 7: "TRANSVERSE", 8: "ROTATE_90"}
@@ -147,17 +148,17 @@ def _as_seen(image: Image) -> Image:
     from PIL import Image
 
     image.load()  # which turns a TIFF upright by itself
-    turn = None
+    turn, white_is_zero = None, getattr(image, "tag_v2", {}).get(_PHOTOMETRIC) == 0
     with suppress(Exception):  # viewers ignore damaged EXIF data, at which ImageOps.exif_transpose raises
         turn = _UPRIGHT.get(image.getexif().get(_ORIENTATION, 1))
     image = image.transpose(Image.Transpose[turn]) if turn else image
     if image.mode.startswith(("I", "F")):  # Pillow's conversion would clip these to 255
         values, clear = np.asarray(image), image.info.get("transparency")
         if image.mode == "F":
-            values = values / 255 if values.max() > 1 else values
+            values = (values / 255 if values.max() > 2 else values).clip(0, 1)  # filters overshoot 1
         elif image.mode == "I":
             values = values.clip(0, 65535).astype(np.uint16 if values.max() > 255 else np.uint8)
-        grey = _eight_bits(values, "it")
+        grey = 255 - _eight_bits(values, "it") if white_is_zero else _eight_bits(values, "it")
         image = Image.fromarray(grey if clear is None else np.where(values == clear, np.uint8(255), grey))
     if image.mode == "La":
         image = image.convert("LA")
