@@ -219,6 +219,12 @@ def test_what_is_left_is_an_error_that_names_the_field(tiny, field, words):
         tiny.stream([{"role": "user", "content": "a"}], tools=[holding(field)], tool_choice="required")
 
 
+def test_a_field_behind_an_alias_path_is_refused(tiny):
+    field = Annotated[int, Field(validation_alias=pydantic.AliasPath("a", 0))]
+    with pytest.raises(ValueError, match=r"AliasPath \['a', 0\]"):
+        tiny.stream("x", schema=holding(field))
+
+
 @pytest.mark.parametrize("schema", ["int", 3, False, [int], len, lambda: 1, object(), threading.Thread])
 def test_what_is_no_type_is_refused(tiny, schema):
     with pytest.raises(TypeError, match="schema"):

@@ -47,7 +47,7 @@ def say(page, text):
 
 
 def test_a_conversation_under_a_prefix_stays_text_and_stays_home(page, tiny_file, tmp_path):
-    model = Model(tiny_file, chat_template="{# <think></think> #}{{ messages[-1].content }}")
+    model = Model(tiny_file, chat_template="{# <think></think> #}{{ messages | join(attribute='content') }}")
     host, requests = FastAPI(), []
     host.mount("/llm", create_app(model, defaults=forced(f"<think>A <i>thought</i>.</think>{MARKUP}")))
     page.on("request", lambda request: requests.append(request))

@@ -347,6 +347,8 @@ def test_a_call_in_reasoning_counts_only_if_the_reply_ends_with_it(name, choice)
         (f"Before.\n{CALL}\nAfter.", "Before.\nAfter.", ROME),
         (f"{CALL}\n</tool_call>\n", "", ROME),
         ("Write `<tool_call>`, or <tool_call> and </tool_call> so.", None, []),
+        ("Write `<function=weather>` to call it.", None, []),
+        ("<function=weather> is the tag.", None, []),
         ("<function=other>\n</function> <tool", None, []),
         ("  spaces \n", None, []),
     ],
@@ -438,3 +440,9 @@ def test_a_damaged_reply_is_read_alike_in_any_pieces_and_no_allowed_call_escapes
         calls = exchange.read(text, whole=index % 3 > 0)[2]
         for tool, found in calls if index % 3 and exchange.allows(text) else ():
             jsonschema.validate(found, schemas.get(tool, WEATHER))
+
+
+@pytest.mark.parametrize("header", ["", "<|start|>assistant", "<|start|>assistant<|channel|>final "])
+def test_an_answer_without_a_whole_header_is_kept(header):
+    text = f"<|channel|>analysis<|message|>hm<|end|>{header}Hello there"
+    assert Exchange("harmony").read(text) == ("hm", "Hello there", [])

@@ -12,7 +12,7 @@ Phase = Literal["before", "reasoning", "unsure", "after"]
 class ReasoningBudget:
     """Forces the `closer` once reasoning has taken `budget` tokens. It is used as a `Matcher` is.
 
-    `phase` reads a reply from its start, which is done only where reasoning may begin or must end.
+    `phase` reads the reply, which is done only where reasoning may begin or must end.
     """
 
     def __init__(

@@ -29,8 +29,11 @@ class Calls(NamedTuple):
 
     def read(self, reply: Reply, marks: Iterable[str]) -> Reading[bool]:
         """Whether one of the marks came next, and so a run was read."""
-        heads, start = named(marks, reply.tools), reply.at
+        heads, start, count = named(marks, reply.tools), reply.at, len(reply.calls)
         while head := (yield from reply.match(*heads)):
+            if len(reply.calls) == count and self._is_bare(head) and (yield from _at_prose(reply)):
+                reply.at = start
+                return False
             if not (name := heads[head] or (yield from self._name(reply))):
                 reply.at = len(reply.text) if reply.starved else start
                 return reply.starved
@@ -51,6 +54,10 @@ class Calls(NamedTuple):
                 continue
             return True
         return False
+
+    def _is_bare(self, head: str) -> bool:
+        """Whether it is a call's inner tag, without the outer one."""
+        return bool(self.trigger) and not head.startswith(self.trigger) and head.endswith(">")
 
     def _name(self, reply: Reply) -> Reading[str | None]:
         """Of a call that has it after its arguments."""
@@ -92,13 +99,21 @@ class Calls(NamedTuple):
                 runs.append(f"{ending_rule(lark, lead, start.replace(NAME, name))} {rest} {rule}")
         return lark.rule(either(runs))
 
-    def mention_rule(self, lark: Lark) -> list[str]:
-        """Text up to a trigger that starts no call, if that can be told."""
+    def mention_rule(self, lark: Lark, tools: Iterable[str]) -> list[str]:
+        """Text up to a first tag that starts no call, if that can be told."""
         if not self.trigger or any(
             re.match(_PROSE, mark.removeprefix(self.trigger)) for mark in self.after_text
         ):
             return []
-        return [f"{ending_rule(lark, ANY, self.trigger)} /{_PROSE}/"]
+        tags = [self.trigger, *filter(self._is_bare, named(self.after_text, tools))]
+        return [f"{ending_rule(lark, ANY, tag)} /{_PROSE}/" for tag in tags]
+
+
+def _at_prose(reply: Reply) -> Reading[bool]:
+    start = reply.at
+    following = yield from reply.run(r" ?\S?")
+    reply.at = start
+    return bool(re.match(_PROSE, following))
 
 
 def named(marks: Iterable[str], tools: Iterable[str]) -> dict[str, str | None]:

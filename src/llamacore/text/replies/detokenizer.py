@@ -31,6 +31,10 @@ class Detokenizer:
     def stopped(self) -> bool:
         return self.stops.found
 
+    @property
+    def within_character(self) -> bool:
+        return bool(self._bytes)
+
     def push(self, token: int) -> str:
         """Add a token, and return the text that is now certain. After a stop, that is nothing."""
         piece = self._piece(token, special=token in self._shown, first=self._first and not self._strip_space)

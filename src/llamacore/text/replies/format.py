@@ -148,7 +148,8 @@ class Format:
         if not (spec.tools and (calls := self.calls) and calls.after_text):
             return []
         run = calls.run_rule(lark, calls.after_text, calls.rules(lark, spec.tools, spec.several), ANY)
-        return [f"{run} {then}", *(f"{mention} {otherwise}" for mention in calls.mention_rule(lark))]
+        mentions = calls.mention_rule(lark, spec.tools)
+        return [f"{run} {then}", *(f"{mention} {otherwise}" for mention in mentions)]
 
     def marks(self, *, calls: bool) -> str:
         """All of them in one text, in which to look for control tokens."""

@@ -14,6 +14,7 @@ from llamacore.text.replies.values import object_rule
 
 _BODY, _NEXT = "<|message|>", "<|start|>assistant"
 _ENDS = ("<|end|>", "<|call|>", "<|return|>")
+_HEADER = r"^(\s*(<\|(start|channel|constrain)\|>(assistant|final|\w+)|to=\S+))*\s*"
 _HEADER_MARKS = (_BODY, "<|channel|>", "<|start|>", "<|constrain|>")
 
 
@@ -30,6 +31,9 @@ class Harmony(Format):
             header = self.say
         while header or not (yield from reply.at_end()):
             header = header or (yield from reply.until(_BODY)) + ((yield from reply.take(_BODY)) or "")
+            if not (header.endswith(_BODY) or reply.cut):  # the answer came without a whole header
+                reply.say(re.sub(_HEADER, "", header))
+                return
             channel = re.findall(r"<\|channel\|>\s*(\w+)", f"<|channel|>final {header}")[-1]
             recipient = re.search(r"to=(?:functions\.)?([^\s<]+)", header)
             if recipient and recipient[1] in reply.tools and header.endswith(_BODY):

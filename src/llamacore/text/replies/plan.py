@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -121,19 +121,14 @@ class ReplyPlan:
         text = self._format.cutoff(bool(self._tools))
         ids = self._tokenizer.encode(text, add_special=False)  # SentencePiece puts a space after each tag
         closer = [id for id in ids if " " in text or self._tokenizer.piece(id) != b" "]
-        return ReasoningBudget(matcher, self._budget, closer, partial(self._phase, prompt))
+        return ReasoningBudget(matcher, self._budget, closer, _Phases(partial(self._readers, prompt)))
 
     def reply(self, prompt: list[int], seed: int = 0, stops: Sequence[str] = ()) -> Reply:
         read = partial(self._format.read, spec=self._spec(prompt))
         return Reply(read, self._tools, f"{seed} {prompt}" if self._tools else "", stops, self._several)
 
-    def _phase(self, prompt: list[int], sampled: Sequence[int]) -> Phase:
-        reply, text = self.reply(prompt), Detokenizer(self._tokenizer, shown=self.shown)
-        reply.push("".join(map(text.push, sampled)), last=False, whole=False)
-        if not reply.is_thinking:
-            return "after" if reply.said or reply.thought or reply.calls else "before"
-        is_unsure = reply.text[reply.at :].strip() or reply.held is not None or text.finish()
-        return "unsure" if is_unsure else "reasoning"
+    def _readers(self, prompt: list[int]) -> tuple[Reply, Detokenizer]:
+        return self.reply(prompt), Detokenizer(self._tokenizer, shown=self.shown)
 
     def _strictest_matcher(self, prompt: list[int]) -> Matcher:
         try:
@@ -188,3 +183,23 @@ def _switch(options: Mapping[str, Any], name: str, default: Any = None) -> bool 
     if not isinstance(value, bool | None):
         raise TypeError(f"{name} must be True or False, not {value!r}")
     return value
+
+
+class _Phases:
+    """Tells where a growing reply stands, and reads each of its tokens once."""
+
+    def __init__(self, readers: Callable[[], tuple[Reply, Detokenizer]]) -> None:
+        self._readers = readers
+        self._state: tuple[list[int], Reply, Detokenizer] | None = None
+
+    def __call__(self, sampled: Sequence[int]) -> Phase:
+        state, self._state = self._state, None  # an interrupt must not leave a reader half fed
+        if state is None or state[0] != sampled[: len(state[0])]:
+            state = [], *self._readers()
+        known, reply, text = state
+        reply.push("".join(map(text.push, sampled[len(known) :])), last=False, whole=False)
+        self._state = list(sampled), reply, text
+        if not reply.is_thinking:
+            return "after" if reply.said or reply.thought or reply.calls else "before"
+        is_unsure = reply.text[reply.at :].strip() or reply.held is not None or text.within_character
+        return "unsure" if is_unsure else "reasoning"

@@ -23,6 +23,7 @@ class ParsableSchema(GenerateJsonSchema):
     """What cannot be said with keywords that are enforced is said with others, and so becomes an error."""
 
     def generate_inner(self, schema: Any) -> Json:
+        self._check_alias(schema)
         found = super().generate_inner(schema)
         if "keys_schema" in schema and (own := self.resolve_ref_schema(found)).get("type") == "object":
             keys = self.resolve_ref_schema(self.generate_inner(schema["keys_schema"]))
@@ -31,6 +32,15 @@ class ParsableSchema(GenerateJsonSchema):
             elif "anyOf" in keys:
                 own["propertyNames"] = keys
         return found
+
+    def _check_alias(self, field: Any) -> None:
+        """pydantic describes a field with an `AliasPath` under its own name, where it then does not look."""
+        alias = field.get("validation_alias")
+        if not isinstance(alias, list) or field["schema"]["type"] == "default":
+            return
+        paths = alias if isinstance(alias[0], list) else [alias]
+        if all(len(path) > 1 for path in paths) and not self._config.validate_by_name:
+            raise ValueError(f"the field at the AliasPath {paths[0]} cannot be enforced")
 
     def set_schema(self, schema: Any) -> Json:
         return _with_duplicates(super().set_schema(schema))
