@@ -53,10 +53,7 @@ class Builder {
 
   template <class Kind>
   Kind& add(Norm pre_norm = {}) {
-    Block& block = *spec.blocks.emplace_back(std::make_unique<Kind>());
-    block.index = static_cast<int>(spec.blocks.size()) - 1, block.layer = layer;
-    block.pre_norm = std::move(pre_norm);
-    return static_cast<Kind&>(block);
+    return spec.append<Kind>(layer, std::move(pre_norm));
   }
   // Whether this layer slides: all but the last of each period do (or all but the first), or all if that is
   // 0. The file may have another pattern.

@@ -57,6 +57,14 @@ struct Block {
 enum Output : uint8_t { kLogits, kHidden, kScores, kOutputKinds };
 
 struct Spec {
+  template <class Kind>
+  Kind& append(int layer, Norm pre_norm) {
+    Block& block = *blocks.emplace_back(std::make_unique<Kind>());
+    block.index = static_cast<int>(blocks.size()) - 1, block.layer = layer;
+    block.pre_norm = std::move(pre_norm);
+    return static_cast<Kind&>(block);
+  }
+
   std::string architecture;
   int layers = 0;
   int width = 0;

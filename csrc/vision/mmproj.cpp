@@ -43,10 +43,7 @@ class VisionBuilder {
 
   template <class Kind>
   Kind& add(Norm pre_norm = {}) {
-    Block& block = *spec.blocks.emplace_back(std::make_unique<Kind>());
-    block.index = static_cast<int>(spec.blocks.size()) - 1, block.layer = layer;
-    block.pre_norm = std::move(pre_norm);
-    return static_cast<Kind&>(block);
+    return spec.append<Kind>(layer, std::move(pre_norm));
   }
 
   Norm norm(const std::string& tensor, int size = 0) {
