@@ -117,6 +117,7 @@ def folder(tmp_path):
 @pytest.mark.parametrize(
     ("suffix", "files"),
     [
+        ("", ["m-Q4_K_M.gguf"]),
         (":q4_k_m", ["m-Q4_K_M.gguf"]),
         (":Q4_K", ["m.Q4_K.gguf"]),
         (":F16", ["m-f16.gguf"]),
@@ -162,6 +163,34 @@ def test_a_draft_head_never_stands_in_for_the_model(hub, tmp_path):
     assert resolve("org/repo:Q4_K_M") == model
 
 
+def test_several_mixes_without_the_usual_one_are_listed(hub):
+    hub.publish(GGUFS[1:])
+    with pytest.raises(LlamacoreError, match=r"several GGUF models.*org/repo:MIX.*m-f16.gguf"):
+        resolve("org/repo")
+
+
+@pytest.mark.parametrize(
+    ("url", "content"),
+    [
+        ("https://huggingface.co/org/repo", "m-Q4_K_M.gguf at main"),
+        ("https://huggingface.co/org/repo/?local-app=llama.cpp#usage", "m-Q4_K_M.gguf at main"),
+        ("https://huggingface.co/org/repo?show_file_info=m-f16.gguf", "m-f16.gguf at main"),
+        ("https://huggingface.co/org/repo/tree/v2", "m-Q4_K_M.gguf at v2"),
+        ("https://huggingface.co/org/repo/tree/v2/Q8_0", f"{PARTS[0]} at v2"),
+        ("https://huggingface.co/org/repo/blob/v2/m%2Df16.gguf", "m-f16.gguf at v2"),
+        (f"https://huggingface.co/org/repo/resolve/main/{PARTS[1]}?download=true", f"{PARTS[0]} at main"),
+        ("hf.co/org/repo:bf16", "m-BF16.gguf at main"),
+        ("hf.co/org/repo:latest", "m-Q4_K_M.gguf at main"),
+        ("huggingface.co/org/repo/m-f16.gguf", "m-f16.gguf at main"),
+    ],
+)
+def test_the_hubs_urls_open(hub, tmp_path, url, content):
+    (tmp_path / "org").mkdir()
+    hub.publish(GGUFS)
+    hub.publish(GGUFS, revision="v2")
+    assert resolve(url).read_text() == content
+
+
 def test_a_lone_model_needs_no_name(hub):
     hub.publish([*PARTS, "mmproj.gguf", "README.md"])
     assert resolve("org/repo").as_posix().endswith(PARTS[0])
@@ -170,7 +199,9 @@ def test_a_lone_model_needs_no_name(hub):
 @pytest.mark.parametrize(
     ("source", "options", "error", "words"),
     [
-        ("org/repo", {}, LlamacoreError, "several GGUF models.*org/repo:MIX.*m-Q4_K_M.gguf"),
+        ("hf.co/org/repo/blob/main/config.json", {}, ValueError, "not the address of a model"),
+        ("https://huggingface.co/datasets/org/repo", {}, ValueError, "not the address of a model"),
+        ("https://hf.co/org/repo/tree/v2", {"revision": "v3"}, ValueError, "'v2', and revision is 'v3'"),
         ("org/repo:Q2_K", {}, LlamacoreError, "no GGUF model named Q2_K.*m-Q4_K_M.gguf"),
         ("org/repo/x.gguf", {}, LlamacoreError, "no GGUF model named x.gguf"),
         ("org/repo:Q8_0", {}, LlamacoreError, "lacks .*00003-of-00003"),

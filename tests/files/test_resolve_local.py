@@ -8,6 +8,7 @@ import pytest
 from families import add_sentence_files
 from tiny_checkpoint import age, edit, edit_weights, make_checkpoint, read_keys, read_tensors
 
+from llamacore.errors import ModelFileError
 from llamacore.formats.writer import write_gguf
 from llamacore.sources.location import HubSource, locate
 from llamacore.sources.resolve import resolve
@@ -50,6 +51,30 @@ def test_a_folder_that_exists_makes_a_path(folder):
     assert locate("models/tiny", None) == Path("models/tiny")
     with pytest.raises(FileNotFoundError, match="the folder models exists"):
         locate("models/other", None)
+
+
+@pytest.mark.parametrize("revision", ["refs/pr/3", "refs%2Fpr%2F3"])
+def test_a_url_of_a_pull_request(revision):
+    found = locate(f"https://hf.co/org/repo/blob/{revision}/a%20b.gguf", None)
+    assert found == HubSource("org/repo", None, "a b.gguf", "refs/pr/3")
+
+
+def test_another_sites_url_is_refused():
+    with pytest.raises(FileNotFoundError, match="download it, and give its path"):
+        locate("https://example.invalid/m.gguf", None)
+
+
+def test_a_folder_with_one_model_stands_for_it(folder):
+    (files := Path("files")).mkdir()
+    parts = ["m-00001-of-00002.gguf", "m-00002-of-00002.gguf"]
+    for name in (*parts, "mmproj-m.gguf", "mtp-m.gguf", "._m.gguf", "config.json"):
+        (files / name).touch()
+    assert resolve("files") == files / parts[0]
+    (files / "other.gguf").touch()
+    with pytest.raises(ModelFileError, match=r"open one: .*other.gguf"):
+        resolve("files")
+    (folder / "m.gguf").touch()
+    assert locate(folder, None) == folder
 
 
 def test_a_gguf_path_comes_back_as_given():

@@ -9,7 +9,7 @@ from llamacore import _core
 from llamacore.errors import LlamacoreError
 from llamacore.progress import Progress
 from llamacore.sources import cache
-from llamacore.sources.location import HubSource, draft_head_of, locate
+from llamacore.sources.location import HubSource, draft_head_of, parse
 from llamacore.sources.resolve import fetch
 
 DraftHeadSource: TypeAlias = "str | os.PathLike[str] | None"
@@ -35,7 +35,7 @@ def find_draft_head(
     if not isinstance(source, str | os.PathLike):
         raise TypeError(f"draft_head must be 'auto', None, a path or a Hub id, not {source!r}")
     if source != "auto":
-        own = locate(source, None)
+        own = parse(source, None)
         named = fetch(own, None, None, progress)
         return DraftFile(
             named,
@@ -45,7 +45,7 @@ def find_draft_head(
     if any(".nextn." in tensor.name for tensor in file.tensors):
         return DraftFile(path, file, built_in=True)
     try:
-        found = _beside(path) if isinstance(place, Path) else _published(place, progress)
+        found = _beside(path) if isinstance(place, Path) else published_head(place, progress)
         return DraftFile(found, _core.Gguf(os.fsencode(found))) if found else None
     except (LlamacoreError, OSError) as error:
         warn_without_head(str(error))
@@ -65,7 +65,7 @@ def _beside(model: Path) -> Path | None:
     return model.parent / name if name else None
 
 
-def _published(source: HubSource, progress: Progress) -> Path | None:
+def published_head(source: HubSource, progress: Progress) -> Path | None:
     """The file that the repository had when the model was downloaded. The Hub is asked only to fetch it."""
     if not (noted := cache.recall_companion(source, "draft_head")):
         return None

@@ -5,8 +5,10 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
+from urllib.parse import parse_qs, unquote
 
 from llamacore.arguments import user_path
+from llamacore.conversion.folder import is_checkpoint, names_in
 from llamacore.errors import LlamacoreError
 from llamacore.formats.split import part_names
 
@@ -14,6 +16,13 @@ _HUB_ID = re.compile(
     r"(?P<repo>\w[\w.-]*/\w[\w.-]*)(?::(?P<mix>[\w.-]+)|/(?P<file>.+\.gguf)|(?<!\.gguf))",
     re.ASCII | re.IGNORECASE,
 )
+_HUB_URL = re.compile(
+    r"(?:https?://)?(?:www\.)?(?:hf|huggingface)\.co/(?P<path>[^?#]*)(?:\?(?P<query>[^#]*))?(?:#.*)?", re.I
+)
+_HUB_PAGE = re.compile(
+    r"(?P<repo>[^/]+/[^/]+)/(?P<view>tree|blob|resolve)/(?P<revision>refs/pr/\d+|[^/]+)(?:/(?P<rest>.+))?"
+)
+_USUAL_MIX = "Q4_K_M"  # llama.cpp's choice too
 # Vision projectors, imatrices and draft heads are published beside the models, under the same mixes.
 _NOT_A_MODEL = re.compile(r"mmproj|(^|[/._-])imatrix\.gguf$|(^|/)(mtp|eagle3|dflash|dspark)[-_][^/]*$", re.I)
 # Words that mark a variant of a mix, such as Unsloth's UD-Q4_K_M, or a model with a draft head inside.
@@ -41,14 +50,29 @@ class HubSource(NamedTuple):
 
 
 def locate(source: str | os.PathLike[str], revision: str | None) -> Path | HubSource:
+    """Where a model is. A folder that holds one GGUF model, and no checkpoint, stands for that file."""
+    place = parse(source, revision)
+    if isinstance(place, Path) and place.is_dir():
+        names = [name for name in names_in(place) if not name.startswith(".")]
+        if len(found := models(names)) == 1 and not (is_checkpoint(names) or "adapter_config.json" in names):
+            return place / found[0]
+    return place
+
+
+def parse(source: str | os.PathLike[str], revision: str | None) -> Path | HubSource:
     """An existing path, or a Hub id. Only a string can be an id, and not if it starts with a local folder."""
     if revision is not None and not isinstance(revision, str):
         raise TypeError(f"revision must be the name of a branch, tag or commit, not {revision!r}")
     if not os.fspath(source) or revision == "":
         raise ValueError("The model's source and revision cannot be empty")
+    if isinstance(source, str) and not os.path.exists(source):  # noqa: PTH110 - a URL may be too long for it
+        if url := _HUB_URL.fullmatch(source):
+            return _from_url(url, revision)
+        if re.match("https?://", source, re.I):
+            raise FileNotFoundError(f"{source} is not on huggingface.co; download it, and give its path")
     hub = _HUB_ID.fullmatch(source) if isinstance(source, str) else None
     if hub and not Path(hub["repo"]).parent.is_dir():
-        return HubSource(hub["repo"], hub["mix"] and hub["mix"].upper(), hub["file"], revision or "main")
+        return _from_id(hub, revision)
 
     path = user_path(source)
     if not path.exists():
@@ -61,6 +85,33 @@ def locate(source: str | os.PathLike[str], revision: str | None) -> Path | HubSo
     if path.suffix == ".safetensors" and not path.is_dir():
         raise ValueError(f"{path} is only a part of a checkpoint; give its folder, {path.parent}")
     return path
+
+
+def _from_id(hub: re.Match[str], revision: str | None) -> HubSource:
+    mix = hub["mix"] and hub["mix"].upper()
+    return HubSource(hub["repo"], None if mix == "LATEST" else mix, hub["file"], revision or "main")
+
+
+def _from_url(url: re.Match[str], revision: str | None) -> HubSource:
+    name = url["path"].rstrip("/")
+    if page := _HUB_PAGE.fullmatch(name):
+        if revision not in (None, shown := unquote(page["revision"])):
+            raise ValueError(f"{url[0]} names the revision {shown!r}, and revision is {revision!r}; give one")
+        name, revision = page["repo"], shown
+        if page["rest"]:  # a split model's folder is named after its mix
+            name += (":" if page["view"] == "tree" else "/") + page["rest"]
+    name = unquote(name)
+    if file := parse_qs(url["query"] or "").get("show_file_info"):  # a file chosen on the repository's page
+        name = "/".join([*re.split("[/:]", name)[:2], file[0]])
+    if not (hub := _HUB_ID.fullmatch(name)):
+        raise ValueError(f"{url[0]} is not the address of a model's repository, or of a GGUF file in one")
+    return _from_id(hub, revision)
+
+
+def mix_of(file: str) -> str | None:
+    """The mix in a GGUF file's name."""
+    name = _NAME.fullmatch(file.lower())
+    return name["mix"].upper() if name and name["mix"] else None
 
 
 def is_model(file: str) -> bool:
@@ -118,6 +169,8 @@ def mmproj_of(model: str, files: list[str], *, published: bool = False) -> str |
 def choose(source: HubSource, files: list[str]) -> list[str]:
     """All parts of the one model that `source` names."""
     found = [source.file] if source.file in files else [] if source.file else models(files, source.mix)
+    if len(found) > 1 and not source.names_file:
+        found = models(files, _USUAL_MIX) or found
     if len(found) != 1:
         choices = ", ".join(found or models(files)) or "none"
         problem = "several GGUF models" if found else "no GGUF model"

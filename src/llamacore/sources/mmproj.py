@@ -9,7 +9,7 @@ from llamacore.conversion.folder import Snapshot
 from llamacore.errors import ModelFileError, UnsupportedModelError
 from llamacore.progress import Progress
 from llamacore.sources import cache
-from llamacore.sources.location import HubSource, locate, mmproj_of
+from llamacore.sources.location import HubSource, mmproj_of, parse
 from llamacore.sources.resolve import fetch
 
 MmprojSource: TypeAlias = "str | os.PathLike[str] | None"
@@ -27,7 +27,7 @@ class Mmproj:
         self._path, self._progress = path.absolute(), progress
         self._place = place.absolute() if isinstance(place, Path) else place
         self._commit = path.name.partition("-")[0]  # if it is a conversion
-        self._named = named = None if source is None or source == "auto" else locate(source, None)
+        self._named = named = None if source is None or source == "auto" else parse(source, None)
         if named and (named.is_dir() if isinstance(named, Path) else not named.file):
             raise ValueError(f"mmproj must name a file, as a path or as org/repo/file.gguf, not {source}")
         self.source = source  # as a name that holds from any working folder
