@@ -105,6 +105,12 @@ def test_llama_cpps_flags_are_taken(command, tiny, tiny_file):
     )
 
 
+def test_the_model_may_be_an_argument(command, tiny_file):
+    flags = ("-p", "a", "-n", 9, "-s", 1)
+    expected = command("run", "-m", tiny_file, *flags)[0]
+    assert command("run", tiny_file, *flags)[0] == command("run", *flags, tiny_file)[0] == expected
+
+
 def test_chat(command, tmp_path, monkeypatch):
     path = reciter("Sure.").write(tmp_path / "reciter.gguf")
     assert command("chat", "-m", path, "-p", "Hi", "-sys", "Be kind", "-r", "re")[0] == "Su\n"
@@ -276,19 +282,22 @@ def test_bench_from_python(tiny):
         ("run -m MODEL", 2, "-p/--prompt"),
         ("bench -m MODEL -p 0 -n 0", 1, "nothing to measure"),
         ("bench -m MODEL -n 0 -np 2", 1, "-np applies only"),
-        ("serve -m absent -n 100", 2, "no flag -n;"),
-        ("chat -hf X", 2, "no flag -hf;"),
+        ("imatrix -m absent -n 100", 2, "no flag -n;"),
+        ("chat -hfx X", 2, "no flag -hfx;"),
+        ("chat A -m B", 2, "the first argument has already given another"),
+        ("run -p a", 2, "name a model"),
+        ("bench", 2, "name a model"),
         ("chat -m MODEL -p a -rea", 2, "no flag -rea;"),
         ("run -m MODEL -p a -ng 0", 2, "no flag -ng;"),
         ("run -m MODEL -p a --top-=1", 2, "no flag --top-;"),
         ("bench -m MODEL -de cpu", 2, "no flag -de;"),
         ("--vers", 2, "COMMAND"),
-        ("serve -m A -m B", 2, "-m has already given another"),
+        ("chat -m A -m B", 2, "-m has already given another"),
         ("run -m MODEL -p a --prompt b", 2, "-p has already given another"),
         ("run -m MODEL -p a --lora A --lora B", 2, "--lora has already"),
         ("run -m MODEL -p a --weights mapped --no-mmap", 2, "--weights has already"),
         ("imatrix -m MODEL -f a -f b", 2, "-f has already"),
-        ("inspect", 1, "name one model"),
+        ("inspect", 2, "name a model"),
         ("", 2, "COMMAND"),
     ],
 )

@@ -12,6 +12,7 @@ from typing import Any
 
 import llamacore
 from llamacore.cli import flags, texts
+from llamacore.cli.parser import UsageError
 
 Row = dict[str, Any]
 
@@ -21,6 +22,8 @@ _WIDTHS = (24, 10, 9, 7, 5, 15, 17, 6, 6)
 
 def bench(args: Namespace) -> None:
     """Measure tokens per second on prompts (pp) and in generation (tg). Values may be lists: -p 8,512."""
+    if not args.model:
+        raise UsageError("name a model with -m or -hf")
     if args.repetitions < 1:
         raise ValueError(f"-r must be at least 1, not {args.repetitions}")
     if args.profile and args.output == "csv":
@@ -103,7 +106,10 @@ def sources(text: str) -> list[str]:
 
 
 def _flags(parser: ArgumentParser) -> None:
-    parser.add_argument("-m", "--model", required=True, action="extend", type=sources, help=flags.SOURCE_HELP)
+    parser.add_argument("-m", "--model", action="extend", type=sources, help=flags.SOURCE_HELP)
+    parser.add_argument(
+        *flags.HUB_FLAGS, dest="model", action="append", type=flags.hub_id, help="a model on the Hub"
+    )
     for names, note in (
         (("-p", "--n-prompt"), "tokens in a prompt (512)"),
         (("-n", "--n-gen"), "tokens generated one by one (128)"),

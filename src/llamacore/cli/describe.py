@@ -76,9 +76,7 @@ def _show_self_test(name: str, found: list[Device]) -> list[tuple[str, str | Non
 
 
 def _header(args: Namespace) -> ModelInfo:
-    if (args.model is None) == (args.source is None):
-        raise ValueError("name one model, with or without -m")
-    return model_info(args.source if args.model is None else args.model)
+    return model_info(flags.sources(args)[0])
 
 
 def _printable(name: str) -> str:
@@ -93,17 +91,12 @@ def _brief(value: Any) -> str:
     return text if len(text) <= _SHOWN_CHARACTERS else f"{text[:_SHOWN_CHARACTERS]}..."
 
 
-def _add_file(parser: ArgumentParser) -> None:
-    parser.add_argument("source", nargs="?", metavar="MODEL", help=flags.SOURCE_HELP)
-    parser.add_argument("-m", "--model", help="the same")
-
-
 def _add_json(parser: ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print all of it, as JSON")
 
 
 def _tokenize_flags(parser: ArgumentParser) -> None:
-    _add_file(parser)
+    flags.add_source(parser)
     texts.add_prompt(parser)
     parser.add_argument("--ids", action="store_true", help="print only a list of ids")
     parser.add_argument("--no-bos", action="store_true", help="add no special tokens")
@@ -113,7 +106,7 @@ def _tokenize_flags(parser: ArgumentParser) -> None:
 
 
 def _inspect_flags(parser: ArgumentParser) -> None:
-    _add_file(parser)
+    flags.add_source(parser)
     _add_json(parser)
     parser.add_argument("--tensors", action="store_true", help="list every tensor")
 

@@ -2,13 +2,16 @@
 
 import re
 import warnings
-from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from argparse import SUPPRESS, ArgumentParser, ArgumentTypeError, Namespace
 from fractions import Fraction
+from pathlib import Path
 from typing import Any
 
 from llamacore import Model
+from llamacore.cli.parser import UsageError
 
-SOURCE_HELP = "a GGUF file, a checkpoint folder, or a Hub id"
+SOURCE_HELP = "a GGUF file, a folder, or a Hub id or URL"
+HUB_FLAGS = ("-hf", "-hfr", "--hf-repo")
 REVISION_HELP = "a branch, tag or commit on the Hub"
 
 _ALL_LAYERS = 999
@@ -57,15 +60,39 @@ def add_threads(parser: ArgumentParser) -> None:
     parser.add_argument("-t", "--threads", type=int, default=-1, help="default: the physical cores")
 
 
-def add_model(parser: ArgumentParser) -> None:
-    parser.add_argument("-m", "--model", required=True, help=SOURCE_HELP)
+def add_source(parser: ArgumentParser, *, repeated: bool = False) -> None:
+    """The ways to name a model, which `sources` reads."""
+    each: dict[str, Any] = {"action": "append"} if repeated else {}
+    first: dict[str, Any] = {"action": "extend", "nargs": "*"} if repeated else {"nargs": "?"}
+    parser.add_argument("model", **first, default=SUPPRESS, metavar="MODEL", help=SOURCE_HELP)
+    parser.add_argument("-m", "--model", **each, help="the same" + "; may be repeated" * repeated)
+    parser.add_argument(
+        *HUB_FLAGS, **each, dest="model", type=hub_id, metavar="ORG/REPO[:MIX]", help="a model on the Hub"
+    )
+    parser.add_argument("-hff", "--hf-file", metavar="FILE", help="the GGUF file in that repository")
+
+
+def sources(args: Namespace) -> list[str]:
+    """The models in the order given. There is at least one."""
+    named: list[str] = [args.model] if isinstance(args.model, str) else args.model
+    if not named:
+        raise UsageError("name a model: as the first argument, with -m or with -hf")
+    if args.hf_file is None:
+        return named
+    if len(named) > 1:
+        raise UsageError("-hff goes with one model; for several, write each as ORG/REPO/FILE.gguf")
+    return [f"{named[0]}/{args.hf_file}"]
+
+
+def add_model(parser: ArgumentParser, *, repeated: bool = False) -> None:
+    add_source(parser, repeated=repeated)
     add_threads(parser)
     parser.add_argument("-b", "--batch-size", type=int, help="the most tokens in one step")
     add_loading(parser)
 
 
-def add_generating_model(parser: ArgumentParser) -> None:
-    add_model(parser)
+def add_generating_model(parser: ArgumentParser, *, repeated: bool = False) -> None:
+    add_model(parser, repeated=repeated)
     parser.add_argument("-c", "--ctx-size", dest="context_size", type=int, help="default: the trained length")
     head = parser.add_mutually_exclusive_group()
     head.add_argument("--draft-head", default="auto", metavar="FILE", help="default: the model's own, if any")
@@ -88,27 +115,37 @@ def add_chat_template(parser: ArgumentParser) -> None:
 
 
 def open_model(args: Namespace, **overrides: Any) -> Model:
+    return Model(**model_arguments(args, **overrides))
+
+
+def model_arguments(args: Namespace, **overrides: Any) -> dict[str, Any]:
+    """The keywords for `Model`. The `overrides` stand in for flags."""
     if args.flash_attn in ("off", "0"):
         warnings.warn("flash attention cannot be switched off, and stays on", stacklevel=1)
     given = vars(args) | overrides
-    return Model(
-        given["model"],
-        quantize=given["quantize"],
-        revision=given["revision"],
-        device=args.device,
-        gpu_layers=args.n_gpu_layers,
-        gpu_bytes=args.gpu_bytes,
-        cpu_moe=args.cpu_moe or args.n_cpu_moe,
-        threads=threads(given["threads"]),
-        weights=args.weights,
-        mlock=args.mlock,
-        context_size=given.get("context_size") or None,
-        cache_type=(args.cache_type_k, args.cache_type_v),
-        batch_size=given["batch_size"],
-        chat_template=given.get("chat_template"),
-        draft_head=None if given.get("no_draft_head") else given.get("draft_head"),
-        mmproj=None if given.get("no_mmproj") else given.get("mmproj"),
-    )
+    return {
+        "source": overrides["model"] if "model" in overrides else sources(args)[0],
+        "quantize": given["quantize"],
+        "revision": given["revision"],
+        "device": args.device,
+        "gpu_layers": args.n_gpu_layers,
+        "gpu_bytes": args.gpu_bytes,
+        "cpu_moe": args.cpu_moe or args.n_cpu_moe,
+        "threads": threads(given["threads"]),
+        "weights": args.weights,
+        "mlock": args.mlock,
+        "context_size": given.get("context_size") or None,
+        "cache_type": (args.cache_type_k, args.cache_type_v),
+        "batch_size": given["batch_size"],
+        "chat_template": given.get("chat_template"),
+        "draft_head": None if given.get("no_draft_head") else given.get("draft_head"),
+        "mmproj": None if given.get("no_mmproj") else given.get("mmproj"),
+    }
+
+
+def hub_id(text: str) -> str:
+    """With the Hub's name before it, where it would otherwise be taken as a path."""
+    return f"hf.co/{text}" if Path(text.partition("/")[0]).exists() else text
 
 
 def threads(count: int) -> int | None:

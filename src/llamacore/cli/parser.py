@@ -15,7 +15,7 @@ class Parser(ArgumentParser):
     def __init__(self, *, is_command: bool = True, **settings: Any) -> None:
         super().__init__(**settings)
         self._is_command = is_command
-        self.given: dict[str, tuple[str | None, Any]] = {}  # for each setting, its flag and value
+        self.given: dict[str, tuple[str, Any]] = {}  # for each setting, its flag and value
         self.register("action", None, _StoreOnce)
 
     def error(self, message: str) -> NoReturn:
@@ -46,7 +46,7 @@ class _StoreOnce(Action):
     ) -> None:
         assert isinstance(parser, Parser)
         value = self.const if self.nargs == 0 else values
-        flag, earlier = parser.given.setdefault(self.dest, (option_string, value))
+        flag, earlier = parser.given.setdefault(self.dest, (option_string or "the first argument", value))
         if earlier is not value and earlier != value:
             raise ArgumentError(self, f"takes one value, and {flag} has already given another")
         setattr(namespace, self.dest, value)

@@ -56,7 +56,7 @@ def with_piped_text(prompt: str) -> Iterator[str]:
 
 
 def unescaped(args: Namespace, text: str) -> str:
-    if args.no_escape:
+    if getattr(args, "no_escape", False):  # not every command has the flag
         return text
     return re.sub(r"\\(.)", lambda match: _ESCAPES.get(match[1], match[0]), text)
 
