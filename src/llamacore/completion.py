@@ -12,11 +12,11 @@ FinishReason: TypeAlias = Literal["stop", "length", "tool_calls", "cancelled"]
 
 @dataclass(frozen=True, slots=True)
 class Token:
-    """A sampled token. Log-probabilities are the model's own, before bias, penalties and filters."""
+    """A token. Log-probabilities are the model's own, before bias, penalties and filters."""
 
     id: int
     logprob: float | None = None
-    """Only with the option `logprobs`."""
+    """Only with the option `logprobs`, or `prompt_logprobs` for a token of the prompt."""
     alternatives: dict[int, float] | None = None
     """With `logprobs=n`, the `n` most likely ids and their log-probabilities, the best first."""
 
@@ -59,6 +59,8 @@ class Completion:
     """With the option `logprobs`, one for each of `tokens`."""
     tool_calls: list[ToolCall] = field(default_factory=list)
     reasoning: str | None = field(default=None, repr=False)
+    prompt_logprobs: list[Token] | None = field(default=None, repr=False)
+    """With that option, one for each token of the prompt. The first has no log-probability."""
     _schema: Any = field(default=None, repr=False, compare=False)
 
     @property

@@ -5,20 +5,31 @@ from __future__ import annotations
 from collections.abc import AsyncIterator, Iterator
 from typing import Any
 
-from llamacore.completion import Completion, Event
+from llamacore.completion import Completion, Event, Token
 from llamacore.runtime.reading import Reading
 from llamacore.text.replies.events import Text
 
 
-class Stream:
+class _Base:
+    def __init__(self, reading: Reading) -> None:
+        self._reading = reading
+        reading.close_with(self)
+
+    @property
+    def prompt_logprobs(self) -> list[Token] | None:
+        """Those of the completion, which are there by the first event. None until then."""
+        return self._reading.prompt_logprobs
+
+    def close(self) -> None:
+        """Stop generating. If the text was not finished, the result's reason is "cancelled". Never waits."""
+        self._reading.close()
+
+
+class Stream(_Base):
     """An iterator of pieces of text, each valid Unicode. The work starts when it is first read.
 
     Closing it, leaving its `with` block or dropping it stops the work. Any thread may close it.
     """
-
-    def __init__(self, reading: Reading) -> None:
-        self._reading = reading
-        reading.close_with(self)
 
     def __iter__(self) -> Iterator[str]:
         return self._reading.looped_by(self._read(texts=True))
@@ -42,10 +53,6 @@ class Stream:
         assert self._reading.result is not None
         return self._reading.result
 
-    def close(self) -> None:
-        """Stop generating. If the text was not finished, the result's reason is "cancelled". Never waits."""
-        self._reading.close()
-
     def __enter__(self) -> Stream:
         return self
 
@@ -64,12 +71,8 @@ class Stream:
             raise
 
 
-class AsyncStream:
+class AsyncStream(_Base):
     """A `Stream` for `async for`. Cancelling the task that reads it also stops the work."""
-
-    def __init__(self, reading: Reading) -> None:
-        self._reading = reading
-        reading.close_with(self)
 
     def __aiter__(self) -> AsyncIterator[str]:
         return self._reading.looped_by(self._pieces())
@@ -95,10 +98,6 @@ class AsyncStream:
         if self._reading.result is None:
             raise RuntimeError("the stream has not ended. Read it to its end, or await its finish()")
         return self._reading.result
-
-    def close(self) -> None:
-        """Like `Stream.close`."""
-        self._reading.close()
 
     async def aclose(self) -> None:
         self.close()

@@ -26,6 +26,14 @@ class Generation:
         self._decoding = request.decoding()
         self.job = self._first_job = self._job(request.prompt, [])
 
+    @property
+    def prompt_logprobs(self) -> list[Token] | None:
+        return self._decoding.prompt_scores.result if self._decoding.prompt_scores else None
+
+    @property
+    def _scoring(self) -> bool:
+        return self._decoding.prompt_scores is not None and self.prompt_logprobs is None
+
     def start(self) -> None:
         self._state.tokens, self._state.forgotten = list(self._request.prompt), self._request.forgotten
 
@@ -33,7 +41,7 @@ class Generation:
         """Accept one more token, or finish. Returns False if the job has to sample more first."""
         job, text = self.job, self._request.text
         error = job.error  # read first, since the tokens that came before it count
-        if job.accepted == self._limit:
+        if job.accepted == self._limit and not self._scoring:
             piece, reason = text.finish(), "length"
         elif job.accepted == job.sampled:
             if error:
@@ -65,7 +73,7 @@ class Generation:
 
     def completion(self) -> Completion:
         job, prompt, cached = self.job, len(self._request.prompt), self._first_job.cached
-        _, matcher, logprobs, seconds = self._decoding
+        matcher, logprobs, seconds = self._decoding.matcher, self._decoding.logprobs, self._decoding.seconds
         masking = matcher.seconds if matcher else 0.0
         return Completion(
             text="".join(self._pieces),
@@ -81,6 +89,7 @@ class Generation:
             logprobs=None if logprobs is None else logprobs[: job.accepted],
             tool_calls=runnable(self._reply.calls, self._request.functions) if self._reply else [],
             reasoning="".join(self._reply.thought if self._reply else ()) or None,
+            prompt_logprobs=self.prompt_logprobs,
             _schema=self._request.schema if self._whole and self.finish_reason == "stop" else None,
         )
 

@@ -57,10 +57,7 @@ class Planner:
         step = next(self._steps)
         for chunk in chunks:
             chunk.job.scheduled(step)
-            if chunk.job.policy:
-                self._reserve_drafts(chunk, 0)
-        if any(chunk.job.decoding for chunk in chunks):
-            self._speculate(chunks)
+        self._speculate(chunks)
         return chunks
 
     def _admit(self, jobs: list[Job]) -> list[Job]:
@@ -147,13 +144,17 @@ class Planner:
 
     def _speculate(self, chunks: list[Chunk]) -> None:
         room, least_chance = self._engine.batch_size - len(chunks), least_draft_chance(len(chunks))
-        if least_chance >= 1 or any(chunk.job.pending > 1 for chunk in chunks):
-            return
+        drafts = (
+            least_chance < 1
+            and any(chunk.job.decoding for chunk in chunks)
+            and not any(chunk.job.pending > 1 for chunk in chunks)
+        )
         for chunk in chunks:
-            if draft := chunk.job.draft(room, least_chance):
+            if drafts and (draft := chunk.job.draft(room, least_chance)):
                 chunk.draft = draft if self._reserve_drafts(chunk, len(draft)) else []
                 room -= len(chunk.draft)
-            elif chunk.job.policy and (most := min(room, MOST_HEAD_DRAFTS)) > 0:
+            elif chunk.job.policy:  # the head follows the sequence even while it drafts nothing
+                most = min(room, MOST_HEAD_DRAFTS) if drafts else 0
                 self._reserve_drafts(chunk, min(most, max(1, chunk.job.policy.worthwhile(least_chance))))
                 chunk.job.allow_head(most, least_chance)
                 room -= most

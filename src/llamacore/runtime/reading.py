@@ -6,7 +6,7 @@ import weakref
 from collections.abc import Callable
 from typing import TypeVar
 
-from llamacore.completion import Completion, Event
+from llamacore.completion import Completion, Event, Token
 from llamacore.runtime.generation import Generation
 from llamacore.runtime.jobs import Job
 from llamacore.runtime.loaded import Runtime
@@ -44,6 +44,10 @@ class Reading(Owner):
     @property
     def job(self) -> Job:
         return self._generation.job
+
+    @property
+    def prompt_logprobs(self) -> list[Token] | None:
+        return self._generation.prompt_logprobs
 
     def close_with(self, stream: object) -> None:
         """Stop the work when `stream` is dropped.

@@ -19,6 +19,7 @@ from llamacore.runtime.chat_window import Fitted
 from llamacore.runtime.draft_model import drafters
 from llamacore.runtime.jobs import Decoding
 from llamacore.runtime.loaded import Runtime
+from llamacore.runtime.logprobs import PromptScores
 from llamacore.runtime.sequence import SequenceState
 from llamacore.sampler import FIELDS, Sampler
 from llamacore.text.infill import Infill, infill
@@ -43,6 +44,7 @@ _OPTIONS = (
     "ignore_eos",
     "parse_special",
     "logprobs",
+    "prompt_logprobs",
     "draft",
     "lora",
     "cache_salt",
@@ -75,8 +77,10 @@ class CheckedRequest:
             raise TypeError(f"cache_salt must be a str, not {type(self.salt).__name__}")
         limit = options.get("max_tokens")
         self.max_tokens = None if limit is None else integer("max_tokens", limit, 0)
-        count = options.get("logprobs")
-        self._logprobs = None if count is None else integer("logprobs", count, 0, runtime.vocab_size)
+        self._logprobs, self._prompt_logprobs = (
+            None if (count := options.get(name)) is None else integer(name, count, 0, runtime.vocab_size)
+            for name in ("logprobs", "prompt_logprobs")
+        )
         self.overflow = _overflow(options.get("overflow"), None if is_chat else context)
 
         self.drafter = drafters(runtime, options.get("draft", "auto"))
@@ -132,7 +136,8 @@ class CheckedRequest:
     def decoding(self) -> Decoding:
         samples = _core.SampleStream(_core.Sampler(self._settings, without_rows(self.prompt)), self._logprobs)
         seconds = dict.fromkeys(("prefill", "decode", "sampling"), 0.0)
-        return Decoding(samples, self.matcher, None if self._logprobs is None else [], seconds)
+        scores = None if self._prompt_logprobs is None else PromptScores(self.prompt, self._prompt_logprobs)
+        return Decoding(samples, self.matcher, None if self._logprobs is None else [], scores, seconds)
 
     def _sampler_settings(self, options: Mapping[str, Any]) -> _core.SamplerSettings:
         tokenizer, vocab_size = self._runtime.tokenizer, self._runtime.vocab_size

@@ -1,0 +1,11 @@
+"""The kinds of work that the scheduler batches. Only this package changes a job's state.
+
+Whichever thread holds the engine lock works on a job, and may be interrupted anywhere, so each method can be
+called again. The job's owner, who may not hold the lock, calls only `cancel`, `accept` and `prepare_draft`.
+"""
+
+from llamacore.runtime.jobs.decode import DecodeJob, Decoding
+from llamacore.runtime.jobs.job import Job
+from llamacore.runtime.jobs.prefill import PrefillJob
+
+__all__ = ["DecodeJob", "Decoding", "Job", "PrefillJob"]
