@@ -62,6 +62,8 @@ class Completion:
     prompt_logprobs: list[Token] | None = field(default=None, repr=False)
     """With that option, one for each token of the prompt. The first has no log-probability."""
     _schema: Any = field(default=None, repr=False, compare=False)
+    stop_string: str | None = field(default=None, repr=False)
+    """The one of the option `stop` at which the text ended."""
 
     @property
     def parsed(self) -> Any:

@@ -41,6 +41,7 @@ from llamacore.sources.location import locate
 from llamacore.sources.mmproj import Mmproj, MmprojSource
 from llamacore.sources.resolve import fetch, input_files
 from llamacore.stream import AsyncStream, Stream
+from llamacore.text.replies.plan import ReplyPlan
 from llamacore.text.templates.messages import Message
 from llamacore.text.tokenizer import Tokenizer
 from llamacore.text.tools import Tools
@@ -175,6 +176,11 @@ class Model(LoadedModel):
         return self._mmproj.exists
 
     @property
+    def can_reason(self) -> bool:
+        """Whether its chat template has reasoning, or a switch for it."""
+        return ReplyPlan(self.tokenizer, {}, is_chat=True).can_reason
+
+    @property
     def device(self) -> Placement:
         """Where the model runs: "cpu", or a device with the layers that stay on the CPU and why."""
         return self._device
@@ -241,6 +247,10 @@ class Model(LoadedModel):
         return batches.generate_many(
             self._runtime, prompts, options, progress, return_exceptions=return_exceptions
         )
+
+    def count_tokens(self, prompt: Prompt, **options: Any) -> int:
+        """The length of the prompt that `generate` would make, even if the context does not hold it."""
+        return len(CheckedRequest(self._runtime, prompt, options, size=2**31).prompt)
 
     def score(
         self, prompt: Prompt, continuations: Iterable[str | Tokens], *, lora: Lora | None = None

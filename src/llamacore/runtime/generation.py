@@ -23,6 +23,7 @@ class Generation:
         self._reply = request.reply()
         self._pieces: list[str] = self._reply.said if self._reply else []
         self._whole = False  # the model ended it
+        self._stop_string: str | None = None
         self._decoding = request.decoding()
         self.job = self._first_job = self._job(request.prompt, [])
 
@@ -49,7 +50,7 @@ class Generation:
             return False
         elif (token := job.tokens[job.prompt_length + job.accepted]) in self._request.end_tokens:
             piece, reason = text.finish(), "stop"
-            self._whole = True
+            self._whole, self._stop_string = True, self._request.stop_tokens.get(token)
         elif len(self._state.tokens) >= self._state.config.size and not self._overflow():
             piece, reason = text.finish(), "length"
         else:
@@ -63,8 +64,8 @@ class Generation:
         elif piece:
             self._pieces.append(piece)
             self.events.append(Text(piece))
-        if (self._reply or text).stops.found:
-            self._whole, self.finish_reason = False, "stop"
+        if found := (self._reply or text).stops.found:
+            self._whole, self.finish_reason, self._stop_string = False, "stop", found
         elif reason == "length":
             self.finish_reason = "length"
         elif reason:
@@ -91,6 +92,7 @@ class Generation:
             reasoning="".join(self._reply.thought if self._reply else ()) or None,
             prompt_logprobs=self.prompt_logprobs,
             _schema=self._request.schema if self._whole and self.finish_reason == "stop" else None,
+            stop_string=self._stop_string,
         )
 
     def _job(self, prompt: list[int], reply: list[int]) -> DecodeJob:

@@ -33,6 +33,7 @@ class Reading(Owner):
         self._busy = self._awaited = self._cancelled = False
         self._loop: tuple[int, weakref.ref[object]] | None = None  # the thread and iterator of a `for` loop
         self._on_drop: weakref.finalize[[], object] | None = None
+        self.prompt_tokens = len(request.prompt)
         self._generation = Generation(runtime.scheduler, self._state, request)
         try:
             self._state.claim(self)

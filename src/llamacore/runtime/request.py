@@ -55,7 +55,10 @@ _OPTIONS = (
 
 
 class CheckedRequest:
-    """`context` is the state of the Context or Chat that it runs in, if any. A chat passes `fit` too."""
+    """`context` is the state of the Context or Chat that it runs in, if any. A chat passes `fit` too.
+
+    `size` replaces the context's, for a prompt that is only counted.
+    """
 
     def __init__(
         self,
@@ -64,6 +67,7 @@ class CheckedRequest:
         options: Mapping[str, Any],
         context: SequenceState | None = None,
         fit: Fit | None = None,
+        size: int | None = None,
     ) -> None:
         if unknown := [name for name in options if name not in _OPTIONS and name not in FIELDS]:
             raise TypeError(
@@ -91,7 +95,7 @@ class CheckedRequest:
         self._plan = plan.ReplyPlan(tokenizer, options, is_chat=is_chat, continued=continued)
         self.functions = implementations(options.get("tools"))
         variables = self._plan.variables | ({"continue_final_message": True} if continued else {})
-        size = context.config.size if context else runtime.context_size
+        size = size or (context.config.size if context else runtime.context_size)
         encode = partial(
             encode_prompt, runtime, prompt, options.get("parse_special"), variables, salt=self.salt
         )
@@ -125,8 +129,11 @@ class CheckedRequest:
             tokenizer, on_all, strip_prefix_space=strips, strip_space=spaced, shown=self._plan.shown
         )
         # A control token adds no text, so a stop string that spells one has to match by id.
-        spelled = (tokenizer.encode(stop[:_LONGEST_SPELLING], add_special=False) for stop in stops)
-        self.end_tokens = ends | {ids[0] for ids in spelled if len(ids) == 1 and not tokenizer.piece(ids[0])}
+        spelled = ((tokenizer.encode(stop[:_LONGEST_SPELLING], add_special=False), stop) for stop in stops)
+        self.stop_tokens = {
+            ids[0]: stop for ids, stop in spelled if len(ids) == 1 and not tokenizer.piece(ids[0])
+        }
+        self.end_tokens = ends.union(self.stop_tokens)
         self._settings = self._sampler_settings(options)
         self.seed = self._settings.seed
 

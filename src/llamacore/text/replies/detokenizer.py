@@ -29,7 +29,7 @@ class Detokenizer:
 
     @property
     def stopped(self) -> bool:
-        return self.stops.found
+        return self.stops.found is not None
 
     @property
     def within_character(self) -> bool:
@@ -57,7 +57,7 @@ class Stops:
     """Passes a text on, up to the first of some strings."""
 
     def __init__(self, stops: Sequence[str]) -> None:
-        self.found = False
+        self.found: str | None = None
         self._text = ""  # the start of a stop string, perhaps
         self._stops: dict[str, list[str]] = {}  # by first character
         for text in stops:
@@ -73,7 +73,7 @@ class Stops:
         for start, character in enumerate(text if self._stops else ""):
             for stop in self._stops.get(character, ()):
                 if text.startswith(stop, start):
-                    self.found, self._text = True, ""
+                    self.found, self._text = stop, ""
                     return text[:start]
                 if start < certain and stop.startswith(text[start:]):
                     certain = start

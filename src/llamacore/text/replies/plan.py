@@ -58,6 +58,7 @@ class ReplyPlan:
         self.variables = _variables(options, tokenizer.template_source(tools=bool(self._tools)))
         thinking = _switch(options, "thinking", self.variables.pop("enable_thinking", None))
         self._format = self._learned() if is_chat else Format()
+        self.can_reason = bool(self._format.unthink or self._format.switch)
         # The user's own grammar has the last word on calls, and also on reasoning if it speaks of that.
         own = self.answer.given if self.answer and self.answer.option == "grammar" else None
         self._own_calls = own is not None
@@ -94,10 +95,10 @@ class ReplyPlan:
 
     def _set_reasoning(self, thinking: bool | None, budget: Any) -> None:
         self._budget = None if budget is None else integer("reasoning_budget", budget, 0)
-        switch, can_reason = self._format.switch, bool(self._format.unthink)
-        if thinking and not (switch or can_reason):
+        switch = self._format.switch
+        if thinking and not self.can_reason:
             raise ValueError("thinking=True cannot take effect: the chat template has no such switch")
-        if self._budget and not can_reason:
+        if self._budget and not self._format.unthink:
             raise ValueError("reasoning_budget cannot take effect: the chat template shows no reasoning")
         if thinking is False and not switch:
             self._budget = 0
