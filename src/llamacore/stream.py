@@ -16,6 +16,11 @@ class _Base:
         reading.close_with(self)
 
     @property
+    def prompt_tokens(self) -> int:
+        """The length of the prompt, which is known before any work."""
+        return self._reading.prompt_tokens
+
+    @property
     def prompt_logprobs(self) -> list[Token] | None:
         """Those of the completion, which are there by the first event. None until then."""
         return self._reading.prompt_logprobs
@@ -45,11 +50,6 @@ class Stream(_Base):
     def events(self) -> Iterator[Event]:
         """Iterate each `Token` as sampled, and each `Text`, `Reasoning` or `ToolCallDelta` once certain."""
         return self._reading.looped_by(self._read(texts=False))
-
-    @property
-    def prompt_tokens(self) -> int:
-        """The length of the prompt, which is known before any work."""
-        return self._reading.prompt_tokens
 
     @property
     def result(self) -> Completion:
@@ -96,11 +96,6 @@ class AsyncStream(_Base):
         """Generate the rest, and return the completion."""
         await self._reading.advance_async(to_end=True)
         return self.result
-
-    @property
-    def prompt_tokens(self) -> int:
-        """The length of the prompt, which is known before any work."""
-        return self._reading.prompt_tokens
 
     @property
     def result(self) -> Completion:
