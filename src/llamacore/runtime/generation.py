@@ -73,7 +73,8 @@ class Generation:
         return True
 
     def completion(self) -> Completion:
-        job, prompt, cached = self.job, len(self._request.prompt), self._first_job.cached
+        job, prompt = self.job, len(self._request.prompt)
+        cached = 0 if self._decoding.prompt_scores else self._first_job.cached
         matcher, logprobs, seconds = self._decoding.matcher, self._decoding.logprobs, self._decoding.seconds
         masking = matcher.seconds if matcher else 0.0
         return Completion(
