@@ -54,7 +54,7 @@ def nested(levels):
         (CHAT, {"modalities": ["text", "audio"]}),
         (CHAT, {"web_search_options": {}}),
         (CHAT, {"functions": [{"name": "f"}]}),
-        (CHAT, {"store": True}),
+        (CHAT, {"thinking": {"type": "always"}}),
         (CHAT, {"timings_per_token": True}),
         (CHAT, {"reasoning_effort": "low", "chat_template_kwargs": {"reasoning_effort": "high"}}),
         (CHAT, {"response_format": {"type": "text", "schema": {}}}),

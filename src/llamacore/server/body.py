@@ -16,22 +16,10 @@ from llamacore.server.limits import Limits
 
 Json: TypeAlias = dict[str, Any]
 
-# Labels and hints, whose values change no result.
-_IGNORED = {
-    "model",
-    "user",
-    "metadata",
-    "safety_identifier",
-    "service_tier",
-    "prediction",
-    "prompt_cache_key",
-    "prompt_cache_options",
-    "prompt_cache_retention",
-}
 _Fields = TypeVar("_Fields", bound="Fields")
 
 _LISTS = ("messages", "tools", "logit_bias", "input", "documents")
-_SCHEMAS = ("response_format", "json_schema", "tools")
+_SCHEMAS = ("response_format", "json_schema", "tools", "text", "output_config", "output_format")
 CLIENT_LEFT = 499  # nginx's status for it. No client sees it, but the metrics do.
 
 
@@ -42,13 +30,27 @@ class Fields(BaseModel):
 
     neutral: ClassVar[Json] = {}
     """Unsupported fields, each with the value at which it does nothing."""
+    hints: ClassVar[set[str]] = {
+        "user",
+        "metadata",
+        "safety_identifier",
+        "service_tier",
+        "prediction",
+        "prompt_cache_key",
+        "prompt_cache_options",
+        "prompt_cache_retention",
+    }
+    """Labels and hints, which are accepted with any value."""
+
+    model: Any = None
 
     @model_validator(mode="before")
     @classmethod
     def _refuse_unsupported(cls, body: Any) -> Any:
         if not isinstance(body, dict):
             return body
-        given = {name: value for name, value in body.items() if value is not None and name not in _IGNORED}
+        ignored = cls.hints.difference(cls.model_fields)
+        given = {name: value for name, value in body.items() if value is not None and name not in ignored}
         for name, value in given.items():
             if name not in cls.model_fields and value != cls.neutral.get(name):
                 but = f" except as {json.dumps(cls.neutral[name])}" if name in cls.neutral else ""
@@ -101,6 +103,10 @@ def parse(data: bytes, kind: type[_Fields], limits: Limits) -> _Fields:
     for name in _LISTS:
         if isinstance(items := body.get(name), list | dict) and len(items) > limits.items:
             raise ApiError(f"{name} has {len(items)} items, and the limit is {limits.items}", name)
+    return validated(kind, body)
+
+
+def validated(kind: type[_Fields], body: Json) -> _Fields:
     try:
         return kind.model_validate(body)
     except ValidationError as error:

@@ -1,29 +1,57 @@
 """`/v1/chat/completions`."""
 
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field
 
 from llamacore import Completion, Reasoning, Text, Token, ToolCallDelta
-from llamacore.server.body import Json
+from llamacore.server.body import Fields, Json, validated
 from llamacore.server.errors import ApiError
 from llamacore.server.exchange import Emit
-from llamacore.server.generation import Choice, Piece, check_count, generate
+from llamacore.server.generation import Choice, check_count, generate
 from llamacore.server.logprobs import ChatLogprobs
 from llamacore.server.options import MOST_ALTERNATIVES, Options
+from llamacore.server.runner import Piece
 from llamacore.server.service import Service
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")
+_HINTED_VARIABLES = ("reasoning_effort", "thinking")
 
 
-class ChatBody(Options):
+class Thinking(Fields):
+    hints: ClassVar[set[str]] = {"display"}
+
+    type: Literal["enabled", "adaptive", "disabled"]
+    budget_tokens: Annotated[int, Field(ge=0)] | None = None
+
+
+class ChatFields(Options):
+    """What every route that takes a conversation has. The others translate the rest into a `ChatBody`."""
+
+    thinking: Thinking | None = None
+    reasoning_budget: Annotated[int, Field(ge=-1)] | None = None
+    chat_template_kwargs: Json | None = None
+
+    def as_chat(self, **translated: Any) -> "ChatBody":
+        if self.n != 1:
+            raise ApiError("n is not supported except as 1", "n", code="unsupported_parameter")
+        fields = {
+            name: getattr(self, name) for name in self.model_fields_set & ChatFields.model_fields.keys()
+        }
+        for name, value in translated.items():
+            if value is not None and fields.setdefault(name, value) != value:
+                raise ApiError(f"{name} contradicts this route's own field for it. Remove {name}", name)
+        return validated(ChatBody, fields)
+
+
+class ChatBody(ChatFields):
     neutral: ClassVar[Json] = Options.neutral | {
         "modalities": ["text"],
-        "verbosity": "medium",
         "functions": [],
         "function_call": "none",
         "echo": False,
     }
+    hints: ClassVar[set[str]] = Options.hints | {"store", "verbosity", "cache_control"}
 
     messages: Annotated[list[Json], Field(min_length=1)]
     logprobs: bool = False
@@ -32,8 +60,6 @@ class ChatBody(Options):
     tool_choice: Any = None
     parallel_tool_calls: bool | None = None
     reasoning_effort: str | None = None
-    reasoning_budget: Annotated[int, Field(ge=-1)] | None = None
-    chat_template_kwargs: Json | None = None
     continue_final_message: bool = False
     add_generation_prompt: bool | None = None
 
@@ -48,32 +74,45 @@ class ChatBody(Options):
         if self.add_generation_prompt == self.continue_final_message:
             fault = "add_generation_prompt must be false with continue_final_message, and true without it"
             raise ApiError(fault, "add_generation_prompt", code="unsupported_parameter")
-        variables = dict(self.chat_template_kwargs or {})
-        thinking = variables.pop("enable_thinking", None)
-        effort = self.reasoning_effort
-        if effort == "none":
-            if thinking:
-                raise ApiError("reasoning_effort 'none' contradicts enable_thinking", "reasoning_effort")
-            thinking = False
-        elif effort and variables.setdefault("reasoning_effort", effort) != effort:
-            raise ApiError("reasoning_effort contradicts chat_template_kwargs", "reasoning_effort")
-        if variables:
-            variables = dict(service.defaults.get("template_variables") or {}) | variables
-        has_tools = self.tools or service.defaults.get("tools")
+        has_tools = bool(self.tools or service.defaults.get("tools"))
         is_moot = not has_tools and self.tool_choice in ("auto", "none")
         own = {
             "logprobs": self.top_logprobs if self.logprobs else None,
             "tools": self.tools or None,
             "tool_choice": None if is_moot else self.tool_choice,
             "parallel_tool_calls": self.parallel_tool_calls if has_tools else None,
-            "thinking": thinking,
-            "template_variables": variables or None,
             "continue_final_message": self.continue_final_message or None,
         }
         own = {name: value for name, value in own.items() if value is not None}
-        if self.reasoning_budget is not None:  # -1 is llama.cpp's spelling of no limit
-            own["reasoning_budget"] = None if self.reasoning_budget < 0 else self.reasoning_budget
-        return super().options(service) | own
+        template = service.model.tokenizer.template_source(tools=has_tools and self.tool_choice != "none")
+        return super().options(service) | own | self._reasoning(service, template)
+
+    def _reasoning(self, service: Service, template: str) -> Json:
+        """A wish for reasoning is a hint, and is dropped if the template has no place for it."""
+        variables = dict(self.chat_template_kwargs or {})
+        effort, budget = self.reasoning_effort, self.reasoning_budget
+        if effort and effort != "none" and variables.setdefault("reasoning_effort", effort) != effort:
+            raise ApiError("reasoning_effort contradicts chat_template_kwargs", "reasoning_effort")
+        switches = {
+            "reasoning_effort": False if effort == "none" else None,
+            "thinking": self.thinking and self.thinking.type != "disabled",
+            "enable_thinking": variables.pop("enable_thinking", None),
+        }
+        given = {name: value for name, value in switches.items() if value is not None}
+        thinking = next(iter(given.values()), None if effort in (None, "", "minimal") else True)
+        if any(value != thinking for value in given.values()):
+            raise ApiError(f"{' and '.join(given)} contradict each other", next(iter(given)))
+        if budget is None and self.thinking:
+            budget = self.thinking.budget_tokens
+        if (thinking is True or budget) and not service.model.can_reason:
+            thinking = budget = None
+
+        options: Json = {} if thinking is None else {"thinking": thinking}
+        if budget is not None:  # -1 is llama.cpp's spelling of no limit
+            options["reasoning_budget"] = None if budget < 0 else budget
+        if variables := {k: v for k, v in variables.items() if k in template or k not in _HINTED_VARIABLES}:
+            options["template_variables"] = dict(service.defaults.get("template_variables") or {}) | variables
+        return options
 
 
 class ChatChoice(Choice):
@@ -82,10 +121,6 @@ class ChatChoice(Choice):
     def __init__(self, messages: list[Json], logprobs: ChatLogprobs | None) -> None:
         super().__init__(messages)
         self._logprobs = logprobs
-        parts = (
-            part for each in messages if isinstance(each.get("content"), list) for part in each["content"]
-        )
-        self.has_images = any(isinstance(part, dict) and part.get("type") == "image_url" for part in parts)
 
     def whole(self, completion: Completion) -> Json:
         message: Json = {"role": "assistant", "content": completion.text, "refusal": None}

@@ -9,9 +9,10 @@ from llamacore import Completion, Text, Token
 from llamacore.server.body import Json
 from llamacore.server.errors import ApiError
 from llamacore.server.exchange import Emit
-from llamacore.server.generation import Choice, Piece, check_count, generate
+from llamacore.server.generation import Choice, check_count, generate
 from llamacore.server.logprobs import TextLogprobs
 from llamacore.server.options import MOST_ALTERNATIVES, Options
+from llamacore.server.runner import Piece
 from llamacore.server.service import Service
 
 _DEFAULT_LENGTH = 16  # OpenAI's

@@ -1,4 +1,4 @@
-"""Errors in OpenAI's shape."""
+"""Errors, in Anthropic's shape on its routes and in OpenAI's on all others."""
 
 import logging
 import re
@@ -7,10 +7,18 @@ from contextlib import contextmanager
 from typing import Any
 
 from fastapi.responses import JSONResponse
+from starlette.types import Scope
 
 from llamacore import ContextOverflowError, Model, OutOfMemoryError, UnsupportedModelError
 
-_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error", 500: "server_error"}
+_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+_OPENAI_TYPES = _TYPES | {500: "server_error", 503: "server_error"}
+_ANTHROPIC_TYPES = _TYPES | {
+    404: "not_found_error",
+    413: "request_too_large",
+    500: "api_error",
+    503: "overloaded_error",
+}
 _CODES: dict[type, str] = {ContextOverflowError: "context_length_exceeded", OutOfMemoryError: "out_of_memory"}
 _LONGEST_MESSAGE = 2000  # one may quote the request
 
@@ -28,13 +36,18 @@ class ApiError(Exception):
         super().__init__(message)
         self.param, self.status, self.code, self.headers = param, status, code, headers
 
-    def body(self) -> dict[str, Any]:
+    def body(self, scope: Scope | None = None) -> dict[str, Any]:
         message = str(self)[:_LONGEST_MESSAGE].encode(errors="backslashreplace").decode()
-        kind = _TYPES.get(self.status, "invalid_request_error")
+        if scope and "/v1/messages" in scope["path"]:
+            kind = _ANTHROPIC_TYPES.get(self.status, "invalid_request_error")
+            if self.code == _CODES[ContextOverflowError]:  # it has no codes, so clients look for these words
+                message = f"prompt is too long: {message}"
+            return {"type": "error", "error": {"type": kind, "message": message}}
+        kind = _OPENAI_TYPES.get(self.status, "invalid_request_error")
         return {"error": {"message": message, "type": kind, "param": self.param, "code": self.code}}
 
-    def response(self) -> JSONResponse:
-        return JSONResponse(self.body(), self.status, self.headers)
+    def response(self, scope: Scope | None = None) -> JSONResponse:
+        return JSONResponse(self.body(scope), self.status, self.headers)
 
 
 def for_client(error: Exception) -> ApiError:

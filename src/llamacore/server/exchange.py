@@ -3,18 +3,15 @@
 import asyncio
 import io
 import json
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
 from contextlib import asynccontextmanager
-from typing import TypeAlias
 
 import anyio
 from fastapi import Response
 from starlette.types import Receive, Scope, Send
 
 from llamacore.server.body import CLIENT_LEFT, Json
-from llamacore.server.errors import for_client
-
-Emit: TypeAlias = Callable[[Json], Awaitable[None]]
+from llamacore.server.errors import ApiError, for_client
 
 _EVENT_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -30,61 +27,78 @@ class _Stalled(Exception):
     """The client takes no more."""
 
 
+class Emit:
+    """Sends server-sent events. One that has a `type` gets that as its name, and a text is sent as it is."""
+
+    def __init__(self, scope: Scope, send: Send, stall_seconds: float) -> None:
+        self.started = False
+        self.failure: Callable[[ApiError], Iterable[Json]] = lambda error: [error.body(scope)]
+        """The events that end a stream which fails. A route may replace it."""
+        self._send, self._stall_seconds = send, stall_seconds
+        self._sending = asyncio.Lock()
+
+    async def __call__(self, *events: Json | str) -> None:
+        if events:
+            await self._write(events, more=True)
+
+    async def end(self, error: ApiError | None = None) -> None:
+        await self._write(self.failure(error) if error else (), more=False)
+
+    async def _write(self, events: Iterable[Json | str], *, more: bool) -> None:
+        body = "".join(map(_framed, events)).encode()
+        try:
+            async with self._sending:
+                if not self.started:
+                    self.started = True
+                    await self._send(
+                        {"type": "http.response.start", "status": 200, "headers": [*_EVENT_HEADERS]}
+                    )
+                with anyio.fail_after(self._stall_seconds):
+                    await self._send({"type": "http.response.body", "body": body, "more_body": more})
+                await asyncio.sleep(0)  # or a burst of events would be written to a connection that is lost
+        except OSError:  # which a timeout is too
+            raise _Stalled from None
+
+
 class Exchange(Response):
     """`work(emit)` returns the answer, or emits server-sent events and returns None."""
 
     def __init__(self, work: Callable[[Emit], Awaitable[Json | None]], stall_seconds: float) -> None:
         super().__init__()
         self._work, self._stall_seconds = work, stall_seconds
-        self._started = False
-        self._sending = asyncio.Lock()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        self._send = send
+        emit = Emit(scope, send, self._stall_seconds)
+
+        async def answer() -> None:
+            if response := await self._response(scope, emit):
+                emit.started = True
+                await response(scope, receive, send)
+
         try:
-            work = asyncio.ensure_future(self._answer(scope, receive))
+            work = asyncio.ensure_future(answer())
             async with running(work, _disconnect(receive)) as tasks:
                 await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
             if not work.cancelled():
                 work.result()
-            elif not self._started:
+            elif not emit.started:
                 await Response(status_code=CLIENT_LEFT)(scope, receive, send)
         except (_Stalled, OSError):  # some ASGI servers raise when the client has left
             pass
 
-    async def _answer(self, scope: Scope, receive: Receive) -> None:
+    async def _response(self, scope: Scope, emit: Emit) -> Response | None:
+        """None if it was a stream."""
         try:
-            if (answer := await self._work(self._emit)) is None:
-                await self._write("[DONE]", more=False)
-                return
-            response = Response(await asyncio.to_thread(_render, answer), media_type="application/json")
+            if (answer := await self._work(emit)) is not None:
+                return Response(await asyncio.to_thread(_render, answer), media_type="application/json")
+            await emit.end()
         except _Stalled:
             raise
         except Exception as error:
-            if self._started:
-                await self._write(_encode(for_client(error).body()), more=False)
-                return
-            response = for_client(error).response()
-        self._started = True
-        await response(scope, receive, self._send)
-
-    async def _emit(self, event: Json) -> None:
-        await self._write(_encode(event), more=True)
-
-    async def _write(self, data: str, *, more: bool) -> None:
-        message = {"type": "http.response.body", "body": f"data: {data}\n\n".encode(), "more_body": more}
-        try:
-            async with self._sending:
-                if not self._started:
-                    self._started = True
-                    await self._send(
-                        {"type": "http.response.start", "status": 200, "headers": [*_EVENT_HEADERS]}
-                    )
-                with anyio.fail_after(self._stall_seconds):
-                    await self._send(message)
-                await asyncio.sleep(0)  # or a burst of events would be written to a connection that is lost
-        except OSError:  # which a timeout is too
-            raise _Stalled from None
+            if not emit.started:
+                return for_client(error).response(scope)
+            await emit.end(for_client(error))
+        return None
 
 
 @asynccontextmanager
@@ -97,6 +111,13 @@ async def running(*works: Awaitable[None]) -> AsyncIterator[Sequence[asyncio.Fut
         for task in tasks:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
+
+
+def _framed(event: Json | str) -> str:
+    if isinstance(event, str):
+        return f"data: {event}\n\n"
+    name = f"event: {event['type']}\n" if "type" in event else ""
+    return f"{name}data: {_encode(event)}\n\n"
 
 
 def _render(answer: Json) -> bytes:

@@ -1,22 +1,19 @@
-"""Runs a request's choices together, and answers whole or in chunks."""
+"""What OpenAI's chat and text completions share: a list of choices, whole or in chunks."""
 
 import asyncio
 import time
 import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from contextlib import ExitStack, nullcontext
-from typing import Any, ClassVar, TypeAlias
+from typing import Any, ClassVar
 
-from llamacore import AsyncStream, Completion, Reasoning, Text, Token, ToolCallDelta
+from llamacore import Completion, Token
 from llamacore.server.body import Json
 from llamacore.server.errors import ApiError
-from llamacore.server.exchange import Emit, running
-from llamacore.server.metrics import Metrics
+from llamacore.server.exchange import Emit
 from llamacore.server.options import Options
+from llamacore.server.runner import Piece, Reply, run
 from llamacore.server.service import Service
-
-Piece: TypeAlias = Text | Reasoning | ToolCallDelta
 
 
 class Choice(ABC):
@@ -25,7 +22,6 @@ class Choice(ABC):
     id_prefix: ClassVar[str]
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
-    has_images = False
 
     def __init__(self, prompt: Any) -> None:
         self.prompt = prompt
@@ -54,8 +50,8 @@ def check_count(service: Service, body: Options, prompts: int) -> None:
 async def generate(
     service: Service, body: Options, options: Json, choices: Sequence[Choice], emit: Emit
 ) -> Json | None:
-    """`choices` has `body.n` in a row for each prompt. All are checked before any runs."""
-    start, kind = time.perf_counter(), choices[0]
+    """`choices` has `body.n` in a row for each prompt."""
+    kind = choices[0]
     head = {
         "id": f"{kind.id_prefix}-{uuid.uuid4().hex}",
         "object": kind.chunk_object if body.stream else kind.whole_object,
@@ -64,54 +60,24 @@ async def generate(
     }
     chunk_head = head | ({"usage": None} if body.stream_options.include_usage else {})
 
-    async def run(index: int, choice: Choice, stream: AsyncStream) -> None:
+    async def listen(index: int, reply: Reply) -> None:
         async def send(chunk: Json, reason: str | None = None) -> None:
             await emit(chunk_head | {"choices": [{"index": index, **chunk, "finish_reason": reason}]})
 
-        if body.stream and (opening := choice.opening()):
+        if opening := choices[index].opening():
             await send(opening)
-        tokens: list[Token] = []
-        first = True
-        async for event in stream.events():
-            if first:
-                first = False
-                service.metrics.first_token_seconds.observe(time.perf_counter() - start)
-            if isinstance(event, Token):
-                service.metrics.completion_tokens.inc()
-                tokens.append(event)
-            elif body.stream:
-                await send(choice.chunk(event, tokens))
-                tokens = []
-        if body.stream:
-            await send(choice.chunk(None, tokens), stream.result.finish_reason)
+        async for piece, tokens in reply:
+            await send(choices[index].chunk(piece, tokens), None if piece else reply.result.finish_reason)
 
-    with service.places(len(choices) - 1), ExitStack() as cleanup:  # the request has one place already
-        seed = options.get("seed", getattr(options.get("sampler"), "seed", None))
-        streams = []
-        for index, choice in enumerate(choices):
-            own = options if seed is None else options | {"seed": (seed + index % body.n) % 2**64}
-            async with service.decoding_images if choice.has_images else nullcontext():
-                streams.append(await asyncio.to_thread(service.model.astream, choice.prompt, **own))
-            cleanup.callback(_close, streams[-1], service.metrics)
-        async with running(*map(run, range(len(choices)), choices, streams)) as tasks:
-            await asyncio.gather(*tasks)
-
-    results = [stream.result for stream in streams]
+    prompts = [choice.prompt for choice in choices[:: body.n]]
+    results = await run(service, prompts, options, n=body.n, listen=listen if body.stream else None)
     if not body.stream:
         wholes = await asyncio.to_thread(_wholes, choices, results)
         return head | {"choices": wholes} | _totals(results, body.n)
     if body.stream_options.include_usage:
         await emit(head | {"choices": []} | _totals(results, body.n))
+    await emit("[DONE]")
     return None
-
-
-def _close(stream: AsyncStream, metrics: Metrics) -> None:
-    stream.close()
-    result = stream.result
-    metrics.replies.labels(result.finish_reason).inc()
-    if result.tokens or result.finish_reason == "stop":
-        metrics.prompt_tokens.inc(result.usage.prompt_tokens)
-        metrics.cached_tokens.inc(result.usage.cached_tokens)
 
 
 def _wholes(choices: Sequence[Choice], results: list[Completion]) -> list[Json]:
