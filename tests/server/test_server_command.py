@@ -54,6 +54,38 @@ def test_the_serving_flags_take_effect_and_ctrl_c_is_quiet(tiny_file):
         assert (process.wait(20), process.stderr.read().strip()) == (130, "")
 
 
+def test_several_models_with_sampling_flags_as_defaults(tiny, tiny_file, family):
+    flags = [tiny_file, "-m", family("bert-sentence").path, "-m", tiny_file, "-a", "a", "-a", "e", "-a", "b"]
+    flags += ["-c", 1024, "--temp", 1.5, "--top-k", 3, "-s", 7, "-n", 9, "-l", "120+99", "--max-models", 2]
+    with command(*flags) as (process, peer):
+
+        def text(**fields):
+            return peer.ask(TEXT, {"prompt": "a"} | fields).json["choices"][0]["text"]
+
+        options = {"temperature": 1.5, "top_k": 3, "seed": 7, "max_tokens": 9}
+        assert (text(model="a"), text(model="b")) == ("x" * 9, tiny.generate("a", **options).text)
+        assert text(model="b", top_k=50) == tiny.generate("a", **options | {"top_k": 50}).text
+        assert peer.ask("/v1/embeddings", {"input": "a"}).json["model"] == "e"
+        cards = [(card["max_model_len"], card["loaded"]) for card in peer.ask("/v1/models").json["data"]]
+        assert cards == [(1024, False), (128, True), (1024, True)]
+        process.terminate()
+        assert (process.wait(20), process.stderr.read()) == (0, "")
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        (["-m", "./missing.gguf"], "two models are named"),
+        (["-m", "./other.gguf", "-a", "one"], "once for each model"),
+        (["-n", "-2"], "-n must be"),
+    ],
+)
+def test_flags_that_do_not_go_together(capsys, flags, cause):
+    with pytest.raises(SystemExit):
+        main(["serve", "-m", "./missing.gguf", "--port", "0", *flags])
+    assert cause in capsys.readouterr().err
+
+
 def test_serve_from_python_leaves_the_model_and_the_signal_handler(tiny):
     handler, answers = signal.getsignal(signal.SIGTERM), []
 
@@ -92,6 +124,8 @@ def test_a_port_in_use_is_one_line(capsys):
         (["--api-key", ""], "API key"),
         (["--max-queue", 0], "queue must be at least 1"),
         (["--cors-origin", "site"], "CORS origin"),
+        (["--top-p", 2], "top_p"),
+        (["-m", "./other.gguf"], "missing.gguf"),
         ([], "missing.gguf"),
     ],
 )

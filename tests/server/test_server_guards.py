@@ -239,6 +239,8 @@ def test_the_key_guards_all_but_the_page_and_health(tiny):
         for path in ("/v1/models", "/v1/models/tiny", "/metrics"):
             for wrong in ("", "sesame", "Basic sesame", "Bearer sesam", "Bearer sesame1", "Bearer sésame"):
                 peer.ask(path, headers={"Authorization": wrong}).error(401)
+            peer.ask(path, headers={"x-api-key": "sesam"}).error(401)
+            assert peer.ask(path, headers={"x-api-key": "sesame"}).status == 200
         assert peer.ask("/").status == peer.ask("/health").status == 200
         with peer.client(key="sesame") as client:
             assert client.models.list().data[0].id == "tiny"

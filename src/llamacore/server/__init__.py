@@ -11,12 +11,14 @@ from llamacore.server.limits import Limits
 if TYPE_CHECKING:
     from llamacore.server.app import create_app
     from llamacore.server.listener import serve
+    from llamacore.server.on_demand import OnDemand
 else:
     # The command line reads `Limits` for its help, with or without the extra.
     def __getattr__(name: str) -> object:
-        if name not in __all__:
+        modules = {"create_app": "app", "serve": "listener", "OnDemand": "on_demand"}
+        if name not in modules:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        return getattr(import_module(f"{__name__}.{'listener' if name == 'serve' else 'app'}"), name)
+        return getattr(import_module(f"{__name__}.{modules[name]}"), name)
 
 
-__all__ = ["Limits", "create_app", "serve"]
+__all__ = ["Limits", "OnDemand", "create_app", "serve"]

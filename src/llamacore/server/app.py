@@ -3,7 +3,6 @@
 import asyncio
 import base64
 import hashlib
-import time
 from collections.abc import Awaitable, Callable, Collection, Mapping
 from functools import cache
 from importlib.resources import files
@@ -22,7 +21,9 @@ from llamacore.server.exchange import Emit, Exchange
 from llamacore.server.guards import Cors, KeyGuard, SiteGuard, check_settings
 from llamacore.server.limits import Limits
 from llamacore.server.metrics import CountRequests
-from llamacore.server.service import Service
+from llamacore.server.models import Models
+from llamacore.server.on_demand import OnDemand, Task
+from llamacore.server.service import Service, Shared
 
 _Answer: TypeAlias = Callable[[Service, Any, Emit], Awaitable[Json | None]]
 
@@ -34,10 +35,11 @@ _POSTS: dict[str, tuple[type[Fields], _Answer]] = {
     "/tokenize": (tokens.TokenizeBody, tokens.tokenize),
     "/detokenize": (tokens.DetokenizeBody, tokens.detokenize),
 }
+_TASKS: dict[str, Task] = {"/v1/embeddings": "embed", "/v1/rerank": "rerank"}  # the other routes generate
 
 
 def create_app(
-    model: Model,
+    model: Model | Mapping[str, Model | OnDemand],
     *,
     alias: str | None = None,
     api_key: str | None = None,
@@ -46,80 +48,91 @@ def create_app(
     limits: Limits | None = None,
     defaults: Mapping[str, Any] | None = None,
 ) -> FastAPI:
-    """An ASGI application that serves `model`, alone or mounted in another. It never closes the model.
+    """An ASGI application that serves `model`, alone or mounted in another. It never closes a `Model`.
 
+    Several models are given by their names, and each `OnDemand` is loaded when a request needs it.
     `alias` is the model's name in responses. `cors_origins` are the sites whose pages may call it.
     `allowed_hosts` are the names that it answers to beside localhost, or "*" for all; without any, names are
     checked only on loopback connections. `defaults` are options of `Model.generate`, which requests override.
     """
-    if not isinstance(model, Model):
-        raise TypeError(f"model must be a llamacore.Model, not {type(model).__name__}")
     check_settings(api_key, cors_origins, allowed_hosts)
     origins = [origin.lower().removesuffix("/") for origin in cors_origins]  # as a browser spells them
     keyed = [] if api_key is None else [Depends(KeyGuard(api_key))]
-    service = Service(model, alias or model.path.stem, limits or Limits(), defaults or {})
-    model.tokenizer.prepare()
-    if defaults:  # a wrong one is the owner's error, and not each client's
-        model.stream([{"role": "user", "content": "a"}], **defaults).close()
+    shared = Shared(limits or Limits())
+    models = Models(_by_name(model, alias), defaults or {}, shared)
 
     app = FastAPI(title="llamacore", version=__version__, openapi_url=None, redirect_slashes=False)
     app.add_api_route("/", _page, methods=["GET", "HEAD"])
     app.add_api_route("/health", _health, methods=["GET", "HEAD"])
-    for path, endpoint in _gets(service).items():
+    for path, endpoint in _gets(models, shared).items():
         app.add_api_route(path, endpoint, dependencies=keyed, response_model=None)
     for path, (kind, answer) in _POSTS.items():
-        app.add_api_route(path, _post(service, kind, answer), methods=["POST"], dependencies=keyed)
+        endpoint = _post(models, shared, _TASKS.get(path, "generate"), kind, answer)
+        app.add_api_route(path, endpoint, methods=["POST"], dependencies=keyed)
     for fault in (ApiError, HTTPException, Exception):
         app.add_exception_handler(fault, _on_error)
 
     # The last one added sees a request first.
     if origins:
-        app.add_middleware(Cors, allow_origins=origins, allow_methods=["GET", "POST"], allow_headers=["*"])
+        app.add_middleware(
+            Cors, allow_origins=origins, allow_methods=["GET", "POST", "DELETE"], allow_headers=["*"]
+        )
     app.add_middleware(SiteGuard, hosts=allowed_hosts, origins=origins)
-    app.add_middleware(CountRequests, metrics=service.metrics)
+    app.add_middleware(CountRequests, metrics=shared.metrics)
     return app
+
+
+def _by_name(model: object, alias: str | None) -> Mapping[str, Model | OnDemand]:
+    if isinstance(model, Model):
+        return {alias or model.path.stem: model}
+    if not isinstance(model, Mapping):
+        raise TypeError(f"model must be a llamacore.Model, or a dict of models, not {type(model).__name__}")
+    if alias is not None:
+        raise ValueError("alias names a single Model. In a dict of models, the keys are the names")
+    if not model:
+        raise ValueError("the dict of models is empty")
+    for name, each in model.items():
+        if not (isinstance(name, str) and name and isinstance(each, Model | OnDemand)):
+            raise TypeError(
+                f"each model must be a Model or an OnDemand under a name, unlike {name!r}: {each!r}"
+            )
+    return model
 
 
 async def _health() -> dict[str, str]:
     return {"status": "ok"}
 
 
-def _gets(service: Service) -> dict[str, Callable[..., Awaitable[Json | Response]]]:
-    card = {
-        "id": service.name,
-        "object": "model",
-        "created": int(time.time()),
-        "owned_by": "llamacore",
-        "max_model_len": service.model.context_size,
-        "input_modalities": ["text", "image"] if service.model.takes_images else ["text"],
-    }
+def _gets(models: Models, shared: Shared) -> dict[str, Callable[..., Awaitable[Json | Response]]]:
+    async def cards() -> Json:
+        return {"object": "list", "data": models.cards()}
 
-    async def models() -> Json:
-        return {"object": "list", "data": [card]}
-
-    async def one_model(name: str) -> Json:
-        if name != service.name:
-            message = f"there is no model {name!r}, only {service.name!r}"
-            raise ApiError(message, "model", status=404, code="model_not_found")
-        return card
+    async def card(name: str) -> Json:
+        return models.card(name)
 
     async def metrics() -> Response:
-        return Response(generate_latest(service.metrics.registry), media_type=CONTENT_TYPE_LATEST)
+        return Response(generate_latest(shared.metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
-    return {"/v1/models": models, "/v1/models/{name:path}": one_model, "/metrics": metrics}
+    return {"/v1/models": cards, "/v1/models/{name:path}": card, "/metrics": metrics}
 
 
-def _post(service: Service, kind: type[Fields], answer: _Answer) -> Callable[[Request], Awaitable[Response]]:
+def _post(
+    models: Models, shared: Shared, task: Task, kind: type[Fields], answer: _Answer
+) -> Callable[[Request], Awaitable[Response]]:
+    limits = shared.limits
+
     async def endpoint(request: Request) -> Response:
-        data = await body.read(request, service.body_bytes, service.limits)
+        most_bytes = limits.body_bytes or (64 << 20 if models.may_take_images() else 4 << 20)
+        data = await body.read(request, most_bytes, limits)
 
         async def work(emit: Emit) -> Json | None:
-            with service.places(1):
-                fields = await asyncio.to_thread(body.parse, data, kind, service.limits)
-                with refusals(service.model, service.name, fields.model_fields_set):
-                    return await answer(service, fields, emit)
+            with shared.places(1):
+                fields = await asyncio.to_thread(body.parse, data, kind, limits)
+                async with models.lease(models.choose(fields.model, task)) as service:
+                    with refusals(service.model, service.name, fields.model_fields_set - {"model"}):
+                        return await answer(service, fields, emit)
 
-        return Exchange(work, service.limits.stall_seconds)
+        return Exchange(work, limits.stall_seconds)
 
     return endpoint
 
@@ -128,7 +141,7 @@ async def _on_error(request: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
         message = f"{error.detail}: {request.method} {request.scope['path']}"
         error = ApiError(message, status=error.status_code, headers=error.headers)
-    return for_client(error).response()
+    return for_client(error).response(request.scope)
 
 
 async def _page() -> HTMLResponse:

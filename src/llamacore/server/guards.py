@@ -22,7 +22,7 @@ class SiteGuard:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         error = self._refusal(scope) if scope["type"] == "http" else None
-        await (error.response() if error else self._app)(scope, receive, send)
+        await (error.response(scope) if error else self._app)(scope, receive, send)
 
     def _refusal(self, scope: Scope) -> ApiError | None:
         headers = Headers(scope=scope)
@@ -59,11 +59,12 @@ class KeyGuard:
         self._digest = hashlib.sha256(key.encode()).digest()
 
     async def __call__(self, request: Request) -> None:
-        scheme, _, key = request.headers.get("authorization", "").partition(" ")
-        digest = hashlib.sha256(key.strip().encode()).digest()
-        if not hmac.compare_digest(digest, self._digest) or scheme.lower() != "bearer":
+        scheme, _, bearer = request.headers.get("authorization", "").partition(" ")
+        keys = bearer if scheme.lower() == "bearer" else "", request.headers.get("x-api-key", "")
+        digests = (hashlib.sha256(key.strip().encode()).digest() for key in keys)
+        if not any(hmac.compare_digest(digest, self._digest) for digest in digests):
             raise ApiError(
-                "the API key is missing or wrong. Send it as 'Authorization: Bearer KEY'",
+                "the API key is missing or wrong. Send it as 'Authorization: Bearer KEY' or 'x-api-key: KEY'",
                 status=401,
                 code="invalid_api_key",
                 headers={"WWW-Authenticate": "Bearer"},

@@ -6,19 +6,22 @@ import signal
 import socket
 import threading
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
-from typing import Any
+from typing import Any, TypeAlias
 
 import uvicorn
 
 from llamacore import Model
 from llamacore.server import guards
 from llamacore.server.app import create_app
+from llamacore.server.on_demand import OnDemand
+
+_Served: TypeAlias = Model | Mapping[str, Model | OnDemand]
 
 
 def serve(
-    model: Model | Callable[[], Model],
+    model: _Served | Callable[[], _Served],
     *,
     host: str = "127.0.0.1",
     port: int = 8080,

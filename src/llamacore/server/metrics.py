@@ -1,12 +1,25 @@
 """Prometheus metrics. Each app has its own registry, and no label holds anything that a client wrote."""
 
 import time
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
 
 from fastapi.routing import APIRoute
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 _SECONDS = (0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30, 100, 300)
+
+
+class ModelMetrics(NamedTuple):
+    """Those that have one model's label."""
+
+    replies: Callable[[str], Counter]  # by finish reason
+    prompt_tokens: Counter
+    cached_tokens: Counter
+    completion_tokens: Counter
+    first_token_seconds: Histogram
 
 
 class Metrics:
@@ -21,13 +34,24 @@ class Metrics:
             return Histogram(f"llamacore_{name}", meaning, labels, registry=registry, buckets=_SECONDS)
 
         self.requests = counter("requests", "Requests answered", "route", "status")
-        self.replies = counter("replies", "Choices that ended", "finish_reason")
-        self.prompt_tokens = counter("prompt_tokens", "Tokens of finished prompts and embedded texts")
-        self.cached_tokens = counter("cached_tokens", "Those of them that needed no computing")
-        self.completion_tokens = counter("completion_tokens", "Tokens generated")
         self.request_seconds = histogram("request_seconds", "Time to a response's end", "route")
-        self.first_token_seconds = histogram("first_token_seconds", "Time to a choice's first token")
         self.queue = Gauge("llamacore_queue", "Replies that run or wait", registry=registry)
+        self.loaded = Gauge("llamacore_loaded", "Whether a model is in memory", ["model"], registry=registry)
+        self.loads = counter("loads", "Times that a model was loaded", "model")
+        self._replies = counter("replies", "Choices that ended", "model", "finish_reason")
+        self._prompt = counter("prompt_tokens", "Tokens of finished prompts and embedded texts", "model")
+        self._cached = counter("cached_tokens", "Those of them that needed no computing", "model")
+        self._completion = counter("completion_tokens", "Tokens generated", "model")
+        self._first_token = histogram("first_token_seconds", "Time to a choice's first token", "model")
+
+    def of(self, model: str) -> ModelMetrics:
+        return ModelMetrics(
+            partial(self._replies.labels, model),
+            self._prompt.labels(model),
+            self._cached.labels(model),
+            self._completion.labels(model),
+            self._first_token.labels(model),
+        )
 
 
 class CountRequests:

@@ -7,12 +7,10 @@ from contextlib import ExitStack, nullcontext
 from functools import partial
 from typing import Any, TypeAlias
 
-from anyio import to_thread
-
 from llamacore import AsyncStream, Completion, Reasoning, Text, Token, ToolCallDelta
 from llamacore.server.body import Json
 from llamacore.server.exchange import running
-from llamacore.server.service import Service
+from llamacore.server.service import Service, in_turn
 
 Piece: TypeAlias = Text | Reasoning | ToolCallDelta
 
@@ -50,7 +48,7 @@ class Reply:
     def close(self) -> None:
         self._stream.close()
         result = self.result
-        self._metrics.replies.labels(result.finish_reason).inc()
+        self._metrics.replies(result.finish_reason).inc()
         if result.tokens or result.finish_reason == "stop":
             self._metrics.prompt_tokens.inc(result.usage.prompt_tokens)
             self._metrics.cached_tokens.inc(result.usage.cached_tokens)
@@ -85,7 +83,7 @@ async def run(
 async def count_tokens(service: Service, prompt: Any, options: Json) -> int:
     """The length of the prompt that `run` would make. It may be far longer than the context."""
     limiter = service.decoding_images if _has_images(prompt) else service.tokenizing
-    return await to_thread.run_sync(partial(service.model.count_tokens, prompt, **options), limiter=limiter)
+    return await in_turn(limiter, partial(service.model.count_tokens, prompt, **options))
 
 
 async def _drain(index: int, reply: Reply) -> None:

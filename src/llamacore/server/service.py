@@ -1,8 +1,9 @@
-"""What the requests to one app share."""
+"""What a route is given: the model that its request has leased, and what all requests share."""
 
-from collections.abc import Iterator, Mapping
+import asyncio
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeVar
 
 import anyio
 
@@ -11,13 +12,14 @@ from llamacore.server.errors import ApiError
 from llamacore.server.limits import Limits
 from llamacore.server.metrics import Metrics
 
+_Result = TypeVar("_Result")
 
-class Service:
-    def __init__(self, model: Model, name: str, limits: Limits, defaults: Mapping[str, Any]) -> None:
-        self.model, self.name, self.limits, self.defaults = model, name, limits, dict(defaults)
-        self.body_bytes = limits.body_bytes or (64 << 20 if model.takes_images else 4 << 20)
-        self.metrics = Metrics()
-        self._queued = 0
+
+class Shared:
+    """One for each app, whatever its models."""
+
+    def __init__(self, limits: Limits) -> None:
+        self.limits, self.metrics, self._queued = limits, Metrics(), 0
         # Each kind of long work takes turns at one thread, so that it does not multiply memory.
         self.tokenizing, self.embedding = anyio.CapacityLimiter(1), anyio.CapacityLimiter(1)
         self.decoding_images = anyio.CapacityLimiter(1)
@@ -39,3 +41,26 @@ class Service:
         finally:
             self._queued -= count
             self.metrics.queue.dec(count)
+
+
+class Service:
+    """A loaded model. A route must not keep it, since the model may be closed once the lease has ended."""
+
+    def __init__(self, model: Model, name: str, defaults: Mapping[str, Any], shared: Shared) -> None:
+        model.tokenizer.prepare()
+        if defaults:  # a wrong one is the owner's error, and not each client's
+            model.stream([{"role": "user", "content": "a"}], **defaults).close()
+        self.model, self.name, self.defaults = model, name, dict(defaults)
+        self.limits, self.places, self.metrics = shared.limits, shared.places, shared.metrics.of(name)
+        self.tokenizing, self.embedding = shared.tokenizing, shared.embedding
+        self.decoding_images = shared.decoding_images
+
+
+async def in_turn(turns: anyio.CapacityLimiter, work: Callable[[], _Result]) -> _Result:
+    """Run `work` in a thread. It cannot be cancelled, so it keeps its turn and its lease until it ends."""
+    async with turns:
+        task = asyncio.ensure_future(asyncio.to_thread(work))
+        try:
+            return await asyncio.shield(task)
+        finally:
+            await asyncio.gather(task, return_exceptions=True)

@@ -1,14 +1,15 @@
 """`/tokenize` and `/detokenize`, with llama.cpp's fields and defaults."""
 
+import asyncio
+from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
 
-from anyio import to_thread
 from pydantic import field_validator
 
 from llamacore.server.body import Fields, Json
 from llamacore.server.exchange import Emit
-from llamacore.server.service import Service
+from llamacore.server.service import Service, in_turn
 
 _LONG = 1 << 16  # characters or tokens
 
@@ -48,11 +49,13 @@ async def tokenize(service: Service, body: TokenizeBody, emit: Emit) -> Json:
         ids = tokenizer.encode(body.content, add_special=body.add_special, parse_special=body.parse_special)
         return [with_piece(token) for token in ids] if body.with_pieces else ids
 
-    limiter = service.tokenizing if len(body.content) > _LONG else None
-    return {"tokens": await to_thread.run_sync(work, limiter=limiter)}
+    return {"tokens": await _run(service, work, len(body.content))}
 
 
 async def detokenize(service: Service, body: DetokenizeBody, emit: Emit) -> Json:
     work = partial(service.model.tokenizer.decode, body.tokens, special=body.special)
-    limiter = service.tokenizing if len(body.tokens) > _LONG else None
-    return {"content": await to_thread.run_sync(work, limiter=limiter)}
+    return {"content": await _run(service, work, len(body.tokens))}
+
+
+async def _run(service: Service, work: Callable[[], Any], length: int) -> Any:
+    return await (in_turn(service.tokenizing, work) if length > _LONG else asyncio.to_thread(work))

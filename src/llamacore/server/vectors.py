@@ -7,7 +7,6 @@ from functools import partial
 from typing import Annotated, Any, Literal
 
 import numpy as np
-from anyio import to_thread
 from numpy.typing import NDArray
 from pydantic import Field, field_validator
 
@@ -15,7 +14,7 @@ from llamacore import Model
 from llamacore.server.body import Fields, Json, Strings
 from llamacore.server.errors import ApiError
 from llamacore.server.exchange import Emit
-from llamacore.server.service import Service
+from llamacore.server.service import Service, in_turn
 
 # A call to the model cannot be cancelled. So it gets about this many tokens, and the next one can be.
 _SLICE_TOKENS = 512
@@ -111,7 +110,7 @@ async def _compute(
             message = f"{name}[{index}] has more than the model's {size} tokens. Split it, or set truncate"
             raise ApiError(message, name, code="context_length_exceeded")
     for part in _slices(lengths):
-        results.append(await to_thread.run_sync(work, texts[part], limiter=service.embedding))
+        results.append(await in_turn(service.embedding, partial(work, texts[part])))
         service.metrics.prompt_tokens.inc(sum(lengths[part]))
     return np.concatenate(results), {"prompt_tokens": sum(lengths), "total_tokens": sum(lengths)}
 
