@@ -1,15 +1,10 @@
 """Puts the routes, the chat page and the guards together."""
 
 import asyncio
-import base64
-import hashlib
 from collections.abc import Awaitable, Callable, Collection, Mapping
-from functools import cache
-from importlib.resources import files
 from typing import Any, TypeAlias
 
 from fastapi import Depends, FastAPI, Request, Response
-from fastapi.responses import HTMLResponse
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 
@@ -23,6 +18,7 @@ from llamacore.server.limits import Limits
 from llamacore.server.metrics import CountRequests
 from llamacore.server.models import Models
 from llamacore.server.on_demand import OnDemand, Task
+from llamacore.server.page import page
 from llamacore.server.service import Service, Shared
 
 _Answer: TypeAlias = Callable[[Service, Any, Emit], Awaitable[Json | None]]
@@ -62,7 +58,7 @@ def create_app(
     models = Models(_by_name(model, alias), defaults or {}, shared)
 
     app = FastAPI(title="llamacore", version=__version__, openapi_url=None, redirect_slashes=False)
-    app.add_api_route("/", _page, methods=["GET", "HEAD"])
+    app.add_api_route("/", page, methods=["GET", "HEAD"])
     app.add_api_route("/health", _health, methods=["GET", "HEAD"])
     for path, endpoint in _gets(models, shared).items():
         app.add_api_route(path, endpoint, dependencies=keyed, response_model=None)
@@ -142,29 +138,3 @@ async def _on_error(request: Request, error: Exception) -> Response:
         message = f"{error.detail}: {request.method} {request.scope['path']}"
         error = ApiError(message, status=error.status_code, headers=error.headers)
     return for_client(error).response(request.scope)
-
-
-async def _page() -> HTMLResponse:
-    html, policy = _load_page()
-    headers = {
-        "Content-Security-Policy": policy,
-        "X-Content-Type-Options": "nosniff",
-        "Referrer-Policy": "same-origin",
-    }
-    return HTMLResponse(html, headers=headers)
-
-
-@cache
-def _load_page() -> tuple[str, str]:
-    """The chat page, and a policy that allows its own script and style and nothing else."""
-    html = files("llamacore.server").joinpath("page.html").read_text(encoding="utf-8")
-
-    def digest(tag: str) -> str:
-        inside = html.partition(f"<{tag}>")[2].partition(f"</{tag}>")[0]
-        return f"'sha256-{base64.b64encode(hashlib.sha256(inside.encode()).digest()).decode()}'"
-
-    return html, (
-        f"default-src 'none'; script-src {digest('script')}; style-src {digest('style')}; "
-        "connect-src 'self'; img-src data:; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "
-        "require-trusted-types-for 'script'"
-    )
