@@ -1,9 +1,14 @@
 """What a draft head gains or costs: tokens a second through `Model.generate`, in turns with plain decoding.
 
 The weights are random, so the text and the heads are constructed. The embeddings of the text's tokens are
-large enough to outweigh all that the layers add, and the output matrix maps each to the next. The tokens that
-the good head gets wrong have their embeddings in dimensions that its projection drops. The useless head drops
-all. The ids are spread like those of English, so drafting from a part of the vocabulary loses tokens.
+large enough to outweigh all that the layers add, and the output matrix maps each to the next. One token in
+four has its embedding in the second half of the dimensions. The heads differ in what they do with that half:
+
+    doubting  drops it, so its logits are flat whenever it is wrong
+    sure      shifts it, and drafts a decoy with as clear a lead as the right tokens have
+    useless   drops both halves
+
+The ids are spread like those of English, so drafting from a part of the vocabulary loses tokens.
 """
 
 import argparse
@@ -27,7 +32,7 @@ PROMPT, LONGEST = 64, 512
 LARGE = 50  # beside the layers' results, which are about 1
 # The share of WikiText-2's tokens that lie below each id, with SmolLM3's tokenizer.
 SHARES = {1024: 0.47, 4096: 0.651, 16384: 0.833, 32768: 0.91, 49152: 0.947, 65536: 0.971, 98304: 0.999}
-HEADS = {"good": LARGE, "useless": 0}  # the scale of each one's projection
+HEADS = {"doubting": (LARGE, 0), "sure": (LARGE, LARGE), "useless": (0, 0)}  # their scales for the two halves
 
 
 def text_of(vocab_size: int) -> list[int]:
@@ -64,8 +69,14 @@ def write_files(folder: Path, shape: str) -> None:
     kept = np.arange(width) < width // 2
     right = np.concatenate([rng.permutation(np.arange(32) % 4 > 0) for _ in range(len(text) // 32)])
     vectors = rng.standard_normal((len(text), width)) * (right[:, None] == kept)
-    tensors["token_embd.weight"] = with_rows(tensors["token_embd.weight"], text, LARGE * vectors)
-    tensors["output.weight"] = with_rows(tensors["output.weight"], text[1:], 0.02 * vectors[:-1])
+    shifted = np.r_[: width // 2, np.roll(np.arange(width // 2, width), 1)]
+    missed = np.flatnonzero(~right[:-1])
+    decoys = np.setdiff1d(np.arange(257, vocab_size), text)[: len(missed)].tolist()
+    for name, ids, rows in [
+        ("token_embd.weight", text, LARGE * np.vstack([vectors, vectors[missed + 1]])),
+        ("output.weight", text[1:], 0.02 * np.vstack([vectors[:-1], vectors[missed][:, shifted]])),
+    ]:
+        tensors[name] = with_rows(tensors[name], ids + decoys, rows)
     vocabulary = bpe(["a b"], normal=[f"t{index}" for index in range(257, vocab_size)])
     typed = {
         key: GGUFValue(value, GGUFValueType.get_type(list(value) if isinstance(value, tuple) else value))
@@ -81,8 +92,8 @@ def write_files(folder: Path, shape: str) -> None:
     head += [replace(head[-1], name=f"{own}nextn.{norm}.weight") for norm in ("enorm", "hnorm")]
     keys[f"{architecture}.block_count"].value += 1
     keys[f"{architecture}.nextn_predict_layers"] = GGUFValue(1, GGUFValueType.UINT32)
-    for name, factor in HEADS.items():
-        rows = np.eye(width, 2 * width, dtype=np.float32) * (np.float32(factor) * kept[:, None])
+    for name, scales in HEADS.items():
+        rows = np.float32(np.eye(width, 2 * width)[shifted] * np.where(kept, *scales)[:, None])
         chunks = partial(iter, [kernels.quantize(rows, "Q4_K").view(np.uint8)])
         write_gguf(
             folder / f"{name}.gguf",

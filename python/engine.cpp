@@ -68,9 +68,10 @@ py::list step(Engine& engine, std::vector<Span> spans, double seconds, const py:
 }
 
 // The head's draft tokens after `token`, and the logits behind each.
-py::tuple draft(Engine& engine, Sequence& sequence, int32_t token, int count, int vocabulary) {
+py::tuple draft(Engine& engine, Sequence& sequence, int32_t token, int count, int vocabulary,
+                DraftPolicy* policy) {
   std::vector<float> logits;
-  DraftRequest request{&sequence, token, count, {}, &logits};
+  DraftRequest request{&sequence, token, count, {}, &logits, policy};
   {
     const WithoutGil released;
     engine.draft({&request, 1}, vocabulary);
@@ -197,6 +198,9 @@ void bind_samples(py::module_& module) {
       .def(
           "begin", [](DraftPolicy& self, int most, double least) { return self.begin(most, least); },
           py::arg("most"), py::arg("least_chance"))
+      .def("offer", &DraftPolicy::offer, py::arg("token"), py::arg("margin"))
+      .def_property_readonly("verified", &DraftPolicy::verified)
+      .def("learn", &DraftPolicy::learn, py::arg("drafts"), py::arg("right"), py::arg("next"))
       .def("vocabulary", &DraftPolicy::vocabulary, py::arg("vocab_size"));
 }
 
@@ -290,7 +294,8 @@ void bind_engine(py::module_& module) {
       .def("read_state", &read_state, py::arg("sequence"))
       .def("write_state", &write_state, py::arg("sequence"), py::arg("data"))
       .def("reserve_head", &Engine::reserve_head, py::arg("sequence"), py::arg("count"))
-      .def("draft", &draft, py::arg("sequence"), py::arg("token"), py::arg("count"), py::arg("vocabulary"))
+      .def("draft", &draft, py::arg("sequence"), py::arg("token"), py::arg("count"), py::arg("vocabulary"),
+           py::arg("policy") = nullptr)
       .def("step", &step, py::arg("spans"), py::arg("seconds"), py::arg("poll"), py::arg("seen"));
 }
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <limits>
 #include <numeric>
 #include <span>
 
@@ -15,24 +16,30 @@ constexpr double kLargestError = 0.4;  // so that a round that the system interr
 
 }  // namespace
 
-int DraftCosts::best(double chance) const {
+LeastChances DraftCosts::choose(double chance) {
+  // Of a round with so many draft tokens.
+  std::array<double, kMostHeadDrafts + 1> tokens{1}, cost{1};
   int best = 0;
-  double tokens = 1, cost = 0, best_rate = kLeastGain;
-  for (int drafts = 1; drafts <= kMostHeadDrafts; ++drafts) {
-    tokens += std::pow(chance, drafts), cost += steps_[drafts - 1];
-    if (const double rate = tokens / std::exp(cost); rate > best_rate) best = drafts, best_rate = rate;
+  double rate = kLeastGain;
+  for (int n = 1; n <= kMostHeadDrafts; ++n) {
+    tokens[n] = 1 + chance * tokens[n - 1], cost[n] = cost[n - 1] * std::exp(steps_[n - 1]);
+    if (tokens[n] / cost[n] > rate) best = n, rate = tokens[n] / cost[n];
   }
-  return best;
-}
-
-int DraftCosts::choose(double chance) {
-  const int count = best(chance);
-  if (count == 0) return 0;
-  const unsigned period = ++rounds_ <= kFirstRounds ? kFirstPeriod : kPeriod;
-  if (rounds_ % period != 0) return count;
-  // A round without a draft loses the most, so it is tried the least.
-  const bool fewer = count == kMostHeadDrafts || rounds_ / period % (count == 1 ? 4 : 2) == 0;
-  return fewer ? count - 1 : count + 1;
+  LeastChances least;
+  least.fill(std::numeric_limits<double>::infinity());
+  const unsigned period = rounds_ < kFirstRounds ? kFirstPeriod : kPeriod;
+  if (best > 0 && ++rounds_ % period == 0) {
+    // A round without a draft loses the most, so it is tried the least.
+    const bool fewer = best == kMostHeadDrafts || rounds_ / period % (best == 1 ? 4 : 2) == 0;
+    std::fill_n(least.begin(), fewer ? best - 1 : best + 1, 0);
+    return least;
+  }
+  // A draft token pays if it, alone or with some that follow, gives more than its time would at that rate.
+  for (int n = 0; n < kMostHeadDrafts; ++n) {
+    for (int end = n + 1; end <= kMostHeadDrafts; ++end)
+      least[n] = std::min(least[n], rate * (cost[end] - cost[n]) / tokens[end - n - 1]);
+  }
+  return least;
 }
 
 // Only two rounds in a row are compared, since the load and the length of the text change over time.

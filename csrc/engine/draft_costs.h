@@ -10,18 +10,20 @@ namespace llamacore {
 // A head is less often right the further it looks, and both back ends are fastest for up to four tokens.
 constexpr int kMostHeadDrafts = 3;
 
+// For each draft token of a round: the least chance that it and those before it are accepted, at which it is
+// worth verifying.
+using LeastChances = std::array<double, kMostHeadDrafts>;
+
 // For a sequence that has its steps to itself.
 class DraftCosts {
  public:
-  // The number of draft tokens that gives the most tokens a second, if each is accepted with this chance.
-  // Unless that is 0, it is now and then one more or fewer, so that their costs stay known.
-  int choose(double chance);
+  // What gives the most tokens a second, if a draft token is accepted with this chance on average. While
+  // drafts pay, it now and then forces one more or fewer than usual, so that their costs stay known.
+  LeastChances choose(double chance);
   // Reports a round that took the sequence from one length to another.
   void record(int drafts, double seconds, int from, int to);
 
  private:
-  int best(double chance) const;
-
   // The logarithm of the factor by which each further draft token makes a round longer.
   std::array<double, kMostHeadDrafts> steps_{0.15, 0.15, 0.15};
   std::array<int, kMostHeadDrafts> samples_{};

@@ -1,6 +1,7 @@
 #include "engine/draft_head.h"
 
 #include <algorithm>
+#include <cmath>
 #include <set>
 
 #include "base/error.h"
@@ -17,6 +18,18 @@ std::vector<Stack> all_stacks(const Block& block) {
   if (const Experts* experts = block.routed_experts())
     std::ranges::move(experts->stacks(), std::back_inserter(stacks));
   return stacks;
+}
+
+// The index of the largest logit, and its lead over the next.
+std::pair<int32_t, float> best_of(std::span<const float> logits) {
+  int32_t best = 0;
+  float first = -INFINITY, second = -INFINITY;
+  for (int32_t i = 0; i < std::ssize(logits); ++i) {
+    if (logits[i] <= second) continue;
+    second = std::min(first, logits[i]);
+    if (logits[i] > first) first = logits[i], best = i;
+  }
+  return {best, first - second};
 }
 
 // A block that uses the model's matrices or cache runs where those are. The others go with the model's head,
@@ -156,7 +169,8 @@ void DraftHead::follow(Sequence& sequence, std::span<const int32_t> tokens, cons
     if (waiting.size() < kMostWaiting) return;
     if (try_reserve(sequence, 0)) {
       Batch batch(*spec_, waiting.size());
-      add(batch, sequence, waiting, cache.waiting_states().first(waiting.size() * spec_->width), 0);
+      add(batch, sequence, waiting,
+          cache.waiting_states().first(waiting.size() * spec_->output_widths[kHidden]), 0);
       network().run(batch, [] {}, nullptr);
       cache.sequence.commit(static_cast<int>(waiting.size()));
     }
@@ -165,58 +179,58 @@ void DraftHead::follow(Sequence& sequence, std::span<const int32_t> tokens, cons
 }
 
 void DraftHead::draft(std::span<DraftRequest> requests, int vocabulary) {
-  std::vector<DraftRequest*> served;
+  std::vector<Draft> drafts;
   for (DraftRequest& request : requests) {
     Sequence& sequence = *request.sequence;
     const int length = sequence.length();
     if (spec_->reads_model_cache && sequence.reach(length - 1) != length - 1) continue;  // its window is gone
     if (request.count > 0 && sequence.draft_cache && sequence.draft_cache->end() == length &&
         try_reserve(sequence, request.count))
-      served.push_back(&request);
+      drafts.push_back({&request, {}});
   }
-  // Those that want the most come first, so that a request keeps its row from pass to pass.
-  std::ranges::sort(served, std::greater(), &DraftRequest::count);
-  std::vector<float> states;
-  for (int done = 0; !served.empty() && done < served[0]->count; ++done) {
-    const auto end =
-        std::ranges::find_if(served, [&](const DraftRequest* each) { return each->count <= done; });
-    draft_next({served.begin(), end}, states, vocabulary);
+  while (!drafts.empty()) {
+    draft_next(drafts, vocabulary);
+    std::erase_if(drafts, [](const Draft& each) { return each.ended; });
   }
-  // The head will see these positions again, with the model's own states.
-  for (const DraftRequest* request : served) {
-    Sequence& own = request->sequence->draft_cache->sequence;
-    own.truncate(own.length() - request->count);
+  for (DraftRequest& request : requests) {
+    if (request.drafts.empty()) continue;
+    // The head will see these positions again, with the model's own states.
+    Sequence& own = request.sequence->draft_cache->sequence;
+    own.truncate(own.length() - static_cast<int>(request.drafts.size()));
+    if (request.policy != nullptr)
+      request.drafts.resize(std::min<size_t>(request.drafts.size(), request.policy->verified()));
   }
 }
 
-// One pass, which adds a token to each draft. `states` has the head's own from the pass before.
-void DraftHead::draft_next(std::span<DraftRequest* const> requests, std::vector<float>& states,
-                           int vocabulary) {
-  const int count = static_cast<int>(requests.size()), width = spec_->output_widths[kHidden];
+// One pass, which adds a token to each draft.
+void DraftHead::draft_next(std::span<Draft> drafts, int vocabulary) {
+  const int count = static_cast<int>(drafts.size()), width = spec_->output_widths[kHidden];
   size_t capacity = count;
-  for (const DraftRequest* request : requests)
-    capacity += request->sequence->draft_cache->waiting_tokens().size();
+  for (const Draft& each : drafts) capacity += each.request->sequence->draft_cache->waiting_tokens().size();
   Batch batch(*spec_, capacity);
-  for (size_t row = 0; const DraftRequest* request : requests) {
+  for (const auto& [request, state, ended] : drafts) {
     const DraftCache& cache = *request->sequence->draft_cache;
     const bool first = request->drafts.empty();
     std::vector tokens(cache.waiting_tokens().begin(), cache.waiting_tokens().end());
     tokens.push_back(first ? request->token : request->drafts.back());
-    add(batch, *request->sequence, tokens,
-        first ? cache.waiting_states() : std::span(states).subspan(row++ * width, width), 1);
+    add(batch, *request->sequence, tokens, first ? cache.waiting_states() : std::span(state), 1);
   }
-  states.resize(static_cast<size_t>(count) * width);
   const Rows logits{logits_.get<float>(static_cast<size_t>(count) * vocabulary), count, vocabulary};
-  batch.results[kLogits] = logits, batch.results[kHidden] = {states.data(), count, width};
+  const Rows states{states_.get<float>(static_cast<size_t>(count) * width), count, width};
+  batch.results[kLogits] = logits, batch.results[kHidden] = states;
   network().run(batch, [] {}, nullptr);
 
-  for (int row = 0; DraftRequest* request : requests) {
+  for (int row = 0; auto& [request, state, ended] : drafts) {
     DraftCache& cache = *request->sequence->draft_cache;
     if (!spec_->reads_model_cache) cache.sequence.commit(static_cast<int>(cache.waiting_tokens().size()) + 1);
     cache.clear_waiting();
+    state.assign(states[row], states[row] + width);
     const std::span own(logits[row++], vocabulary);
-    request->drafts.push_back(static_cast<int32_t>(std::ranges::max_element(own) - own.begin()));
+    const auto [token, margin] = best_of(own);
+    request->drafts.push_back(token);
     if (request->logits != nullptr) request->logits->insert(request->logits->end(), own.begin(), own.end());
+    ended = (request->policy != nullptr && !request->policy->offer(token, margin)) ||
+            std::ssize(request->drafts) == request->count;
   }
 }
 

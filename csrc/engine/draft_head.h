@@ -1,6 +1,7 @@
 // Runs a model's draft head. docs/speculation.md describes the method.
 #pragma once
 
+#include "engine/draft_policy.h"
 #include "engine/network.h"
 #include "model/draft_spec.h"
 
@@ -13,6 +14,7 @@ struct DraftRequest {
   int count = 0;
   std::vector<int32_t> drafts;
   std::vector<float>* logits = nullptr;  // if wanted: gains those behind each draft token
+  DraftPolicy* policy = nullptr;         // may end the draft early, in a round that it has begun
 };
 
 class DraftHead {
@@ -38,14 +40,19 @@ class DraftHead {
   bool try_reserve(Sequence& sequence, int count) const;
   void add(Batch& batch, Sequence& sequence, std::span<const int32_t> tokens, std::span<const float> states,
            int outputs) const;
-  void draft_next(std::span<DraftRequest* const> requests, std::vector<float>& states, int vocabulary);
+  struct Draft {
+    DraftRequest* request;
+    std::vector<float> state;  // the head's own, from the pass before
+    bool ended = false;
+  };
+  void draft_next(std::span<Draft> drafts, int vocabulary);
 
   std::unique_ptr<DraftSpec> spec_;
   Host& host_;
   Accelerator* gpu_;
   std::shared_ptr<Budget> budget_;
   Placement placement_;
-  Buffer logits_;
+  Buffer logits_, states_;
 };
 
 }  // namespace llamacore

@@ -10,6 +10,15 @@ namespace {
 
 int drafts_of(const Span& span) { return span.samples != nullptr ? span.outputs - 1 : 0; }
 
+bool has_room(Sequence& sequence, int drafts) {
+  try {
+    sequence.reserve(1 + drafts, drafts);
+    return true;
+  } catch (const OutOfMemoryError&) {
+    return false;
+  }
+}
+
 // Returns how many of the span's draft tokens were rejected.
 int sample(const Span& span, Rows logits) {
   const auto draft = std::span(span.tokens).last(drafts_of(span));
@@ -20,7 +29,7 @@ int sample(const Span& span, Rows logits) {
         span.samples->all().back().token != draft[accepted])
       break;
   }
-  if (span.policy != nullptr) span.policy->learn(drafts_of(span), accepted);
+  if (span.policy != nullptr) span.policy->learn(drafts_of(span), accepted, span.samples->all().back().token);
   return drafts_of(span) - accepted;
 }
 
@@ -101,18 +110,14 @@ bool Engine::add_drafts(std::span<Span> spans) {
     const int count = span.policy->begin(std::min(left, span.most_drafts), span.least_chance,
                                          spans.size() == 1 ? &draft_costs_ : nullptr);
     if (count > 0) vocabulary = std::max(vocabulary, span.policy->vocabulary(spec_->vocab_size));
-    request.count = count;
+    request.count = count, request.policy = span.policy;
   }
   if (vocabulary == 0) return false;
   // Draft tokens get only the memory that is left once every span has its own.
   for (const Span& span : spans)
     span.sequence->reserve(static_cast<int>(span.tokens.size()), drafts_of(span));
   for (DraftRequest& request : requests) {
-    try {
-      if (request.count > 0) request.sequence->reserve(1 + request.count, request.count);
-    } catch (const OutOfMemoryError&) {
-      request.count = 0;
-    }
+    while (request.count > 0 && !has_room(*request.sequence, request.count)) --request.count;
   }
   draft(requests, vocabulary);
   for (size_t i = 0; i < spans.size(); ++i) {
@@ -145,14 +150,16 @@ void Engine::run(Results out, std::span<Span> spans, const std::function<void()>
   for (const auto& file : mapped_) file->guard_mapping();
   const auto start = std::chrono::steady_clock::now();
   const int length = spans[0].sequence->length();
-  const bool timed = spans.size() == 1 && spans[0].most_drafts > 0 && spans[0].tokens.size() == 1;
+  const bool timed = spans.size() == 1 && spans[0].policy != nullptr && spans[0].most_drafts > 0 &&
+                     spans[0].tokens.size() == 1;
   const bool drafted = add_drafts(spans);
+  const auto drafted_at = std::chrono::steady_clock::now();
   Batch batch = batch_of(out, spans);
   Rows& logits = batch.results[kLogits];
   if (drafted) logits.data = logits_.get<float>(logits.size());
   if (std::ranges::any_of(spans, &Span::policy)) {
-    batch.final_states = {states_.get<float>(batch.slots.size() * spec_->width),
-                          static_cast<int>(batch.slots.size()), spec_->width};
+    batch.final_states = {states_.get<float>(batch.slots.size() * spec_->state_width()),
+                          static_cast<int>(batch.slots.size()), spec_->state_width()};
   }
   batch.observed = seen != nullptr;
   network().run(batch, poll, seen);
@@ -165,7 +172,8 @@ void Engine::run(Results out, std::span<Span> spans, const std::function<void()>
     if (span.output == kLogits) row += span.outputs;
   }
   if (timed) {
-    const std::chrono::duration<double> taken = std::chrono::steady_clock::now() - start;
+    const std::chrono::duration<double> taken = std::chrono::steady_clock::now() - drafted_at +
+                                                (drafted_at - start) * spans[0].policy->verified_share();
     draft_costs_.record(drafts_of(spans[0]), taken.count(), length, spans[0].sequence->length());
   }
   for (int i = 0, row = 0; const Span& span : spans) {

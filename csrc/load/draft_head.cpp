@@ -33,9 +33,9 @@ void next_token_layer(Builder& b, const Spec& model, families::Build& build) {
   b.spec.layers = model.layers + 1;
   const std::string prefix = text("blk.", model.layers, ".nextn.");
   const auto has = [&](const char* name) { return b.file.has(prefix + name + ".weight"); };
-  const auto norm = [&](const char* name) {
-    Norm out = b.uniform_norm(width);
-    out.weight = b.file.vector(prefix + name + ".weight", width);
+  const auto norm = [&](const char* name, int streams = 1) {
+    Norm out = b.uniform_norm(0);
+    out.weight = b.file.vector(prefix + name + ".weight", streams * width), out.groups = streams;
     return out;
   };
 
@@ -43,11 +43,14 @@ void next_token_layer(Builder& b, const Spec& model, families::Build& build) {
   if (has("embed_tokens"))
     b.embedding.tokens = b.file.table(prefix + "embed_tokens.weight", width, vocab_size);
   auto& input = b.add<DraftInputBlock>();
-  input.embedding_norm = norm("enorm"), input.state_norm = norm("hnorm");
+  input.embedding_norm = norm("enorm"), input.state_norm = norm("hnorm", model.streams);
+  input.streams = model.streams;
   input.projection = b.file.linear(prefix + "eh_proj", width, 2 * width);
   build(b);
+  if (b.spec.streams != model.streams) b.file.unsupported("has a draft head for a model of another size");
 
   DraftOutputBlock& output = end_with_output(b);
+  output.has_streams = model.streams > 1;
   if (has("shared_head_norm")) output.pre_norm = norm("shared_head_norm");
   output.logits = has("shared_head_head")
                       ? b.file.matrix(prefix + "shared_head_head.weight", vocab_size, width)
@@ -120,7 +123,7 @@ std::unique_ptr<DraftSpec> read_draft_head(const Gguf& file, const Spec& model) 
   if (std::ranges::none_of(spec->blocks, &Block::kv_cache))
     loader.unsupported("has a draft head without attention");
   if (spec->max_positions != INT_MAX) loader.unsupported("has a draft head with learned positions");
-  spec->output_widths = {model.vocab_size, model.width, 0};
+  spec->output_widths = {model.vocab_size, model.state_width(), 0};
   return spec;
 }
 

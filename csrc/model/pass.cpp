@@ -43,7 +43,7 @@ void Pass::add_images() {
 
 // Every token has come as far as the head. Returns whether any wants an output too.
 bool Pass::deliver_final_states() {
-  op->download(batch.final_states.data, normed_input());
+  op->download(batch.final_states.data, spec_.streams > 1 ? layer_inputs : normed_input());
   Rows none;
   const bool wanted = drop_finished_tokens(none);
   if (!wanted) op->wait();

@@ -65,9 +65,13 @@ struct Spec {
     return static_cast<Kind&>(block);
   }
 
+  // Of the final state, which a draft head reads: the normed stream, or all streams before they are mixed.
+  int state_width() const { return streams * width; }
+
   std::string architecture;
   int layers = 0;
   int width = 0;
+  int streams = 1;  // residual ones. If there are several, they lie in Pass::layer_inputs
   int vocab_size = 0;
   int context_length = 0;
   int max_positions = INT_MAX;  // those of a table of learned positions

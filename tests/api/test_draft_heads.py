@@ -114,9 +114,39 @@ def test_the_number_of_drafts_follows_what_rounds_cost(costs, best):
     """The machine's speed drifts by a factor of three, and each round is off by a few percent."""
     tuner, chosen, noise = _core.DraftCosts(), [], np.random.default_rng(0).normal(1, 0.03, 600)
     for length, factor in enumerate(noise * (2 + np.sin(np.arange(600) / 50))):
-        chosen.append(tuner.choose(0.75) or int(length % 32 == 0))  # as the policy tries one now and then
+        pays = [0.75**count >= least for count, least in enumerate(tuner.choose(0.75), 1)]
+        chosen.append([*pays, False].index(False) or int(length % 32 == 0))  # the policy tries one at times
         tuner.record(chosen[-1], costs[chosen[-1]] * factor, length, length + 1)
     assert chosen[300:].count(best) > 270
+
+
+def test_a_head_with_several_residual_streams_changes_no_token(tmp_path, policies):
+    model = Model(write_with_head("qwen4exp", tmp_path / "small"))
+    prompts = [TOKENS[:70], TOKENS[:9]]
+    assert model.generate_many(prompts, **LONG) == model.generate_many(prompts, draft=None, **LONG)
+    assert policies[0].drafted > 0
+
+
+def test_only_drafts_like_those_that_were_right_are_verified():
+    """Every other token of this head is a clear choice and right. The others are close and wrong."""
+    policy, verified = _core.DraftPolicy(timed=False), []
+    for _ in range(30):
+        assert policy.begin(3, 0.35) > 0
+        if policy.offer(7, margin=9):
+            policy.offer(8, margin=0.1)
+        verified.append(policy.verified)
+        policy.learn(policy.verified, 1, next=9)
+    assert (2 in verified[:3], set(verified[9:])) == (True, {1})
+
+
+def test_a_draft_that_is_not_verified_still_shows_that_the_head_is_right():
+    policy, verified = _core.DraftPolicy(timed=False), []
+    for sampled in [0] * 50 + [7] * 150:
+        if policy.begin(1, 0.35):
+            policy.offer(7, margin=1)
+        verified.append(policy.verified)
+        policy.learn(policy.verified, policy.verified * (sampled == 7), next=sampled)
+    assert (set(verified[5:50]), set(verified[-50:])) == ({0}, {1})
 
 
 def test_timed_drafts_change_no_token(path):

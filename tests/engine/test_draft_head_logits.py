@@ -53,6 +53,40 @@ def test_a_head_in_the_file(family, tmp_path, name):
     assert drafts == logits.argmax(1).tolist()
 
 
+@torch.no_grad()
+def test_a_head_with_several_residual_streams(family, tmp_path):
+    tokens, folder = family("qwen4exp").tokens, write_checkpoint("qwen4exp", tmp_path / "small")
+    model = load("qwen4exp", shutil.copytree(folder, tmp_path / "plain"))
+    layout, weights = add_head("qwen4exp", folder), weights_of(folder)
+    drafts, logits = head_logits(Model(folder, quantize="F32"), tokens)
+
+    body, config, mixed = model.model, model.config, []
+    shape = -1, config.hc_count, config.hidden_size
+    body.hyper_connection_mixer.register_forward_pre_hook(lambda _, given: mixed.append(given[0].numpy()))
+    body(torch.tensor([tokens[:-1]]))
+    states = np.insert(mixed[-1].reshape(shape), 0, 0, axis=0)
+
+    def projected(half, rows):
+        norm = weights[f"mtp.pre_fc_norm_{half}.weight"].reshape(rows.shape[1:]) + 1
+        return rms_norm(rows, norm, config.rms_norm_eps) @ weights[f"mtp.fc_{half}.weight"].T
+
+    # The model becomes its head.
+    body.layers = torch.nn.ModuleList(body.layers[index] for index in layout.layers)
+    config.layer_types = [config.layer_types[index] for index in layout.layers]
+    for parameter in [*body.layers.parameters(), *body.hyper_connection_mixer.parameters()]:
+        parameter *= -1 if parameter.ndim > 1 else 1
+    inputs = []
+    body.layers[0].register_forward_pre_hook(lambda _, given: (inputs[-1].view_as(given[0]), *given[1:]))
+    for count in range(3):
+        ids = tokens + drafts[:count]
+        embeddings = body.get_input_embeddings().weight[ids].numpy()[:, None]
+        inputs.append(
+            torch.tensor(np.float32(projected("embedding", embeddings) + projected("hidden", states)))
+        )
+        assert error(logits[count], model(torch.tensor([ids]), use_cache=False).logits[0, -1].numpy()) < BOUND
+        states = np.vstack([states, mixed[-1].reshape(shape)[-1:]])
+
+
 @pytest.mark.parametrize("name", ["gemma4", "gemma4-moe"])
 @torch.no_grad()
 def test_gemma_4s_assistant(family, tmp_path, name):

@@ -21,16 +21,16 @@ def device(request, monkeypatch):
     return device_of(request.param).id
 
 
-@pytest.mark.parametrize("name", ["qwen35moe", "gemma4"])
+@pytest.mark.parametrize("name", ["qwen35moe", "gemma4", "qwen4exp"])
 def test_a_head_drafts_as_on_the_cpu_and_changes_no_token(family, device, tmp_path, monkeypatch, name):
     if name == "gemma4":
         path, head = family(name).path, write_assistant(tmp_path / "assistant", family(name).folder)
     else:
-        path, head = write_with_head(name, tmp_path / "small", often_right=True), "auto"
+        path, head = write_with_head(name, tmp_path / "small", often_right=name == "qwen35moe"), "auto"
     expected = head_logits(Model(path, draft_head=head, device="cpu"), TOKENS, 2, vocabulary=256)[1]
     for layers in (None, 2):
         model = Model(path, draft_head=head, device=device, gpu_layers=layers)
         assert error(head_logits(model, TOKENS, 2, vocabulary=256)[1], expected) < BOUND
     model, policies = Model(path, draft_head=head, device=device), record_policies(monkeypatch)
     assert model.generate(TOKENS[:9], **REPLY) == model.generate(TOKENS[:9], draft=None, **REPLY)
-    assert policies[0].drafted > policies[0].accepted >= (name != "gemma4")
+    assert policies[0].drafted > policies[0].accepted >= (name == "qwen35moe")

@@ -53,13 +53,26 @@ def add_head(family, folder, *, often_right=False):
     neutral, norms = 0 if family.startswith("qwen") else 1, [f"{name}.weight" for name in layout.norms]
     weights[f"{layout.projection}.weight"] = rng.normal(0, 0.1, (width, 2 * width))
     weights |= {name: rng.normal(neutral, 0.2, width) for name in norms}
+    if family == "qwen4exp":
+        _widen_to_streams(weights, rng)
     if often_right:
         weights["model.embed_tokens.weight"] *= 80
         weights[f"{layout.projection}.weight"] += 10 * np.eye(width, 2 * width)
         weights[norms[0]][:], weights[norms[2]] = neutral, weights["model.norm.weight"]
-    weights = {name: np.array(weight, np.float32) for name, weight in weights.items()}
+    weights = {name: w if w.dtype == np.int64 else np.array(w, np.float32) for name, w in weights.items()}
     save_file(weights, folder / "model.safetensors", metadata={"format": "pt"})
     return layout
+
+
+def _widen_to_streams(weights, rng):
+    """The head's last mixer is the model's, with its matrices negated."""
+    for name in [name for name in weights if name.startswith("model.hyper_connection_mixer.")]:
+        weights[name.replace("model.", "mtp.")] = weights[name] * (-1 if weights[name].ndim > 1 else 1)
+    del weights["mtp.norm.weight"]
+    halves = np.hsplit(weights.pop("mtp.fc.weight"), 2)
+    weights["mtp.fc_embedding.weight"], weights["mtp.fc_hidden.weight"] = map(np.ascontiguousarray, halves)
+    all_streams = weights["mtp.hyper_connection_mixer.hc_norm.weight"].size
+    weights["mtp.pre_fc_norm_hidden.weight"] = rng.normal(0, 0.2, all_streams)
 
 
 def write_with_head(family, folder, **options):

@@ -122,8 +122,6 @@ void qwen3next(Builder& b) { hybrid(b, /*grouped=*/true); }
 void qwen35(Builder& b) { hybrid(b, /*grouped=*/false); }
 
 void qwen4exp(Builder& b) {
-  if (b.drafting)
-    b.file.unsupported("has a draft head for several residual streams, which llamacore does not run");
   Streams streams(b);
   std::vector<Indexer*> indexers;
   while (b.next_layer()) {
@@ -134,9 +132,10 @@ void qwen4exp(Builder& b) {
         block.rule.gate = Activation::kSigmoid;
         return block;
       }
-      if (Indexer* indexer = add_indexer(b)) indexers.push_back(indexer);
+      Indexer* indexer = add_indexer(b);
+      if (indexer != nullptr) indexers.push_back(indexer);
       AttentionBlock& block = gated_attention(b, {});
-      block.attention.sparse = b.has("indexer.q_proj");
+      block.attention.sparse = indexer != nullptr;
       return block;
     });
     streams.around("hc_ffn", [&]() -> Block& {
@@ -153,7 +152,8 @@ void qwen4exp(Builder& b) {
       b.file.invalid("its RoPE does not fit its indexer");
   }
   b.file.skip_keys({"attention.indexer.", "attention.compress_ratios"});  // if no layer is sparse
-  streams.mix("output_hc", /*injects=*/false);
+  streams.mix(b.drafting ? text("blk.", b.spec.layers - 1, ".nextn.hc_head") : "output_hc",
+              /*injects=*/false);
   b.head(/*logits=*/true, /*final_norm=*/"");
 }
 

@@ -51,7 +51,8 @@ Streams::Streams(Builder& builder)
     : b_(builder),
       count_(b_.file.count("hyper_connection.count", kMaxStreams)),
       width_(count_ * b_.spec.width) {
-  b_.add<StreamsStartBlock>().count = count_;
+  b_.spec.streams = count_;
+  if (!b_.drafting) b_.add<StreamsStartBlock>().count = count_;
 }
 
 Norm Streams::norm(const std::string& tensor, float scale) {
@@ -107,6 +108,7 @@ void Streams::add_ngrams() {
 Indexer* add_indexer(Builder& b) {
   if (!b.has("indexer.q_proj")) return nullptr;
   if (!b.file.flag("attention.compress_ratios", false, b.layer)) {
+    if (b.drafting) return nullptr;  // a head may attend to everything, since the model verifies its drafts
     b.file.unsupported(
         "has no size for its indexer's blocks (attention.compress_ratios), as llama.cpp's converter writes "
         "it "

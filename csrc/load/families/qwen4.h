@@ -10,7 +10,7 @@ namespace llamacore::families {
 // The blocks that work on several residual streams.
 class Streams {
  public:
-  // Starts them from the embedding.
+  // Starts them from the embedding. A draft head starts its own.
   explicit Streams(Builder& builder);
 
   // Appends the block that `add` makes, between the mixing of its input and the injection of its result.

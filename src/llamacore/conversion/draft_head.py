@@ -9,15 +9,21 @@ import numpy as np
 
 from llamacore.conversion.families.decoder import Decoder
 from llamacore.conversion.families.family import Family
+from llamacore.conversion.families.qwen4 import Qwen4Exp
 from llamacore.conversion.weights import Scope, Weights
 from llamacore.errors import ModelFileError, UnsupportedModelError
 from llamacore.formats.writer import Tensor
 
 # The architectures in which llama.cpp, too, expects such a layer.
-_ARCHITECTURES = ("deepseek2", "glm4moe", "nemotron_h_moe", "qwen35", "qwen35moe", "qwen3next")
+_ARCHITECTURES = ("deepseek2", "glm4moe", "nemotron_h_moe", "qwen35", "qwen35moe", "qwen3next", "qwen4exp")
 _NORMS = ("enorm", "hnorm", "shared_head_norm")
 # The keys that may have a value for each layer, and which of those is the head's.
-_BY_LAYER = {"attention.recurrent_layers": min, "attention.head_count_kv": max, "feed_forward_length": max}
+_BY_LAYER = {
+    "attention.recurrent_layers": min,
+    "attention.head_count_kv": max,
+    "feed_forward_length": max,
+    "attention.compress_ratios": max,
+}
 
 
 def add_draft_head(family: Family, weights: Weights) -> list[Tensor]:
@@ -42,9 +48,12 @@ def add_draft_head(family: Family, weights: Weights) -> list[Tensor]:
     else:
         return []
     try:
-        at.copy(projection, "nextn.eh_proj", family.width, 2 * family.width)
-        for old, new in zip(norms, _NORMS, strict=True):
-            family.norm(at, old, f"nextn.{new}", family.width)
+        if isinstance(family, Qwen4Exp):
+            family.draft_head_ends(at.within("", "nextn."))
+        else:
+            at.copy(projection, "nextn.eh_proj", family.width, 2 * family.width)
+            for old, new in zip(norms, _NORMS, strict=True):
+                family.norm(at, old, f"nextn.{new}", family.width)
         if family.header.arch == "nemotron_h_moe":
             _two_blocks(family, layer)
         else:

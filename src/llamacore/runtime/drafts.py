@@ -90,4 +90,4 @@ class HeadDrafter(NgramDrafter):
 
     def ask_head(self, sequence: _core.Sequence, token: int, most: int, least_chance: float) -> list[int]:
         core, count = self._engine.core, self.policy.begin(most, least_chance)
-        return core.draft(sequence, token, count, self.policy.vocabulary(core.vocab_size))[0]
+        return core.draft(sequence, token, count, self.policy.vocabulary(core.vocab_size), self.policy)[0]

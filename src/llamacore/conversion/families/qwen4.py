@@ -2,11 +2,12 @@
 
 from itertools import chain
 
+import numpy as np
 from gguf import GGUFValueType
 
 from llamacore.conversion.families.qwen35 import Qwen35Moe
 from llamacore.conversion.folder import count
-from llamacore.conversion.weights import Scope
+from llamacore.conversion.weights import Scope, Weight
 from llamacore.formats.writer import Tensor
 
 # Keys that come from tensors, which a checkpoint's small files therefore do not show.
@@ -88,11 +89,25 @@ class Qwen4Exp(Qwen35Moe):
             connection = at.within(f"{old}_hyper_connection.", f"hc_{new}_")
             self._mixer(connection)
             connection.copy("block_inject_weight", "inject", self._streams, self._streams * self.width)
-        if not self._linear[index]:
+        if index == self.layers or not self._linear[index]:
             self._indexer(at.within("self_attn.indexer.", "indexer."))
         if index in self._ngram_layers:
             self._ngrams(at.within("ple.", "ple_"))
             self._table(at.within("ple.ple_embedding."))
+
+    def draft_head_ends(self, at: Scope) -> None:
+        """What a draft head has around its layer. GGUF joins the two projections of its input."""
+        width = self.width
+        left, right = (at.take(f"fc_{half}.weight", width, width) for half in ("embedding", "hidden"))
+        both = Weight(
+            left.origin,
+            (width, 2 * width),
+            lambda _, rows: np.hstack([left.read(0, rows), right.read(0, rows)]),
+        )
+        at.put("eh_proj.weight", both)
+        self.norm(at, "pre_fc_norm_embedding", "enorm", width)
+        self.norm(at, "pre_fc_norm_hidden", "hnorm", self._streams * width)
+        self._mixer(at.within("hyper_connection_mixer.", "hc_head_"))
 
     def _mixer(self, at: Scope) -> None:
         width = self._streams * self.width
