@@ -83,10 +83,14 @@ const std::vector<Gap>* selected(const Selection& selection, const Attention& a,
 }
 
 // Queries share a tile if they read the same pages in the same way, and no thread is left without a tile.
+// Large tiles read less memory, but each thread needs several if all are to finish together.
 std::vector<Run> tile_runs(const Attention& a, std::span<const Slot> slots, const Selection& selection,
                            int threads) {
+  constexpr int kTilesEach = 8;
   const int group = a.heads / a.kv_heads;
-  const auto most = std::min<int64_t>(kMaxQueries, ceil_div<int64_t>(std::ssize(slots) * a.heads, threads));
+  const auto each = ceil_div<int64_t>(std::ssize(slots) * a.heads, threads);
+  const auto large = std::min<int64_t>(each / kTilesEach / kRegisterQueries * kRegisterQueries, kMaxQueries);
+  const auto most = std::max(large, std::min<int64_t>(each, kRegisterQueries));
   std::vector<Run> runs;
   for (int i = 0; i < std::ssize(slots) * group; ++i) {
     const auto joins = [&](const Run& run) {
@@ -161,7 +165,7 @@ void CpuBackend::attend(Rows out, const Attention& a, std::span<const Slot> slot
     auto* sums = scratch_[thread].floats.get<float>(kMaxQueries * (2 * stride + key_stride));
     float *q = sums + kMaxQueries * stride, *latent_q = a.latent ? q + kMaxQueries * key_stride : nullptr;
     std::fill_n(sums, run.count * stride, 0.0F);
-    std::array<Query, kMaxQueries> states{};
+    std::array<Query, kMaxQueries> states;  // NOLINT(*-member-init)
     for (int r = 0; r < run.count; ++r) {
       states[r].max = a.sinks.empty() ? -std::numeric_limits<float>::infinity() : a.sinks[head(r)];
       states[r].sum = a.sinks.empty() ? 0 : 1;
@@ -205,7 +209,8 @@ void CpuBackend::attend(Rows out, const Attention& a, std::span<const Slot> slot
       const Gap seen{states[0].first, states[0].end};
       for (const Gap part : *parts) {
         if (part.first < seen.first || part.end > seen.end) continue;  // it belongs to the other pass
-        for (Query& state : states) state.first = part.first, state.end = part.end;
+        for (Query& state : std::span(states.data(), run.count))
+          state.first = part.first, state.end = part.end;
         kernels_.attend(tile);
       }
     };

@@ -57,7 +57,9 @@ struct MatmulKernel {
 // In a page, the same block of all positions makes a square: the positions' scales, and then the rows. Keys
 // are transposed, so that a row is one dimension and a vector lane is a position.
 static_assert(kPageTokens == kCacheBlock);
-constexpr int kMaxQueries = 6;
+
+// So many queries share each load of a key, and a tile's queries each read of it from memory.
+constexpr int kRegisterQueries = 6, kMaxQueries = 8 * kRegisterQueries;
 
 // A query, and the state of its online softmax.
 struct Query {

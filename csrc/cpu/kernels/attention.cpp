@@ -10,36 +10,60 @@ namespace {
 
 constexpr int kKeyBlock = 8 * kPageTokens;
 
+// e^x for x up to 0, as in exp_negative, but in fewer steps. It is within 2 + |x| / 8 ulp, which is less than
+// the rounding of a score adds.
+LLAMACORE_INLINE F32 weight_of(F32 x) {
+  const F32 log2e = splat(0x1.715476p0F), shift = splat(0x1.8p23F + 127);
+  const F32 shifted = fma(x, log2e, shift);  // the result's exponent, in the low bits
+  const F32 r = fma(x, log2e, shift - shifted);
+  F32 series = fma(splat(0x1.5bba14p-10F), r, splat(0x1.3cea88p-7F));  // a minimax fit of 2^r
+  series = fma(series, r, splat(0x1.c6b752p-5F));
+  series = fma(series, r, splat(0x1.ebf9bcp-3F));
+  series = fma(series, r, splat(0x1.62e42ap-1F));
+  return x < -87.0F ? F32{} : fma(series, r, splat(1.0F)) * as<F32>(as<U32>(shifted) << 23);
+}
+
+// The positions that any of some queries see.
+struct Seen {
+  explicit Seen(const AttentionTile& tile) : first(tile.queries[0].first), end(tile.queries[0].end) {
+    for (int r = 1; r < tile.count; ++r) {
+      first = lesser(first, tile.queries[r].first);
+      end = greater(end, tile.queries[r].end);
+    }
+  }
+
+  int first, end;
+};
+
+// Takes as many queries as the registers hold through one block of keys.
 template <int Queries>
 class Attender {
  public:
-  explicit Attender(const AttentionTile& tile) : tile_(tile) {}
+  Attender(const AttentionTile& tile, int base) : tile_(tile), base_(base) {}
 
   void run() {
-    int first = tile_.queries[0].first, end = tile_.queries[0].end;
-    for (int r = 1; r < Queries; ++r) {
-      first = lesser(first, tile_.queries[r].first);
-      end = greater(end, tile_.queries[r].end);
-    }
-    for (base_ = first / kKeyBlock * kKeyBlock; base_ < end; base_ += kKeyBlock) {
-      first_ = greater(first, base_);
-      end_ = lesser(end, base_ + kKeyBlock);
-      const int first_page = first_ / kPageTokens, last_page = (end_ - 1) / kPageTokens;
-      // Each pass over a page asks for the memory that the next one will read.
-      with_codes(tile_.types.keys, [&]<class Codes>(Codes) {
-        for (int page = first_page; page <= last_page; ++page)
-          score<Codes>(page, page < last_page ? keys(page + 1) : values(first_page));
-      });
-      with_codes(tile_.types.values, [&]<class Codes>(Codes) {
-        for (int page = first_page; page <= last_page && tile_.latent_q != nullptr; ++page)
-          score_values<Codes>(page, values(lesser(page + 1, last_page)));
-      });
-      for (int r = 0; r < Queries; ++r) weigh(r);
-      with_codes(tile_.types.values, [&]<class Codes>(Codes) {
-        for (int page = first_page; page <= last_page; ++page)
-          add_values<Codes>(page, page < last_page ? values(page + 1) : keys(end_ < end ? page + 1 : page));
-      });
-    }
+    const Seen seen(tile_);
+    first_ = greater(seen.first, base_), end_ = lesser(seen.end, base_ + kKeyBlock);
+    if (first_ >= end_) return;
+    const int first_page = first_ / kPageTokens, last_page = (end_ - 1) / kPageTokens;
+    // Each pass over a page asks for the memory that the next one will read.
+    with_codes(tile_.types.keys, [&]<class Codes>(Codes) {
+      for (int page = first_page; page <= last_page; ++page)
+        score<Codes>(page, page < last_page ? keys(page + 1) : values(first_page));
+    });
+    with_codes(tile_.types.values, [&]<class Codes>(Codes) {
+      for (int page = first_page; page <= last_page && tile_.latent_q != nullptr; ++page)
+        score_values<Codes>(page, values(lesser(page + 1, last_page)));
+    });
+    weigh();
+    with_codes(tile_.types.values, [&]<class Codes>(Codes) {
+      if constexpr (Queries == kRegisterQueries && !Square<Codes>::kScaled) {
+        if (end_ - first_ == kKeyBlock) return add_whole_block<Codes>();
+      }
+      for (int page = first_page; page <= last_page; ++page)
+        add_values<Codes>(page,
+                          page < last_page ? values(page + 1) : keys(end_ < seen.end ? page + 1 : page));
+    });
   }
 
  private:
@@ -49,9 +73,9 @@ class Attender {
 
   const uint8_t* keys(int page) const { return tile_.pages[page] + tile_.key_offset; }
   const uint8_t* values(int page) const { return tile_.pages[page] + tile_.value_offset; }
-  // A full tile of queries is bound by arithmetic, and asks for nothing.
+  // Never 0, which the compiler can see.
   static size_t distance(const uint8_t* from, const uint8_t* to) {
-    return Queries < kMaxQueries ? (as<uintptr_t>(to) - as<uintptr_t>(from)) | 1 : 0;
+    return (as<uintptr_t>(to) - as<uintptr_t>(from)) | 1;
   }
 
   template <class Codes>
@@ -69,7 +93,7 @@ class Attender {
         continue;
       }
       for (int i = 0; i < tile_.key_size; i += kCacheBlock, square += S::kBytes) {
-        if (ahead != 0) prefetch_at(square, ahead);
+        prefetch_at(square, ahead);
         Sums sums = {};
         add_products<Codes>(sums, tile_.q + i, tile_.key_size, S::row(square, 0), lane, S::kRowBytes,
                             kCacheBlock, ahead);
@@ -121,11 +145,7 @@ class Attender {
     }
   }
 
-  // Turns a query's scores into weights, and rescales what it has summed so far to the new maximum.
-  void weigh(int r) {
-    Query& query = tile_.queries[r];
-    float* w = weights_[r];
-    const int from = (first_ - base_) / kLanes * kLanes, to = (end_ - base_ + kLanes - 1) / kLanes * kLanes;
+  void mask(const Query& query, float* w, int from, int to) const {
     for (int i = from; i < to && tile_.cap != 0; i += kLanes)
       store(w + i, soft_cap(load<F32>(w + i), tile_.cap));
     if (query.slope != 0) {
@@ -133,23 +153,64 @@ class Attender {
     }
     for (int i = from; i < lesser(query.first - base_, to); ++i) w[i] = -__builtin_inff();
     for (int i = greater(query.end - base_, from); i < to; ++i) w[i] = -__builtin_inff();
+  }
 
-    F32 largest = splat(greater(query.max, -__FLT_MAX__));
-    for (int i = from; i < to; i += kLanes) largest = greater(load<F32>(w + i), largest);
-    float max = largest[0];
-    for (int i = 1; i < kLanes; ++i) max = greater(largest[i], max);
+  // Turns the scores into weights, and rescales what each query has summed so far to its new maximum. The
+  // queries go side by side, since each alone would wait for its own results.
+  void weigh() {
+    const int from = (first_ - base_) / kLanes * kLanes, to = (end_ - base_ + kLanes - 1) / kLanes * kLanes;
+    LLAMACORE_ROLLED
+    for (int r = 0; r < Queries; ++r) mask(tile_.queries[r], weights_[r], from, to);
 
-    F32 sums{};
+    F32 largest[Queries];
+    for (int r = 0; r < Queries; ++r) largest[r] = splat(greater(tile_.queries[r].max, -__FLT_MAX__));
     for (int i = from; i < to; i += kLanes) {
-      const F32 weight = exp_negative(load<F32>(w + i) - max);
-      store(w + i, weight);
-      sums += weight;
+      LLAMACORE_UNROLL
+      for (int r = 0; r < Queries; ++r) largest[r] = greater(load<F32>(weights_[r] + i), largest[r]);
     }
-    const F32 fade = exp_negative(splat(query.max - max));
-    query.max = max;
-    query.sum = query.sum * fade[0] + sum_lanes(sums);
-    float* out = tile_.out + r * tile_.value_size;
-    for (int i = 0; i < tile_.value_size; i += kLanes) store(out + i, load<F32>(out + i) * fade);
+    float maxima[Queries];
+    for (int r = 0; r < Queries; ++r) {
+      maxima[r] = largest[r][0];
+      for (int i = 1; i < kLanes; ++i) maxima[r] = greater(largest[r][i], maxima[r]);
+    }
+
+    LLAMACORE_ROLLED
+    for (int r = 0; r < Queries; ++r) {
+      Query& query = tile_.queries[r];
+      const float max = maxima[r];
+      float fade = 1;
+      if (max != query.max) {
+        fade = weight_of(splat(query.max - max))[0];
+        float* out = tile_.out + r * tile_.value_size;
+        for (int i = 0; i < tile_.value_size; i += kLanes) store(out + i, load<F32>(out + i) * fade);
+      }
+      F32 sums{};
+      for (int i = from; i < to; i += kLanes) {
+        const F32 weight = weight_of(load<F32>(weights_[r] + i) - max);
+        store(weights_[r] + i, weight);
+        sums += weight;
+      }
+      query.max = max;
+      query.sum = query.sum * fade + fold_lanes(sums);
+    }
+  }
+
+  // The same sums as add_values makes, but they stay in registers from page to page.
+  template <class Codes>
+  void add_whole_block() {
+    using S = Square<Codes>;
+    const size_t size = tile_.value_size;
+    for (size_t column = 0; column < size; column += kVectors * kLanes) {
+      const size_t square = column / kCacheBlock * S::kBytes + column % kCacheBlock * Codes::kBits / 8;
+      Sums sums;
+      load_tile(sums, tile_.out + column, size);
+      LLAMACORE_ROLLED
+      for (int i = 0; i < kKeyBlock; i += kPageTokens) {
+        add_products<Codes>(sums, weights_[0] + i, kKeyBlock, values((base_ + i) / kPageTokens) + square, 0,
+                            S::kRowBytes, kPageTokens, 0);
+      }
+      store_tile(tile_.out + column, size, sums);
+    }
   }
 
   template <class Codes>
@@ -163,7 +224,7 @@ class Attender {
     for (size_t column = 0; column < size; column += kCacheBlock, square += S::kBytes) {
       alignas(F32) float scaled[Queries][kPageTokens];  // a block's scale goes into its position's weight
       if constexpr (S::kScaled) {
-        if (ahead != 0) prefetch_at(square, ahead);
+        prefetch_at(square, ahead);
         for (int i = 0; i < kPageTokens; i += kLanes) {
           for (int r = 0; r < Queries; ++r)
             store(scaled[r] + i, load<F32>(weights + r * kKeyBlock + i) * S::scales(square, i));
@@ -182,14 +243,23 @@ class Attender {
   }
 
   const AttentionTile& tile_;
-  int base_ = 0, first_ = 0, end_ = 0;  // the block's first position, and the part of it that any query sees
+  int base_, first_ = 0, end_ = 0;  // the block's first position, and the part of it that any query sees
   alignas(F32) float weights_[Queries][kKeyBlock];
 };
 
 }  // namespace
 
 void LLAMACORE_FLOAT_ISA::attend(const AttentionTile& tile) {
-  with_count<kMaxQueries>(tile.count, [&](auto n) { Attender<n.kValue>(tile).run(); });
+  const Seen seen(tile);
+  for (int base = seen.first / kKeyBlock * kKeyBlock; base < seen.end; base += kKeyBlock) {
+    for (int r = 0; r < tile.count; r += kRegisterQueries) {
+      AttentionTile part = tile;
+      part.count = lesser(tile.count - r, kRegisterQueries);
+      part.queries += r, part.q += r * tile.key_size, part.out += r * tile.value_size;
+      if (tile.latent_q != nullptr) part.latent_q += r * tile.value_size;
+      with_count<kRegisterQueries>(part.count, [&](auto n) { Attender<n.kValue>(part, base).run(); });
+    }
+  }
 }
 
 }  // namespace llamacore
