@@ -318,10 +318,10 @@ void bind_operations(py::class_<Unit>& unit) {
 
 void bind_kernels(py::module_& module, py::class_<Gpu>& gpu) {
   py::class_<CpuBackend> cpu(module, "Cpu");
-  cpu.def(py::init([](const std::string& isa, int threads) {
-            return std::make_unique<CpuBackend>(kernel_set_named(isa), threads);
+  cpu.def(py::init([](const std::string& isa, int threads, bool rounded) {
+            return std::make_unique<CpuBackend>(kernel_set_named(isa), threads, rounded);
           }),
-          py::arg("isa"), py::arg("threads"))
+          py::arg("isa"), py::arg("threads"), py::arg("rounded") = false)
       .def("dequantize", &decode_rows, py::arg("raw"), py::arg("format"))
       .def("quantize", &encode_rows, py::arg("x"), py::arg("format"), py::arg("importance") = py::none(),
            py::arg("means") = py::none());

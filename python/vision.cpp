@@ -29,8 +29,8 @@ ImageSpan image_span(int start, int count, int columns, const std::string& atten
 std::unique_ptr<VisionEncoder> load_encoder(const Gguf& file, const std::string& isa, int threads,
                                             const Gpu* gpu, const py::function& progress) {
   WithoutGil released;
-  return std::make_unique<VisionEncoder>(file, std::make_unique<CpuBackend>(kernel_set_named(isa), threads),
-                                         gpu != nullptr ? gpu->backend() : nullptr,
+  auto host = std::make_unique<CpuBackend>(kernel_set_named(isa), threads, /*rounded=*/true);
+  return std::make_unique<VisionEncoder>(file, std::move(host), gpu != nullptr ? gpu->backend() : nullptr,
                                          [&](size_t done) { released.poll([&] { progress(done); }); });
 }
 

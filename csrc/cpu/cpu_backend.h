@@ -26,7 +26,8 @@ using Selection = std::map<std::pair<const Sequence*, int>, std::vector<Gap>>;
 // Splits each operation by output rows or heads, so the thread count changes no result.
 class CpuBackend final : public Host {
  public:
-  CpuBackend(const KernelSet& kernels, int threads);
+  // `rounded` is as in KernelSet::matmul.
+  CpuBackend(const KernelSet& kernels, int threads, bool rounded = false);
 
   // cpu_weights.cpp
   Memory pack(std::span<Matrix* const> matrices, const std::function<void(size_t)>& progress) override;
@@ -103,7 +104,7 @@ class CpuBackend final : public Host {
   Rows normed(Input in);
   Panels panels(const Matrix& matrix, Group group, int thread);
   const MatmulKernel* kernel_for(const Operand& o) const {
-    return kernels_.matmul(o.linear->weight->format->type());
+    return kernels_.matmul(o.linear->weight->format->type(), rounded_);
   }
   void prepare(std::span<Task> tasks, Rows in);
   void run_tasks(std::span<const Task> tasks, const Activation* activation);
@@ -117,6 +118,7 @@ class CpuBackend final : public Host {
                                   Gap blocks, RopeTables Slot::* tables);
 
   const KernelSet& kernels_;
+  bool rounded_;
   ThreadPool pool_;
   std::vector<ThreadScratch> scratch_;   // one for each thread
   std::array<PrefetchTuner, 2> tuners_;  // for one token, and for a few

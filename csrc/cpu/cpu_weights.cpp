@@ -18,8 +18,8 @@ size_t packed_bytes(const Matrix& matrix) {
 
 }  // namespace
 
-CpuBackend::CpuBackend(const KernelSet& kernels, int threads)
-    : kernels_(kernels), pool_(threads), scratch_(threads) {}
+CpuBackend::CpuBackend(const KernelSet& kernels, int threads, bool rounded)
+    : kernels_(kernels), rounded_(rounded), pool_(threads), scratch_(threads) {}
 
 Memory CpuBackend::pack(std::span<Matrix* const> matrices, const std::function<void(size_t)>& progress) {
   size_t total = 0;

@@ -123,7 +123,8 @@ struct Taps {
 
 struct KernelSet {
   const char* name;
-  const MatmulKernel* (*matmul)(Type type);
+  // `rounded` lets it multiply 16-bit floats as 16-bit integers, which is faster for many tokens.
+  const MatmulKernel* (*matmul)(Type type, bool rounded);
   void (*attend)(const AttentionTile& tile);
   // `count` is a multiple of kCacheBlock.
   void (*to_cache_blocks)(uint8_t* out, CacheType type, const float* in, int count);

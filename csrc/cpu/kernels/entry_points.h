@@ -30,6 +30,7 @@ namespace LLAMACORE_ISA {
 const MatmulKernel* flat_matmul(Type type, bool amx);
 const MatmulKernel* k_matmul(Type type, bool amx);
 const MatmulKernel* stepped_matmul(Type type, bool amx);
+const MatmulKernel* rounded_matmul(Type type);
 }  // namespace LLAMACORE_ISA
 
 namespace {

@@ -5,7 +5,8 @@ namespace llamacore {
 namespace {
 
 template <bool Amx>
-const MatmulKernel* matmul(Type type) {
+const MatmulKernel* matmul(Type type, bool rounded) {
+  if (const MatmulKernel* kernel = rounded ? LLAMACORE_ISA::rounded_matmul(type) : nullptr) return kernel;
   if (const MatmulKernel* kernel = LLAMACORE_ISA::flat_matmul(type, Amx)) return kernel;
   if (const MatmulKernel* kernel = LLAMACORE_ISA::k_matmul(type, Amx)) return kernel;
   if (const MatmulKernel* kernel = LLAMACORE_ISA::stepped_matmul(type, Amx)) return kernel;
