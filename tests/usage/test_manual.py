@@ -72,7 +72,7 @@ def test_python_samples(page, folder, smol, smol_id, monkeypatch, capsys):
     monkeypatch.setitem(sys.modules, "ray", None)  # only test_ray_actors.py keeps Ray on this machine
     if page.name == "images.md":  # the overview alone, at a fifth of the time; the notebook takes all tiles
         monkeypatch.setattr(Idefics3, "_scaled", lambda projector, *_: (projector.side, projector.side))
-    if page.name == "server.md":
+    if any("http://127.0.0.1:8080" in sample for sample in samples(page, "python")):
         with serving("serve", "-m", smol_id) as address:
             run_python(page, lambda source: source.replace("http://127.0.0.1:8080", address))
     else:

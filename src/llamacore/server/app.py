@@ -9,7 +9,8 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 
 from llamacore import Model, __version__
-from llamacore.server import body, chat, completions, tokens, vectors
+from llamacore.server import body, completions, tokens, vectors
+from llamacore.server.apis import Apis
 from llamacore.server.body import Fields, Json
 from llamacore.server.errors import ApiError, for_client, refusals
 from llamacore.server.exchange import Emit, Exchange
@@ -24,7 +25,6 @@ from llamacore.server.service import Service, Shared
 _Answer: TypeAlias = Callable[[Service, Any, Emit], Awaitable[Json | None]]
 
 _POSTS: dict[str, tuple[type[Fields], _Answer]] = {
-    "/v1/chat/completions": (chat.ChatBody, chat.answer),
     "/v1/completions": (completions.TextBody, completions.answer),
     "/v1/embeddings": (vectors.EmbeddingBody, vectors.embed),
     "/v1/rerank": (vectors.RerankBody, vectors.rerank),
@@ -62,7 +62,9 @@ def create_app(
     app.add_api_route("/health", _health, methods=["GET", "HEAD"])
     for path, endpoint in _gets(models, shared).items():
         app.add_api_route(path, endpoint, dependencies=keyed, response_model=None)
-    for path, (kind, answer) in _POSTS.items():
+    apis = Apis(shared.limits)
+    app.include_router(apis.router, dependencies=keyed)
+    for path, (kind, answer) in (apis.posts | _POSTS).items():
         endpoint = _post(models, shared, _TASKS.get(path, "generate"), kind, answer)
         app.add_api_route(path, endpoint, methods=["POST"], dependencies=keyed)
     for fault in (ApiError, HTTPException, Exception):

@@ -19,7 +19,7 @@ Json: TypeAlias = dict[str, Any]
 _Fields = TypeVar("_Fields", bound="Fields")
 
 _LISTS = ("messages", "tools", "logit_bias", "input", "documents")
-_SCHEMAS = ("response_format", "json_schema", "tools", "text", "output_config", "output_format")
+_SCHEMAS = ("response_format", "json_schema", "tools", "text", "output_config")
 CLIENT_LEFT = 499  # nginx's status for it. No client sees it, but the metrics do.
 
 

@@ -13,13 +13,14 @@ from llamacore.server.logprobs import ChatLogprobs
 from llamacore.server.options import MOST_ALTERNATIVES, Options
 from llamacore.server.runner import Piece
 from llamacore.server.service import Service
+from llamacore.server.translation import tool_call
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 _HINTED_VARIABLES = ("reasoning_effort", "thinking")
 
 
 class Thinking(Fields):
-    hints: ClassVar[set[str]] = {"display"}
+    hints: ClassVar[set[str]] = {"display", "block_binding"}
 
     type: Literal["enabled", "adaptive", "disabled"]
     budget_tokens: Annotated[int, Field(ge=0)] | None = None
@@ -102,7 +103,9 @@ class ChatBody(ChatFields):
         thinking = next(iter(given.values()), None if effort in (None, "", "minimal") else True)
         if any(value != thinking for value in given.values()):
             raise ApiError(f"{' and '.join(given)} contradict each other", next(iter(given)))
-        if budget is None and self.thinking:
+        if self.thinking and self.thinking.budget_tokens is not None:
+            if budget not in (None, self.thinking.budget_tokens):
+                raise ApiError("reasoning_budget contradicts thinking.budget_tokens", "reasoning_budget")
             budget = self.thinking.budget_tokens
         if (thinking is True or budget) and not service.model.can_reason:
             thinking = budget = None
@@ -129,7 +132,7 @@ class ChatChoice(Choice):
         if completion.tool_calls:
             message["content"] = completion.text or None
             message["tool_calls"] = [
-                _call(call.id, call.name, call.arguments_json) for call in completion.tool_calls
+                tool_call(call.id, call.name, call.arguments_json) for call in completion.tool_calls
             ]
         return {"message": message, "logprobs": self._logprobs and self._logprobs(completion.logprobs or [])}
 
@@ -166,10 +169,6 @@ def _delta(piece: Piece | None) -> Json:
             return {"reasoning_content": piece.text}
         case ToolCallDelta(id=None):
             return {"tool_calls": [{"index": piece.index, "function": {"arguments": piece.arguments}}]}
-        case ToolCallDelta():
-            return {"tool_calls": [{"index": piece.index, **_call(piece.id, piece.name, piece.arguments)}]}
+        case ToolCallDelta(id=str(id), name=str(name)):
+            return {"tool_calls": [{"index": piece.index, **tool_call(id, name, piece.arguments)}]}
     return {}
-
-
-def _call(id: str | None, name: str | None, arguments: str) -> Json:
-    return {"id": id, "type": "function", "function": {"name": name, "arguments": arguments}}
