@@ -14,11 +14,14 @@ import struct
 import time
 import warnings
 
+import draft_heads
 import gguf
 import numpy as np
 import pytest
 from families import FAMILIES
+from pictures import picture, question
 from tiny_model import WIDE, TinyModel
+from vision_models import MODELS, convert_model
 from vocabularies import spm
 
 from llamacore import Context, LlamacoreError, Model, imatrix, quantize
@@ -73,15 +76,15 @@ def damaged(rng, content, places):
     return bytes(content)
 
 
-def with_places(path):
+def with_places(path, tensors=slice(30)):
     """A GGUF file's bytes and fields. Values count more than names, and a long array for little."""
     reader, places = gguf.GGUFReader(path), []
-    for field in [*reader.fields.values(), *(tensor.field for tensor in reader.tensors[:30])]:
+    for field in [*reader.fields.values(), *(tensor.field for tensor in reader.tensors[tensors])]:
         starts = itertools.accumulate((part.nbytes for part in field.parts), initial=field.offset)
         parts = [(start, part.nbytes) for start, part in zip(starts, field.parts, strict=False)]
         is_key = field.name in reader.fields
         places += parts[:9] + parts[-3:] + parts[3:9] * (8 if is_key and len(parts) < 20 else 0)
-    return path.read_bytes(), places + [(int(tensor.data_offset), 4) for tensor in reader.tensors[:30]]
+    return path.read_bytes(), places + [(int(tensor.data_offset), 4) for tensor in reader.tensors[tensors]]
 
 
 def test_models(tmp_path, tiny_file, family):
@@ -101,6 +104,39 @@ def test_models(tmp_path, tiny_file, family):
                 model.embed(["a cat"], pooling="mean")
 
     fuzz(tmp_path, 300, lambda rng: (damaged(rng, *rng.choice(seeds)), rng.choice(["packed", "mapped"])), use)
+
+
+def test_image_encoders(tmp_path):
+    cases = [
+        convert_model(name, tmp_path / name) for name in (MODELS if SECONDS else ["idefics3", "qwen3vl"])
+    ]
+    seeds = [(with_places(case.mmproj), case.model) for case in cases]
+
+    def make(rng):
+        encoder, model = rng.choice(seeds)
+        return damaged(rng, *encoder), model
+
+    def use(path, source):
+        with Model(source, mmproj=path, threads=1, cache_bytes=1 << 26) as model:
+            model.generate(question(picture(0), "a"), max_tokens=1, seed=0)
+
+    fuzz(tmp_path, 60, make, use)
+
+
+def test_draft_heads(tmp_path):
+    names = [*draft_heads.FAMILIES, "qwen4exp"] if SECONDS else ["qwen35"]
+    paths = [draft_heads.write_with_head(name, tmp_path / name) for name in names]
+    seeds = [(with_places(path, tensors=slice(-30, None)), path) for path in paths]
+
+    def make(rng):
+        head, model = rng.choice(seeds)
+        return damaged(rng, *head), model
+
+    def use(path, source):
+        with Model(source, draft_head=path, threads=1, cache_bytes=1 << 26) as model:
+            model.generate([5, 6, 7], max_tokens=4, ignore_eos=True, seed=0)
+
+    fuzz(tmp_path, 60, make, use)
 
 
 def test_saved_contexts(tmp_path, tiny_file, family):
