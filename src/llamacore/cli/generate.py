@@ -3,11 +3,13 @@
 import json
 import sys
 from argparse import ArgumentParser, Namespace
-from contextlib import suppress
+from functools import partial
+from pathlib import Path
 from typing import Any
 
-from llamacore import Chat, Context, ContextOverflowError, Lora, Reasoning, Sampler, Text
+from llamacore import Context, Lora, Sampler
 from llamacore.cli import flags, sampling, texts
+from llamacore.cli.replies import Reply, user_turn
 
 _ENDLESS = 2**31 - 1
 
@@ -28,7 +30,7 @@ def run(args: Namespace) -> None:
         else:  # a BOS is kept as well as N tokens of the text
             bos = tokenizer.encode("").count(tokenizer.bos) if tokenizer.bos is not None else 0
             context = Context(model, keep=length if args.keep == -1 else min(args.keep + bos, length))
-        _answer(context, prompt, options, timed=True)
+        Reply(options, timed=True).show(context, prompt)
 
 
 def chat(args: Namespace) -> None:
@@ -39,84 +41,30 @@ def chat(args: Namespace) -> None:
     options = _options(args)
     if args.reasoning_budget is not None:
         options["reasoning_budget"] = args.reasoning_budget
-    start = texts.unescaped(args, args.reply_prefix)
+    start, markdown = texts.unescaped(args, args.reply_prefix), not args.no_markdown
+    markdown = markdown and options["schema"] is None and options["grammar"] is None
     images = [texts.path(file).read_bytes() for file in args.image]
-    conversation = flags.open_model(args).chat(
-        args.system_prompt and texts.unescaped(args, args.system_prompt)
-    )
+    model, system = flags.open_model(args), args.system_prompt and texts.unescaped(args, args.system_prompt)
+    reply = partial(Reply, options, start=start, markdown=markdown)
     if prompt is not None:
         with texts.with_piped_text(prompt) as prompt:
-            _answer(conversation, prompt, options, start, images, timed=True)
-    elif sys.stdin is not None and sys.stdin.isatty():
-        _converse(conversation, options, start, images)
+            reply(timed=True).show(model.chat(system), user_turn(prompt, images))
+    elif texts.is_terminal(sys.stdin):
+        from llamacore.cli.terminal import TerminalChat
+
+        TerminalChat(model, system, reply, images).run(None if args.no_history else _history(args))
     else:
+        conversation = model.chat(system)
         for line in filter(str.strip, texts.read_lines("-")):
-            _answer(conversation, line.removesuffix("\n"), options, start, images)
+            reply().show(conversation, user_turn(line.removesuffix("\n"), images))
+            images = []
 
 
-def _converse(conversation: Chat, options: dict[str, Any], start: str, images: list[bytes]) -> None:
-    with suppress(ImportError):  # gives input() its line editor, and lines of any length
-        import readline  # noqa: F401
-    print("Ctrl-C drops a reply, and Ctrl-D leaves.", file=sys.stderr)
-    while True:
-        print(file=sys.stderr)
-        try:
-            if (line := input("> ")).strip():
-                _answer(conversation, line, options, start, images)
-        except EOFError:
-            print(file=sys.stderr)
-            return
-        except KeyboardInterrupt:
-            print(file=sys.stderr)
-        except (ContextOverflowError, ValueError) as error:
-            print(f"llamacore: error: {error}", file=sys.stderr)
+def _history(args: Namespace) -> Path:
+    from platformdirs import user_state_path
 
-
-def _answer(
-    source: Context | Chat,
-    prompt: str,
-    options: dict[str, Any],
-    start: str = "",
-    images: list[bytes] | None = None,
-    *,
-    timed: bool = False,
-) -> None:
-    """Prints a reply, which begins with `start`, as it is generated, and then notes on standard error.
-
-    The `images` go with the prompt, and the list is emptied once it has been answered.
-    """
-    parts = [*({"type": "image", "image": image} for image in images or ()), {"type": "text", "text": prompt}]
-    turn = [{"role": "user", "content": parts if images else prompt}]
-    turn += [{"role": "assistant", "content": start}] if start else []
-    with source.stream(
-        turn if start or images else prompt, continue_final_message=bool(start), **options
-    ) as stream:
-        print(start, end="", flush=True)
-        reasons = False
-        for event in stream.events():
-            if isinstance(event, Reasoning):
-                reasons = True
-                print(event.text, end="", file=sys.stderr, flush=True)
-            elif isinstance(event, Text):
-                if reasons:
-                    reasons = False
-                    print("\n", file=sys.stderr, flush=True)
-                print(event.text, end="", flush=True)
-        print(flush=True)
-        result = stream.result
-    if images:
-        images.clear()
-    usage, timings, notes = result.usage, result.timings, []
-    if timed:
-        notes.append(f"prompt: {usage.prompt_tokens} tokens at {timings.prompt_tokens_per_second:.1f}/s")
-        notes.append(f"generated: {usage.completion_tokens} at {timings.generation_tokens_per_second:.1f}/s")
-        notes.append(f"seed: {result.seed}")
-    if usage.dropped_tokens:
-        notes.append(f"the context is full, and {usage.dropped_tokens} old tokens are forgotten")
-    if result.finish_reason == "length" and usage.completion_tokens != options["max_tokens"]:
-        notes.append("the reply was cut short by the context's size, which -c sets")
-    if notes:
-        print("; ".join(notes), file=sys.stderr)
+    default = user_state_path("llamacore", appauthor=False) / "history"
+    return default if args.history is None else texts.path(args.history)
 
 
 def _lora(args: Namespace) -> Lora | None:
@@ -205,6 +153,12 @@ def _chat_flags(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--image", action="append", default=[], metavar="FILE", help="for the first message; may be repeated"
     )
+    parser.add_argument(
+        "--no-markdown", action="store_true", help="show replies as plain text on a terminal too"
+    )
+    history = parser.add_mutually_exclusive_group()
+    history.add_argument("--history", metavar="FILE", help="where to keep what you type at the terminal")
+    history.add_argument("--no-history", action="store_true", help="do not keep it on the disk")
     flags.add_mmproj(parser)
     flags.add_chat_template(parser)
 

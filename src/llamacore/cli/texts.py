@@ -11,6 +11,7 @@ from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import TextIO
 
 from llamacore.cli.parser import UsageError
 
@@ -18,6 +19,11 @@ FILE_HELP = "a UTF-8 file that holds the text, or - for standard input"
 
 _ESCAPES = {"n": "\n", "r": "\r", "t": "\t", "'": "'", '"': '"', "\\": "\\"}
 _PIPE_SECONDS = 3
+_SYMBOLS = (
+    {code: chr(0x2400 + code) for code in range(32) if chr(code) not in "\t\n"}
+    | dict.fromkeys(range(0x7F, 0xA0), "\N{REPLACEMENT CHARACTER}")
+    | {ord("\r"): ""}
+)
 
 
 def add_prompt(parser: ArgumentParser) -> None:
@@ -61,6 +67,15 @@ def unescaped(args: Namespace, text: str) -> str:
     return re.sub(r"\\(.)", lambda match: _ESCAPES.get(match[1], match[0]), text)
 
 
+def harmless(text: str) -> str:
+    """With a symbol for each control character, which a terminal would obey. Tabs and newlines stay."""
+    return text.translate(_SYMBOLS)
+
+
+def say(text: str) -> None:
+    print(harmless(text), file=sys.stderr, flush=True)
+
+
 def read_text(name: str) -> str:
     return "".join(read_lines(name))
 
@@ -88,6 +103,10 @@ def path(name: str) -> Path:
     return Path(os.path.expanduser(name)).absolute()  # noqa: PTH111
 
 
+def is_terminal(stream: TextIO | None) -> bool:
+    return stream is not None and stream.isatty()
+
+
 def _joined(prompt: str, document: str) -> str:
     return "\n\n".join(filter(None, [prompt, document.removesuffix("\n")]))
 
@@ -111,7 +130,7 @@ def _is_pipeline() -> bool:
     try:
         held = {file.readlink().name for file in Path(f"/proc/{os.getppid()}/fd").iterdir()}
     except OSError:
-        return sys.stderr is not None and sys.stderr.isatty()
+        return is_terminal(sys.stderr)
     return stat.S_ISFIFO(own.st_mode) and f"pipe:[{own.st_ino}]" not in held
 
 
