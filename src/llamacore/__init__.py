@@ -35,6 +35,12 @@ if TYPE_CHECKING:  # `as` marks a name as public. Bundlers such as PyInstaller a
     from llamacore.prepare import convert as convert, quantize as quantize
     from llamacore.runtime.batches import Request as Request
     from llamacore.sampler import Sampler as Sampler, SamplerState as SamplerState
+    from llamacore.sources.manage import (
+        CachedModel as CachedModel,
+        cached_models as cached_models,
+        pull as pull,
+        remove_model as remove_model,
+    )
     from llamacore.stream import AsyncStream as AsyncStream, Stream as Stream
     from llamacore.system import system_info as system_info
     from llamacore.text.replies.events import (
@@ -61,6 +67,7 @@ else:
         "hardware.placement": ["Placement"],
         "hardware.devices": ["Device", "devices", "self_test"],
         "sampler": ["Sampler", "SamplerState"],
+        "sources.manage": ["CachedModel", "cached_models", "pull", "remove_model"],
         "stream": ["AsyncStream", "Stream"],
         "system": ["system_info"],
         "text.replies.events": ["Reasoning", "Text", "ToolCall", "ToolCallDelta"],

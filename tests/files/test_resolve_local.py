@@ -60,7 +60,7 @@ def test_a_url_of_a_pull_request(revision):
 
 
 def test_another_sites_url_is_refused():
-    with pytest.raises(FileNotFoundError, match="download it, and give its path"):
+    with pytest.raises(FileNotFoundError, match="download the file and give its path"):
         locate("https://example.invalid/m.gguf", None)
 
 

@@ -8,10 +8,10 @@ import warnings
 from collections.abc import Sequence
 
 from llamacore import LlamacoreError, __version__
-from llamacore.cli import bench, describe, generate, prepare, quality, serve
+from llamacore.cli import bench, describe, generate, prepare, quality, serve, stored, texts
 from llamacore.cli.parser import Parser, UsageError
 
-_MODULES = (generate, serve, prepare, quality, bench, describe)
+_MODULES = (generate, serve, stored, prepare, quality, bench, describe)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -19,7 +19,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--version", action="version", version=f"llamacore {__version__}")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
     for function, add_flags in (command for module in _MODULES for command in module.COMMANDS):
-        command = commands.add_parser(function.__name__, help=function.__doc__, description=function.__doc__)
+        name = function.__name__.rstrip("_")
+        command = commands.add_parser(name, help=function.__doc__, description=function.__doc__)
         add_flags(command)
         command.add_argument("-v", "--verbose", action="store_true", help="log what is happening")
         command.set_defaults(function=function)
@@ -28,7 +29,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     logging.basicConfig(format="llamacore: %(message)s")
     logging.getLogger("llamacore").setLevel(logging.INFO if args.verbose else logging.WARNING)
     # Where no bar shows the running estimate, it comes as a line for each chunk.
-    on_terminal = sys.stderr is not None and sys.stderr.isatty()
+    on_terminal = texts.is_terminal(sys.stderr)
     logging.getLogger("llamacore.progress").setLevel(logging.WARNING if on_terminal else logging.INFO)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
@@ -52,4 +53,4 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _tell(kind: str, message: object) -> None:
-    print(f"llamacore: {kind}: {' '.join(str(message).splitlines())}", file=sys.stderr)
+    texts.say(f"llamacore: {kind}: {' '.join(str(message).splitlines())}")

@@ -8,6 +8,7 @@ import json
 import os
 from contextlib import AbstractContextManager, suppress
 from pathlib import Path
+from typing import NamedTuple, TypeAlias
 
 from llamacore import _core
 from llamacore.cache_root import cache_root
@@ -18,6 +19,15 @@ from llamacore.sources.location import HubSource, is_model
 
 # Raise this when the converter writes other keys for the same checkpoint, and extend `may_be_outdated`.
 _CONVERTER_VERSION = 2
+FOLDER_NOTE = "folder"
+
+Companions: TypeAlias = dict[str, tuple[Path, str]]
+
+
+class Record(NamedTuple):
+    path: Path
+    files: list[Path]
+    companions: Companions
 
 
 def local_entry(snapshot: Snapshot, mix: str) -> Path:
@@ -25,7 +35,7 @@ def local_entry(snapshot: Snapshot, mix: str) -> Path:
     # The first release did not read these, and its names must hold.
     in_stamp = (PROMPTS, PROCESSOR_TEMPLATE, *PROCESSOR_FILES)
     state = [file for file in _state(snapshot) if file[0] not in in_stamp]
-    return cache_root() / "local" / _digest(str(snapshot.folder.resolve())) / f"{_digest(state)}-{mix}.gguf"
+    return local_folder(snapshot.folder) / f"{_digest(state)}-{mix}.gguf"
 
 
 def drop_outdated(entry: Path) -> None:
@@ -38,7 +48,7 @@ def drop_outdated(entry: Path) -> None:
 
 
 def hub_entry(repo: str, commit: str, mix: str) -> Path:
-    return _repo_folder(repo) / f"{commit}-{mix}.gguf"
+    return repo_folder(repo) / f"{commit}-{mix}.gguf"
 
 
 def mmproj_entry(entry: Path, folder: Path | None = None) -> Path:
@@ -92,29 +102,69 @@ def may_be_outdated(entry: Path) -> bool:
 
 def recall(source: HubSource, quantize: str | None) -> Path | None:
     """The model that this request led to before, if all its files are still there."""
-    record = _record(source, quantize)
-    try:
-        files = [record.parent.joinpath(name) for name in json.loads(record.read_bytes())["files"]]
-        if not (source.file or is_model(files[0].name)):  # earlier releases could choose a draft head
-            return None
-        return files[0] if all(path.is_file() for path in files) else None
-    except (OSError, LookupError, TypeError, ValueError):  # absent or damaged: ask the Hub again
+    record = _read(record_path(source, quantize))
+    if not record or not (source.file or is_model(record.files[0].name)):  # the release could choose a head
         return None
+    return record.files[0] if all(path.is_file() for path in record.files) else None
 
 
 def recall_companion(source: HubSource, kind: str) -> tuple[Path, str] | None:
     """The folder of the model's commit, and the name there of its "draft_head" or "mmproj" if it has one."""
+    record = _read(record_path(source, None))
+    return record.companions.get(kind) if record else None
+
+
+def remember(source: HubSource, quantize: str | None, files: list[Path], companions: Companions) -> None:
+    path = record_path(source, quantize)
+    if (old := _read(path)) and old.files != files:
+        note_leftover(source.repo, old.files, old.companions)
+    _write(path, files, companions)
+
+
+def note_leftover(repo: str, files: list[Path], companions: Companions, request: str = "none") -> None:
+    """Note downloads that no request may lead to, so that removing their model still finds them."""
+    with suppress(OSError):
+        _write(repo_folder(repo) / f"{request}-{_digest(files[0].parts[-3:])}.left", files, companions)
+
+
+def copy_record(original: Path, copy: Path) -> None:
+    if record := _read(original):
+        _write(copy, record.files, record.companions)
+
+
+def records(folder: Path) -> list[Record]:
+    return [
+        record for path in sorted([*folder.glob("*.json"), *folder.glob("*.left")]) if (record := _read(path))
+    ]
+
+
+def remember_folder(checkpoint: Path) -> None:
+    note = local_folder(checkpoint) / FOLDER_NOTE
+    with suppress(OSError):
+        if not note.exists():
+            note.write_bytes(os.fsencode(checkpoint.resolve()))
+
+
+def recall_folder(folder: Path) -> str | None:
+    """The path of the local checkpoint whose conversions are in `folder`."""
     try:
-        folder, name = json.loads(_record(source, None).read_bytes())[kind]
-        return Path(folder), os.fspath(name)
-    except (OSError, LookupError, TypeError, ValueError):
+        return os.fsdecode((folder / FOLDER_NOTE).read_bytes())
+    except OSError:
         return None
 
 
-def remember(
-    source: HubSource, quantize: str | None, files: list[Path], companions: dict[str, tuple[Path, str]]
-) -> None:
-    record = _record(source, quantize)
+def _read(path: Path) -> Record | None:
+    try:
+        fields = json.loads(path.read_bytes())
+        first, *rest = (path.parent.joinpath(name) for name in fields["files"])
+        noted = {kind: fields[kind] for kind in ("draft_head", "mmproj") if kind in fields}
+        companions = {kind: (Path(folder), os.fspath(name)) for kind, (folder, name) in noted.items()}
+        return Record(path, [first, *rest], companions)
+    except (OSError, LookupError, TypeError, ValueError):  # absent or damaged: ask the Hub again
+        return None
+
+
+def _write(record: Path, files: list[Path], companions: Companions) -> None:
     # Our own files go by name alone, so that the cache can be moved or copied to another machine.
     names = [path.name if path.parent == record.parent else str(path) for path in files]
     text = json.dumps({"files": names} | {kind: list(map(str, each)) for kind, each in companions.items()})
@@ -134,12 +184,21 @@ def _stamp(entry: Path, snapshot: Snapshot | None) -> bytes:
     return _digest([_CONVERTER_VERSION, entry.stat().st_size, snapshot and _state(snapshot)]).encode()
 
 
-def _record(source: HubSource, quantize: str | None) -> Path:
-    return _repo_folder(source.repo) / f"{_digest([source.revision, source.mix, source.file, quantize])}.json"
+def record_path(source: HubSource, quantize: str | None) -> Path:
+    return repo_folder(source.repo) / f"{_digest([source.revision, source.mix, source.file, quantize])}.json"
 
 
-def _repo_folder(repo: str) -> Path:
+def repo_folder(repo: str) -> Path:
     return cache_root() / "hub" / repo.replace("/", "--")
+
+
+def local_folder(checkpoint: Path) -> Path:
+    return cache_root() / "local" / _digest(os.path.realpath(checkpoint))
+
+
+def folders() -> list[Path]:
+    """Those of all repositories and local checkpoints."""
+    return sorted([*cache_root().glob("hub/*--*"), *cache_root().glob("local/*")])
 
 
 def _digest(value: object) -> str:

@@ -22,6 +22,7 @@ from llamacore.conversion.folder import (
 )
 from llamacore.errors import LlamacoreError
 from llamacore.progress import Progress, report
+from llamacore.sources import cache
 
 _TIMEOUT_SECONDS = 30
 _LOG_IN = "log in with `hf auth login` or set HF_TOKEN"
@@ -32,20 +33,22 @@ _NOT_THE_HUB = (
 
 
 class Repository:
-    """The files of one revision. Where the Hub cannot be asked, those that were downloaded before."""
+    """The files of one revision. Where the Hub cannot be asked, those downloaded before, unless `online`."""
 
-    def __init__(self, name: str, revision: str) -> None:
+    def __init__(self, name: str, revision: str, *, online: bool = False) -> None:
         self.name = name
         self._revision = revision
-        self._folder: Path | None = None
+        self.folder: Path | None = None
+        self._commit: str | None = None  # that the files must be from
         self.unreachable: LlamacoreError | None = None  # why `files` may be incomplete
         try:
             with self._explaining():
                 info = huggingface_hub.HfApi().model_info(name, revision=revision, timeout=_TIMEOUT_SECONDS)
                 self.files = [sibling.rfilename for sibling in info.siblings or []]
+                self._commit = info.sha if online else None
         except LlamacoreError as error:
             self.unreachable = error
-            self.files = self._downloaded()
+            self.files = [] if online else self._downloaded()
             if not self.files:
                 raise
 
@@ -62,11 +65,13 @@ class Repository:
                     tqdm_class=_bar_class(progress, f"Downloading {file}", stack),
                 )
             folder = Path(path).absolute().parents[file.count("/")]
-            if self._folder not in (None, folder):
+            if self._commit not in (None, folder.name):  # the client falls back on its cache in silence
+                raise LlamacoreError(f"Cannot get the newest {file} of {self.name} from the Hub; try again")
+            if self.folder not in (None, folder):
                 raise LlamacoreError(f"{self.name} changed on the Hub during the download; try again")
-            self._folder = folder
-        assert self._folder is not None
-        return self._folder
+            self.folder = folder
+        assert self.folder is not None
+        return self.folder
 
     def _downloaded(self) -> list[str]:
         with suppress(errors.CacheNotFound):
@@ -99,7 +104,7 @@ class Repository:
             case errors.RevisionNotFoundError():
                 return f"it has no revision {self._revision!r}; give one of its branches, tags or commits"
             case errors.OfflineModeIsEnabled():
-                return "it is not cached and HF_HUB_OFFLINE is set; unset that for the first download"
+                return "HF_HUB_OFFLINE is set; unset that for the download"
             case errors.HfHubHTTPError():
                 return _explain_status(error.response)
             case OSError(errno=errno.ENOSPC | errno.EDQUOT | errno.EACCES | errno.EROFS | errno.ENOTDIR):
@@ -112,7 +117,7 @@ class Repository:
                 return _NOT_THE_HUB
             case OSError() if detail.startswith("Consistency check failed"):
                 return "a file arrived with the wrong size; try again, and check any proxy on the way"
-        return f"it is not cached and the connection failed ({detail}); check the network and try again"
+        return f"the connection failed ({detail}); check the network and try again"
 
 
 def _passed_through(error: BaseException, name: str) -> bool:
@@ -146,6 +151,8 @@ def download_weights(repository: Repository, folder: Path, progress: Progress) -
     from llamacore.conversion.checkpoint import check_convertible
 
     check_convertible(folder)
+    # In case no conversion is cached from them.
+    cache.note_leftover(repository.name, [cache.hub_entry(repository.name, folder.name, "")], {})
     return Snapshot(repository.download(shard_names(folder, repository.files), progress))
 
 

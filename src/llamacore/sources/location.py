@@ -65,19 +65,15 @@ def parse(source: str | os.PathLike[str], revision: str | None) -> Path | HubSou
         raise TypeError(f"revision must be the name of a branch, tag or commit, not {revision!r}")
     if not os.fspath(source) or revision == "":
         raise ValueError("The model's source and revision cannot be empty")
-    if isinstance(source, str) and not os.path.exists(source):  # noqa: PTH110 - a URL may be too long for it
-        if url := _HUB_URL.fullmatch(source):
-            return _from_url(url, revision)
-        if re.match("https?://", source, re.I):
-            raise FileNotFoundError(f"{source} is not on huggingface.co; download it, and give its path")
-    hub = _HUB_ID.fullmatch(source) if isinstance(source, str) else None
-    if hub and not Path(hub["repo"]).parent.is_dir():
-        return _from_id(hub, revision)
+    if found := hub_source(source, revision):
+        return found
 
     path = user_path(source)
     if not path.exists():
         hint = "; a Hub id looks like org/repo, org/repo:Q4_K_M or org/repo/file.gguf"
-        if hub:
+        if re.match("https?:/", os.fspath(source), re.I):
+            hint = "; only the URLs of huggingface.co are opened, so download the file and give its path"
+        elif _HUB_ID.fullmatch(os.fspath(source)):
             hint = f"; it is not taken as a Hub id because the folder {path.parts[0]} exists here"
         raise FileNotFoundError(f"There is no file or folder {path}{hint if isinstance(source, str) else ''}")
     if revision is not None:
@@ -85,6 +81,15 @@ def parse(source: str | os.PathLike[str], revision: str | None) -> Path | HubSou
     if path.suffix == ".safetensors" and not path.is_dir():
         raise ValueError(f"{path} is only a part of a checkpoint; give its folder, {path.parent}")
     return path
+
+
+def hub_source(source: str | os.PathLike[str], revision: str | None) -> HubSource | None:
+    if not isinstance(source, str):
+        return None
+    if (url := _HUB_URL.fullmatch(source)) and not os.path.exists(source):  # noqa: PTH110 - of any length
+        return _from_url(url, revision)
+    hub = _HUB_ID.fullmatch(source)
+    return _from_id(hub, revision) if hub and not Path(hub["repo"]).parent.is_dir() else None
 
 
 def _from_id(hub: re.Match[str], revision: str | None) -> HubSource:

@@ -36,8 +36,15 @@ def resolve(
     return fetch(locate(source, revision), quantize, threads, progress)
 
 
-def fetch(place: Path | HubSource, quantize: str | None, threads: int | None, progress: Progress) -> Path:
-    """The same, for what `locate` has found.
+def fetch(
+    place: Path | HubSource,
+    quantize: str | None,
+    threads: int | None,
+    progress: Progress,
+    *,
+    update: bool = False,
+) -> Path:
+    """The same, for what `locate` has found. With `update`, the Hub must say what the revision is now.
 
     Links are not followed: the parts of a split model are found by their names, beside the path returned.
     """
@@ -54,12 +61,12 @@ def fetch(place: Path | HubSource, quantize: str | None, threads: int | None, pr
         return place
     mix = (place.mix or _DEFAULT_MIX) if quantize is None else quantize
     conversion = _Conversion(place.model_name, mix, threads, progress)
-    if known := cache.recall(place, quantize):
+    if not update and (known := cache.recall(place, quantize)):
         commit = known.name.partition("-")[0]
         if known == cache.hub_entry(place.repo, commit, mix) and not cache.is_current(known):
             conversion.update(known, place.repo, commit)
         return known
-    files, companions = _from_hub(place, quantize, conversion)
+    files, companions = _from_hub(place, quantize, conversion, update)
     cache.remember(place, quantize, files, companions)
     return files[0]
 
@@ -87,6 +94,7 @@ class _Conversion:
                 self._write(entry, folder, lambda: snapshot)
                 cache.mark_current(entry, snapshot)
                 cache.drop_outdated(entry)
+        cache.remember_folder(folder)
         return entry
 
     def of_repository(self, repository: "Repository") -> Path:
@@ -126,12 +134,12 @@ class _Conversion:
 
 
 def _from_hub(
-    source: HubSource, quantize: str | None, conversion: _Conversion
-) -> tuple[list[Path], dict[str, tuple[Path, str]]]:
+    source: HubSource, quantize: str | None, conversion: _Conversion, update: bool
+) -> tuple[list[Path], cache.Companions]:
     """The files of the model, the one to open first, and where its companions would be once downloaded."""
     from llamacore.sources.hub import Repository
 
-    repository = Repository(source.repo, source.revision)
+    repository = Repository(source.repo, source.revision, online=update)
     files = repository.files
     named = source.file in files or bool(source.mix and models(files, source.mix))
     if not (named or source.file) and (is_checkpoint(files) or not models(files)):
@@ -148,7 +156,12 @@ def _from_hub(
         raise repository.unreachable or LlamacoreError(
             f"{source.repo} lacks {missing[0]}, a part of the model; choose another file"
         )
-    folder = repository.download(parts, conversion.progress)
+    try:
+        folder = repository.download(parts, conversion.progress)
+    except BaseException:
+        if repository.folder:  # some parts have arrived
+            cache.note_leftover(source.repo, [repository.folder / part for part in parts], {})
+        raise
     names = {
         "draft_head": draft_head_of(parts[0], files),
         "mmproj": mmproj_of(parts[0], files, published=True),
