@@ -80,6 +80,13 @@ def test_a_checkpoint_counts_twice_and_goes_whole(hub, folder, command):
     assert "not among the cached models" in command("rm org/repo", status=1)[1]
 
 
+def test_the_hf_flag_means_the_hub_even_beside_a_folder_of_that_name(hub, command):
+    hub.publish(GGUFS)
+    Path("org/repo").mkdir(parents=True)
+    out, _ = command("pull -hf org/repo -hff m-UD-Q4_K_M.gguf")
+    assert Path(out.strip()).read_text() == "m-UD-Q4_K_M.gguf at main"
+
+
 def test_companions_are_pulled_and_go_with_the_last_model_that_needs_them(hub):
     hub.publish(GGUFS)
     pull("org/repo:Q8_0", mmproj=False, draft_head=False)
@@ -114,7 +121,8 @@ def test_without_a_terminal_downloads_stay_until_the_flag_is_given(hub, command,
     path, other = resolve("org/repo"), resolve("org/repo:Q8_0")
     monkeypatch.setattr(sys, "stdin", io.StringIO("y\n"))
     err = command("rm org/repo")[1]
-    assert (str(path) in err, "--yes" in err, path.exists(), names()) == (True, True, True, ["org/repo:Q8_0"])
+    assert all(text in err for text in (str(path.parent), path.name, "--yes"))
+    assert (path.exists(), names()) == (True, ["org/repo:Q8_0"])
     command("rm org/repo --yes")
     assert (path.exists(), other.exists()) == (False, True)
 

@@ -67,8 +67,15 @@ def rm(args: Namespace) -> None:
 
 def _consent(args: Namespace, what: str, files: Mapping[Path, int]) -> bool:
     texts.say(f"{what} came from these files in the Hugging Face cache, which other programs may use:")
+    shown = None
     for file, size in files.items():
-        texts.say(f"{_size(size) if size or not file.stat().st_size else 'shared':>10}  {file}")
+        commit = next(folder for folder in file.parents if folder.parent.name == "snapshots")
+        if commit != shown:
+            texts.say(f"  {commit}")
+            shown = commit
+        texts.say(
+            f"{_size(size) if size or not file.stat().st_size else 'shared':>12}  {file.relative_to(commit)}"
+        )
     total = _size(sum(files.values()))
     if args.yes:
         return True
