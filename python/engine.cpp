@@ -151,7 +151,10 @@ py::dict traits(const Engine& engine) {
   const auto forgets = [&](const auto& block) { return block->recurrent() || (slides && block->slides()); };
   const auto has_experts = [](const auto& block) { return block->routed_experts() != nullptr; };
   py::dict out;
+  out["layers"] = spec.layers;
   out["width"] = spec.width;
+  out["streams"] = spec.streams;
+  out["stream_scale"] = spec.stream_scale;
   out["labels"] = spec.output_widths[kScores];
   out["causal"] = spec.causal;
   out["generates"] = spec.causal && spec.output_widths[kLogits] != 0;
@@ -171,6 +174,14 @@ void bind_samples(py::module_& module) {
       .def_property_readonly("seconds", &SampleStream::seconds)
       .def_property_readonly("ended", &SampleStream::ended)
       .def("allow", &SampleStream::allow, py::arg("masks"))
+      .def(
+          "sample",
+          [](SampleStream& samples, const Floats& logits, const Floats& own) {
+            if (logits.size() != own.size()) throw std::invalid_argument("the two rows differ in length");
+            const auto size = static_cast<size_t>(own.size());
+            samples.sample({logits.data(), size}, {own.data(), size});
+          },
+          py::arg("logits"), py::arg("own"))
       .def("check", &SampleStream::check)
       .def(
           "since",
@@ -254,6 +265,12 @@ void bind_engine(py::module_& module) {
            py::arg("max_samples") = 1, py::arg("second") = 0, py::arg("output") = "logits",
            py::arg("policy") = nullptr, py::arg("most_drafts") = 0, py::arg("least_chance") = 1,
            py::keep_alive<1, 2>(), py::keep_alive<1, 5>(), py::keep_alive<1, 9>())
+      .def(
+          "tap",
+          [](Span& span, int layers, Floats& out) {
+            span.taps.emplace_back(layers, std::span(out.mutable_data(), out.size()));
+          },
+          py::arg("layers"), py::arg("out").noconvert(), py::keep_alive<1, 3>())
       .def_readwrite("images", &Span::images);
 
   py::class_<Engine>(module, "Engine")

@@ -45,6 +45,8 @@ struct Span {
 
   // All those of the sequence, in order. The tokens at their positions are ignored.
   std::vector<ImageSpan> images = {};  // NOLINT(*-redundant-member-init): initializers may leave it out
+  // Each gets a row for every token: its hidden state after so many layers, and after all of them normed.
+  std::vector<std::pair<int, std::span<float>>> taps = {};  // NOLINT(*-redundant-member-init)
 };
 
 // For each kind of output: a buffer for the rows of all spans that want it, in their order.

@@ -59,6 +59,17 @@ void prepare_images(Span& span, const Spec& spec) {
   }
 }
 
+// For the span that the batch ends with.
+void add_taps(Batch& batch, const Span& span, const Spec& spec) {
+  const auto end = static_cast<int>(batch.slots.size()), first = end - static_cast<int>(span.tokens.size());
+  for (const auto& [layers, out] : span.taps) {
+    const auto next = layers == spec.layers
+                          ? spec.blocks.end() - 1
+                          : std::ranges::lower_bound(spec.blocks, layers, {}, &Block::layer);
+    batch.taps.push_back({(*next)->index, first, end, out.data()});
+  }
+}
+
 }  // namespace
 
 void Engine::check(std::span<const int32_t> tokens) const {
@@ -81,6 +92,11 @@ void Engine::check(const Span& span) const {
     fail<std::invalid_argument>("an encoder's text must fit its window");
   if (span.policy != nullptr && (!draft_head_ || span.output != kLogits))
     fail<std::invalid_argument>("only a span with logits, in a model with a draft head, can have a policy");
+  for (const auto& [layers, out] : span.taps) {
+    if (layers < 0 || layers > spec_->layers || span.samples != nullptr ||
+        out.size() != span.tokens.size() * spec_->width)
+      fail<std::invalid_argument>("the span has no such hidden states after ", layers, " layers");
+  }
   check(span.tokens);
 }
 
@@ -138,6 +154,7 @@ Batch Engine::batch_of(Results out, std::span<const Span> spans) const {
       span.sequence->reserve(static_cast<int>(span.tokens.size()), drafts_of(span));
       batch.add(*span.sequence, span.tokens, span.outputs, span.second, span.images);
       batch.results[kind].count += span.outputs;
+      add_taps(batch, span, *spec_);
       if (batch.positions.back() >= spec_->max_positions)
         fail<std::invalid_argument>("the model has only ", spec_->max_positions, " positions");
     }
@@ -157,7 +174,7 @@ void Engine::run(Results out, std::span<Span> spans, const std::function<void()>
   Batch batch = batch_of(out, spans);
   Rows& logits = batch.results[kLogits];
   if (drafted) logits.data = logits_.get<float>(logits.size());
-  if (std::ranges::any_of(spans, &Span::policy)) {
+  if (!batch.taps.empty() || std::ranges::any_of(spans, &Span::policy)) {
     batch.final_states = {states_.get<float>(batch.slots.size() * spec_->state_width()),
                           static_cast<int>(batch.slots.size()), spec_->state_width()};
   }

@@ -16,6 +16,11 @@ void Pass::run(const std::function<void()>& poll) {
     move_to(*backends_[index_]);
     if (std::exchange(layer, block().layer) != block().layer && slots.size() > kBriefTokens) op->pace();
     poll();
+    for (const Batch::Tap& tap : batch.taps) {
+      if (tap.block == index_)
+        op->download(tap.out,
+                     (index_ + 1 == std::ssize(spec_.blocks) ? normed_input() : x).part(tap.first, tap.end));
+    }
     if (batch.final_states.count > 0 && index_ == last_writer_ && !deliver_final_states()) return;
     block().forward(*this);
     if (slots.empty()) return op->wait();

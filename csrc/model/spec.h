@@ -71,7 +71,8 @@ struct Spec {
   std::string architecture;
   int layers = 0;
   int width = 0;
-  int streams = 1;  // residual ones. If there are several, they lie in Pass::layer_inputs
+  int streams = 1;          // residual ones. If there are several, they lie in Pass::layer_inputs
+  double stream_scale = 1;  // the publisher's residual stream is this times the one that a pass holds
   int vocab_size = 0;
   int context_length = 0;
   int max_positions = INT_MAX;  // those of a table of learned positions

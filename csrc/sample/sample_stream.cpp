@@ -28,12 +28,12 @@ void add_logprobs(SampledToken& sampled, std::span<const float> logits, size_t a
 
 }  // namespace
 
-void SampleStream::sample(std::span<const float> logits) {
+void SampleStream::sample(std::span<const float> logits, std::span<const float> own) {
   try {
     SampledToken sampled;
     sampled.token =
         sampler_.sample(logits, masks_.empty() ? std::string_view() : masks_.at(all_.size() - first_masked_));
-    if (alternatives_) add_logprobs(sampled, logits, *alternatives_);
+    if (alternatives_) add_logprobs(sampled, own, *alternatives_);
     all_.push_back(std::move(sampled));
   } catch (const std::exception&) {
     error_ = std::current_exception();

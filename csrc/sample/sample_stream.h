@@ -25,7 +25,9 @@ class SampleStream {
   void allow(std::vector<std::string> masks) { masks_ = std::move(masks), first_masked_ = all_.size(); }
 
   // A failure ends this stream alone, and is kept for `check`.
-  void sample(std::span<const float> logits);
+  void sample(std::span<const float> logits) { sample(logits, logits); }
+  // The same from logits that the caller has made of the model's `own`.
+  void sample(std::span<const float> logits, std::span<const float> own);
   void check() const;
   bool ended() const { return error_ || (!all_.empty() && sampler_.ends(all_.back().token)); }
 

@@ -34,6 +34,7 @@ if TYPE_CHECKING:  # `as` marks a name as public. Bundlers such as PyInstaller a
     from llamacore.model import Model as Model
     from llamacore.prepare import convert as convert, quantize as quantize
     from llamacore.runtime.batches import Request as Request
+    from llamacore.runtime.options import GenerateOptions as GenerateOptions
     from llamacore.sampler import Sampler as Sampler, SamplerState as SamplerState
     from llamacore.sources.manage import (
         CachedModel as CachedModel,
@@ -43,6 +44,7 @@ if TYPE_CHECKING:  # `as` marks a name as public. Bundlers such as PyInstaller a
     )
     from llamacore.stream import AsyncStream as AsyncStream, Stream as Stream
     from llamacore.system import system_info as system_info
+    from llamacore.text.chat_options import ChatOptions as ChatOptions
     from llamacore.text.replies.events import (
         Reasoning as Reasoning,
         Text as Text,
@@ -59,6 +61,7 @@ else:
         "header": ["ModelInfo", "TensorInfo", "model_info"],
         "lora": ["Lora"],
         "runtime.batches": ["Request"],
+        "runtime.options": ["GenerateOptions"],
         "measure.bench": ["bench"],
         "measure.importance": ["imatrix"],
         "measure.quality": ["Perplexity", "perplexity"],
@@ -70,6 +73,7 @@ else:
         "sources.manage": ["CachedModel", "cached_models", "pull", "remove_model"],
         "stream": ["AsyncStream", "Stream"],
         "system": ["system_info"],
+        "text.chat_options": ["ChatOptions"],
         "text.replies.events": ["Reasoning", "Text", "ToolCall", "ToolCallDelta"],
         "text.tokenizer": ["Tokenizer"],
     }

@@ -14,6 +14,7 @@ from llamacore.errors import ContextOverflowError
 from llamacore.images.decoding import ImageSource, Still, is_data_url
 from llamacore.runtime.chat_window import ChatWindow, system_messages
 from llamacore.runtime.loaded import KEEP, LoadedModel, generator_of
+from llamacore.runtime.options import GenerateOptions, Unpack
 from llamacore.runtime.pictures import check_count
 from llamacore.runtime.reading import Reading
 from llamacore.runtime.request import CheckedRequest
@@ -50,7 +51,9 @@ class Chat:
         self._window = ChatWindow(self._runtime.tokenizer)
         self.context = Context(model, keep=max(self._preamble_length(), KEEP))
 
-    def send(self, message: str | Sequence[Message], *, images: Images = None, **options: Any) -> Completion:
+    def send(
+        self, message: str | Sequence[Message], *, images: Images = None, **options: Unpack[GenerateOptions]
+    ) -> Completion:
         """Add a user's text, or some messages, and return the reply. Takes `Model.generate`'s options.
 
         `images` come before the text. Each is a PIL image, a path, bytes, an array or a `data:` URL.
@@ -61,18 +64,20 @@ class Chat:
         with self.stream(message, images=images, **options) as stream:
             return stream.result
 
-    def stream(self, message: str | Sequence[Message], *, images: Images = None, **options: Any) -> Stream:
+    def stream(
+        self, message: str | Sequence[Message], *, images: Images = None, **options: Unpack[GenerateOptions]
+    ) -> Stream:
         """Like `send`, but yields the reply in pieces. The turn joins `messages` when the stream ends."""
         return Stream(self._begin(message, images, options))
 
     async def asend(
-        self, message: str | Sequence[Message], *, images: Images = None, **options: Any
+        self, message: str | Sequence[Message], *, images: Images = None, **options: Unpack[GenerateOptions]
     ) -> Completion:
         """`send` for asyncio."""
         return await self.astream(message, images=images, **options).finish()
 
     def astream(
-        self, message: str | Sequence[Message], *, images: Images = None, **options: Any
+        self, message: str | Sequence[Message], *, images: Images = None, **options: Unpack[GenerateOptions]
     ) -> AsyncStream:
         """`stream` for asyncio."""
         return AsyncStream(self._begin(message, images, options))

@@ -61,9 +61,11 @@ class Completion:
     reasoning: str | None = field(default=None, repr=False)
     prompt_logprobs: list[Token] | None = field(default=None, repr=False)
     """With that option, one for each token of the prompt. The first has no log-probability."""
-    _schema: Any = field(default=None, repr=False, compare=False)
     stop_string: str | None = field(default=None, repr=False)
     """The one of the option `stop` at which the text ended."""
+    end_token: Token | None = field(default=None, repr=False)
+    """The sampled token that ended the turn, if one did."""
+    _schema: Any = field(default=None, repr=False, compare=False)
 
     @property
     def parsed(self) -> Any:

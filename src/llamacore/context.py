@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, Literal, TypeVar
 
 import numpy as np
@@ -15,6 +15,7 @@ from llamacore.formats.atomic import check_target
 from llamacore.images.rows import ImageRow
 from llamacore.runtime import saved
 from llamacore.runtime.loaded import KEEP, LoadedModel, Runtime, generator_of
+from llamacore.runtime.options import GenerateOptions, Unpack
 from llamacore.runtime.reading import Reading
 from llamacore.runtime.request import CheckedRequest, Prompt, Tokens, positions
 from llamacore.runtime.sequence import CacheConfig, SequenceState, cache_types
@@ -125,24 +126,24 @@ class Context:
         runtime = generator_of("model", model)
         return cls._of(runtime, saved.load(runtime, user_path(path)))
 
-    def generate(self, prompt: Prompt, **options: Any) -> Completion:
+    def generate(self, prompt: Prompt, **options: Unpack[GenerateOptions]) -> Completion:
         """Like `Model.generate`, but computes only where the whole prompt differs from `tokens`."""
         with self.stream(prompt, **options) as stream:
             return stream.result
 
-    def stream(self, prompt: Prompt, **options: Any) -> Stream:
+    def stream(self, prompt: Prompt, **options: Unpack[GenerateOptions]) -> Stream:
         """Like `Model.stream`, but computes only where the whole prompt differs from `tokens`."""
         return Stream(self._begin(prompt, options))
 
-    async def agenerate(self, prompt: Prompt, **options: Any) -> Completion:
+    async def agenerate(self, prompt: Prompt, **options: Unpack[GenerateOptions]) -> Completion:
         """`generate` for asyncio."""
         return await self.astream(prompt, **options).finish()
 
-    def astream(self, prompt: Prompt, **options: Any) -> AsyncStream:
+    def astream(self, prompt: Prompt, **options: Unpack[GenerateOptions]) -> AsyncStream:
         """`stream` for asyncio."""
         return AsyncStream(self._begin(prompt, options))
 
-    def _begin(self, prompt: Prompt, options: dict[str, Any]) -> Reading:
+    def _begin(self, prompt: Prompt, options: Mapping[str, Any]) -> Reading:
         return Reading(
             self._runtime, CheckedRequest(self._runtime, prompt, options, self._state), self._state
         )

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from llamacore import _core
+from llamacore.formats.metadata import Metadata
 from llamacore.progress import Progress
 from llamacore.sources.resolve import resolve
 
@@ -45,4 +46,4 @@ def model_info(
     path = resolve(source, quantize=quantize, revision=revision, progress=progress)
     file = _core.Gguf(os.fsencode(path))
     tensors = tuple(TensorInfo(each.name, each.format, each.shape, each.nbytes) for each in file.tensors)
-    return ModelInfo(path, file.version, file.metadata, tensors)
+    return ModelInfo(path, file.version, Metadata(file.metadata), tensors)

@@ -21,16 +21,18 @@ from llamacore.chat import Chat
 from llamacore.completion import Completion
 from llamacore.errors import LlamacoreError
 from llamacore.formats.fingerprint import fingerprints
+from llamacore.formats.metadata import Metadata
 from llamacore.hardware.devices import DeviceChoice
 from llamacore.hardware.placement import Placement
 from llamacore.hardware.resources import instruction_set, thread_count
 from llamacore.lora import Lora
 from llamacore.progress import Progress
-from llamacore.runtime import batches, embeddings
+from llamacore.runtime import batches, embeddings, scoring
 from llamacore.runtime.batches import Request
 from llamacore.runtime.engine import Engine
 from llamacore.runtime.loaded import LoadedModel, Runtime
 from llamacore.runtime.loading import Loading
+from llamacore.runtime.options import GenerateOptions, Unpack, explaining_unknown_arguments
 from llamacore.runtime.pictures import ImageEncoder
 from llamacore.runtime.reading import Reading
 from llamacore.runtime.request import CheckedRequest, Prompt, Tokens
@@ -67,6 +69,7 @@ class Model(LoadedModel):
     image. `"auto"` takes the one in the model's checkpoint, repository or folder.
     """
 
+    @explaining_unknown_arguments
     def __init__(
         self,
         source: str | os.PathLike[str],
@@ -115,7 +118,7 @@ class Model(LoadedModel):
         self._mmproj = Mmproj(mmproj, place, path, progress)
         arguments["mmproj"] = self._mmproj.source
         self._reopen = partial(Model, place.absolute() if isinstance(place, Path) else source, **arguments)
-        metadata = MappingProxyType(file.metadata)
+        metadata = Metadata(file.metadata)
         recommended = recommended_settings(metadata)
         self._weight_bytes = sum(tensor.nbytes for tensor in file.tensors)
 
@@ -181,6 +184,11 @@ class Model(LoadedModel):
         return ReplyPlan(self.tokenizer, {}, is_chat=True).can_reason
 
     @property
+    def recommended_sampling(self) -> Mapping[str, Any]:
+        """The fields of a `Sampler` that the file recommends, read-only."""
+        return MappingProxyType(self._runtime.recommended)
+
+    @property
     def device(self) -> Placement:
         """Where the model runs: "cpu", or a device with the layers that stay on the CPU and why."""
         return self._device
@@ -198,26 +206,23 @@ class Model(LoadedModel):
     def tokenizer(self) -> Tokenizer:
         return self._runtime.tokenizer
 
-    def generate(self, prompt: Prompt, **options: Any) -> Completion:
+    def generate(self, prompt: Prompt, **options: Unpack[GenerateOptions]) -> Completion:
         """Continue a text or token ids, or answer a list of OpenAI-style messages, which may have images.
 
-        Options: `max_tokens`, `overflow`, `stop`, `ignore_eos`, `parse_special`, `logprobs`, `draft`, `lora`,
-        `cache_salt`, `schema`, `regex`, `grammar`, `tools`, `tool_choice`, `parallel_tool_calls`, `thinking`,
-        `reasoning_budget`, `template_variables`, `continue_final_message`, `suffix`, `sampler`, and a
-        Sampler's fields.
+        `GenerateOptions` lists the options, among which are the fields of a `Sampler`.
         """
         with self.stream(prompt, **options) as stream:
             return stream.result
 
-    def stream(self, prompt: Prompt, **options: Any) -> Stream:
+    def stream(self, prompt: Prompt, **options: Unpack[GenerateOptions]) -> Stream:
         """Like `generate`, but yields the text in pieces."""
         return Stream(Reading(self._runtime, CheckedRequest(self._runtime, prompt, options)))
 
-    async def agenerate(self, prompt: Prompt, **options: Any) -> Completion:
+    async def agenerate(self, prompt: Prompt, **options: Unpack[GenerateOptions]) -> Completion:
         """`generate` for asyncio. Tasks share batches, and cancelling one stops its work."""
         return await self.astream(prompt, **options).finish()
 
-    def astream(self, prompt: Prompt, **options: Any) -> AsyncStream:
+    def astream(self, prompt: Prompt, **options: Unpack[GenerateOptions]) -> AsyncStream:
         """`stream` for asyncio."""
         return AsyncStream(Reading(self._runtime, CheckedRequest(self._runtime, prompt, options)))
 
@@ -227,28 +232,38 @@ class Model(LoadedModel):
         prompts: Iterable[Prompt | Request],
         *,
         return_exceptions: Literal[False] = False,
-        **options: Any,
+        progress: Progress = None,
+        **options: Unpack[GenerateOptions],
     ) -> list[Completion]: ...
 
     @overload
     def generate_many(
-        self, prompts: Iterable[Prompt | Request], *, return_exceptions: bool, **options: Any
+        self,
+        prompts: Iterable[Prompt | Request],
+        *,
+        return_exceptions: bool,
+        progress: Progress = None,
+        **options: Unpack[GenerateOptions],
     ) -> list[Completion | Exception]: ...
 
     def generate_many(
-        self, prompts: Iterable[Prompt | Request], *, return_exceptions: bool = False, **options: Any
+        self,
+        prompts: Iterable[Prompt | Request],
+        *,
+        return_exceptions: bool = False,
+        progress: Progress = None,
+        **options: Unpack[GenerateOptions],
     ) -> list[Any]:
         """`generate` for each prompt, in shared batches. An item may be a `Request`, with its own options.
 
         All are checked before any runs. With `return_exceptions`, one that fails gives its exception, and
-        the others go on. The option `progress` overrides the model's.
+        the others go on. `progress` overrides the model's.
         """
-        progress = options.pop("progress", self._loading.progress)
         return batches.generate_many(
-            self._runtime, prompts, options, progress, return_exceptions=return_exceptions
+            self._runtime, prompts, options, self._reporting(progress), return_exceptions=return_exceptions
         )
 
-    def count_tokens(self, prompt: Prompt, **options: Any) -> int:
+    def count_tokens(self, prompt: Prompt, **options: Unpack[GenerateOptions]) -> int:
         """The length of the prompt that `generate` would make, even if the context does not hold it."""
         return len(CheckedRequest(self._runtime, prompt, options, size=2**31).prompt)
 
@@ -256,7 +271,32 @@ class Model(LoadedModel):
         self, prompt: Prompt, continuations: Iterable[str | Tokens], *, lora: Lora | None = None
     ) -> NDArray[np.float32]:
         """The log-probability of each continuation, a text or token ids. The prompt is computed once."""
-        return batches.score(self._runtime, prompt, continuations, lora)
+        return scoring.score(self._runtime, prompt, continuations, lora)
+
+    def classify(
+        self,
+        prompts: Iterable[Prompt],
+        labels: Iterable[str],
+        *,
+        lora: Lora | None = None,
+        progress: Progress = None,
+    ) -> NDArray[np.float32]:
+        """For each prompt, the probabilities that it goes on with each label. A row sums to 1.
+
+        A label is appended to a text as it is, or begins the assistant's answer to messages. Each prompt is
+        computed once. `progress` overrides the model's.
+        """
+        return scoring.classify(self._runtime, prompts, labels, lora, self._reporting(progress))
+
+    def hidden_states(
+        self, prompt: Prompt, layers: Iterable[int] | None = None, *, lora: Lora | None = None
+    ) -> NDArray[np.float32]:
+        """Each token's hidden state at the given `layers`, or at all, as `[layers, tokens, width]`.
+
+        As in transformers, 0 is the embeddings and `n` the output of the `n`th layer. The last, which is also
+        -1, has passed the final norm.
+        """
+        return embeddings.hidden_states(self._runtime, prompt, layers, lora)
 
     def embed(
         self,
@@ -264,6 +304,7 @@ class Model(LoadedModel):
         *,
         pooling: Literal["mean", "cls", "last"] | None = None,
         prompt_name: str | None = None,
+        dimensions: int | None = None,
         normalize: bool = True,
         truncate: bool = False,
         progress: Progress = None,
@@ -272,10 +313,17 @@ class Model(LoadedModel):
 
         The checkpoint's prompt `prompt_name` goes before each text: its default one if not given, and none
         for "". A text that is longer than `context_size` is an error, or with `truncate` loses its end.
-        `progress` overrides the model's.
+        `dimensions` shortens the vectors before they are normalized. `progress` overrides the model's.
         """
         return embeddings.embed(
-            self._runtime, texts, pooling, prompt_name, normalize, truncate, self._reporting(progress)
+            self._runtime,
+            texts,
+            pooling,
+            prompt_name,
+            dimensions,
+            normalize,
+            truncate,
+            self._reporting(progress),
         )
 
     def rerank(

@@ -15,7 +15,7 @@ void granite_end(Builder& b) {
   for (AttentionBlock* block : b.attention_blocks) block->rotates = rotates;
   b.rope({.pairs = Pairs::kNeighbours});
   b.head().logit_scale = times(1 / scale("logit_scale"));
-  const double residual = scale("residual_scale");
+  const double residual = b.spec.stream_scale = scale("residual_scale");
   b.embedding.scale = times(scale("embedding_scale") / residual);
   for (const auto& block : b.spec.blocks) block->pre_norm.epsilon /= static_cast<float>(residual * residual);
 }

@@ -1,34 +1,28 @@
-"""Many prompts, or many continuations of one, in shared batches."""
+"""Many prompts in shared batches."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
-
-from llamacore.arguments import listed, token_ids
+from llamacore.arguments import listed
 from llamacore.completion import Completion
-from llamacore.errors import ContextOverflowError, LlamacoreError
 from llamacore.images.rows import tiles_in
-from llamacore.lora import Lora
 from llamacore.progress import Progress, report
-from llamacore.runtime.jobs import PrefillJob
 from llamacore.runtime.loaded import Runtime
+from llamacore.runtime.options import GenerateOptions, Unpack
 from llamacore.runtime.planner import MOST_RUNNING
 from llamacore.runtime.reading import Reading
-from llamacore.runtime.request import CheckedRequest, Prompt, Tokens, encode_prompt
-
-_REQUEST_ERRORS = (LlamacoreError, OSError, TypeError, ValueError)  # an image's file may be missing
+from llamacore.runtime.request import CheckedRequest, Prompt
 
 
 class Request:
     """A prompt for `Model.generate_many`, with options that override those of the call."""
 
-    def __init__(self, prompt: Prompt, **options: Any) -> None:
-        self.prompt, self.options = prompt, options
+    def __init__(self, prompt: Prompt, **options: Unpack[GenerateOptions]) -> None:
+        self.prompt, self.options = prompt, dict[str, Any](options)
 
     def __repr__(self) -> str:
         options = (f", {name}={value!r}" for name, value in self.options.items())
@@ -38,7 +32,7 @@ class Request:
 def generate_many(
     runtime: Runtime,
     prompts: Iterable[Prompt | Request],
-    options: dict[str, Any],
+    options: Mapping[str, Any],
     progress: Progress,
     *,
     return_exceptions: bool,
@@ -49,11 +43,10 @@ def generate_many(
 
     def attempt(index: int, work: Callable[[], Any]) -> Any:
         try:
-            return work()
-        except _REQUEST_ERRORS as error:
+            with about_prompt(index):
+                return work()
+        except Exception as error:  # a logits processor may raise anything
             if not return_exceptions:
-                if hasattr(error, "add_note"):
-                    error.add_note(f"This is about the prompt at index {index}.")
                 raise
             results[index] = error
 
@@ -92,6 +85,16 @@ def generate_many(
                 reading.close()
 
 
+@contextmanager
+def about_prompt(index: int) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if hasattr(error, "add_note"):
+            error.add_note(f"This is about the prompt at index {index}.")
+        raise
+
+
 def _with_options(item: Prompt | Request, options: dict[str, Any]) -> Request:
     if isinstance(item, Request):
         return _with_options(item.prompt, options | _rereadable(item.options))
@@ -100,48 +103,5 @@ def _with_options(item: Prompt | Request, options: dict[str, Any]) -> Request:
     return request
 
 
-def _rereadable(options: dict[str, Any]) -> dict[str, Any]:
+def _rereadable(options: Mapping[str, Any]) -> dict[str, Any]:
     return {name: list(value) if isinstance(value, Iterator) else value for name, value in options.items()}
-
-
-def score(
-    runtime: Runtime, prompt: Prompt, continuations: Iterable[str | Tokens], lora: Lora | None
-) -> NDArray[np.float32]:
-    runtime.check_generates()
-    adapter = runtime.loras.get(lora)
-    start = encode_prompt(runtime, prompt, None, {}, runtime.context_size)
-    endings = [_ending(runtime, prompt, start, item) for item in listed("continuations", continuations)]
-    if (length := len(start) + max(map(len, endings), default=0)) > runtime.context_size:
-        raise ContextOverflowError(
-            f"the prompt and its longest continuation have {length} tokens, and the context holds "
-            f"{runtime.context_size}. Shorten them, or raise context_size"
-        )
-    logprobs = [np.zeros(len(ending)) for ending in endings]
-
-    def take(index: int, first: int, logits: NDArray[np.float32]) -> None:
-        for i, row in enumerate(logits, first):
-            shifted = row - row.max()
-            logprobs[index][i] = shifted[endings[index][i]] - np.log(np.exp(shifted).sum(dtype=np.float64))
-
-    def job(tokens: list[int], outputs: int, index: int) -> PrefillJob:
-        state = runtime.disposable_state()
-        return PrefillJob(state, tokens, outputs, take=partial(take, index), lora=adapter, reuses=True)
-
-    if len(start) > 1 and len(endings) > 1:  # the continuations then find the prompt in the prefix cache
-        runtime.scheduler.complete([job(start[:-1], 0, 0)])
-    runtime.scheduler.complete(
-        job(start + ending[:-1], len(ending), index) for index, ending in enumerate(endings) if ending
-    )
-    return np.array([each.sum() for each in logprobs], np.float32)
-
-
-def _ending(runtime: Runtime, prompt: Prompt, start: list[int], continuation: str | Tokens) -> list[int]:
-    """A text is cut into tokens as it would be after the prompt, unless that changes the prompt's own."""
-    if not isinstance(continuation, str):
-        return token_ids("a continuation", continuation, runtime.vocab_size)
-    encode = partial(runtime.tokenizer.encode, limit=runtime.context_size)
-    if isinstance(prompt, str) and (whole := encode(prompt + continuation))[: len(start)] == start:
-        ids = whole[len(start) :]
-    else:
-        ids = encode(continuation, add_special=False, parse_special=isinstance(prompt, str))
-    return token_ids("a continuation", ids, runtime.vocab_size)

@@ -10,14 +10,14 @@ from llamacore.runtime.loaded import LoadedModel, Runtime, generator_of
 from llamacore.runtime.sequence import CacheConfig, SequenceState, common_prefix
 
 
-def drafters(runtime: Runtime, draft: Any) -> Callable[[CacheConfig], Drafter | None]:
+def drafters(runtime: Runtime, draft: Any, *, with_head: bool) -> Callable[[CacheConfig], Drafter | None]:
     """Checks the option `draft`, and returns what makes the drafter of each job."""
     engine, automatic = runtime.engine, isinstance(draft, str) and draft == "auto"
     # Where a token's bits depend on its batch, verifying draft tokens could change the text.
     if draft is None or (automatic and engine.core.batch_dependence):
         return lambda _: None
     if automatic:
-        return lambda _: HeadDrafter(engine) if engine.traits.draft_head else NgramDrafter()
+        return lambda _: HeadDrafter(engine) if with_head and engine.traits.draft_head else NgramDrafter()
     return partial(ModelDrafter, runtime, draft_runtime(runtime, draft))
 
 

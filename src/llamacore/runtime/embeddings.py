@@ -1,4 +1,4 @@
-"""Embedding texts and ranking documents."""
+"""Embedding texts, ranking documents, and the hidden states of a prompt."""
 
 from __future__ import annotations
 
@@ -10,11 +10,14 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from llamacore.arguments import listed, one_of, token_ids
+from llamacore.arguments import integer, listed, one_of, token_ids
 from llamacore.errors import ContextOverflowError, ModelFileError, UnsupportedModelError
+from llamacore.lora import Lora
 from llamacore.progress import Progress, report
-from llamacore.runtime.jobs import PrefillJob
+from llamacore.runtime.jobs import HiddenStatesJob, PrefillJob
 from llamacore.runtime.loaded import Runtime
+from llamacore.runtime.request import Prompt, encode_prompt
+from llamacore.runtime.sequence import SequenceState
 
 _POOLING_TYPES = {1: "mean", 2: "cls", 3: "last", 4: "rank"}
 _RERANK_TEMPLATE = "tokenizer.chat_template.rerank"
@@ -36,6 +39,7 @@ def embed(
     texts: Iterable[str],
     pooling: str | None,
     prompt_name: str | None,
+    dimensions: int | None,
     normalize: bool,
     truncate: bool,
     progress: Progress,
@@ -45,6 +49,8 @@ def embed(
     elif (pooling := _stated_pooling(runtime.metadata)) in (None, "rank"):
         cause = "is a reranker, so use rerank" if pooling else "does not say how to pool its tokens"
         raise ValueError(f"{runtime.path} {cause}. To embed with it, give pooling='mean', 'cls' or 'last'")
+    if dimensions is not None:
+        dimensions = integer("dimensions", dimensions, 1, runtime.engine.traits.width)
     _check_dense_layers(runtime)
     prompt, encode = _prompt(runtime, prompt_name), runtime.tokenizer.encode_documents
     ids = encode([prompt + text for text in _texts("texts", texts)], limit=_limit(runtime, truncate))
@@ -53,7 +59,7 @@ def embed(
         [alone] = encode([prompt])
         skipped = len(alone) - (not runtime.tokenizer.piece(alone[-1]))
     vectors = _pooled(runtime, [_Input(each) for each in ids], "hidden", pooling, skipped, progress)
-    vectors = np.ascontiguousarray(vectors[:, : _size(runtime.metadata, "dimensions")])
+    vectors = np.ascontiguousarray(vectors[:, : dimensions or _size(runtime.metadata, "dimensions")])
     if normalize:
         lengths = np.linalg.norm(vectors, axis=1, keepdims=True)
         vectors /= np.where(lengths > 0, lengths, 1)
@@ -76,6 +82,32 @@ def rerank(
     if traits.causal and traits.labels > 1:  # the logits of "yes" and "no"
         scores = np.exp(scores - np.logaddexp.reduce(scores, axis=1, keepdims=True))
     return scores[:, 0].copy()
+
+
+def hidden_states(
+    runtime: Runtime, prompt: Prompt, layers: Iterable[int] | None, lora: Lora | None
+) -> NDArray[np.float32]:
+    traits = runtime.engine.traits
+    last = traits.layers
+    asked = range(last + 1) if layers is None else listed("layers", layers)
+    numbers = [integer("each of layers", layer, -last - 1, last) % (last + 1) for layer in asked]
+    if traits.streams > 1 and set(numbers) - {0, last}:
+        raise UnsupportedModelError(
+            f"{runtime.path} has several residual streams between its layers, so layers can only be 0 and -1"
+        )
+    adapter, tokens = runtime.loras.get(lora), encode_prompt(runtime, prompt, None, {}, runtime.context_size)
+    job = HiddenStatesJob(_state_for(runtime, tokens), tokens, numbers, adapter)
+    runtime.scheduler.complete([job])
+    for layer, rows in zip(numbers, job.states, strict=True):
+        rows *= 1 if layer == last else traits.stream_scale
+    return job.states
+
+
+def _state_for(runtime: Runtime, tokens: list[int]) -> SequenceState:
+    state = runtime.disposable_state(len(tokens))
+    if state.long_rope_from < len(tokens):
+        state.long_rope_from = 0  # every row is one of the whole text
+    return state
 
 
 def _check_dense_layers(runtime: Runtime) -> None:
@@ -153,11 +185,8 @@ def _pooled(
             if len(tokens) <= skipped:
                 advance(1)
                 continue
-            state = runtime.disposable_state(len(tokens))
-            if state.long_rope_from < len(tokens):
-                state.long_rope_from = 0  # every row is one of the whole text
             outputs = 1 if pooling == "last" else len(tokens) - skipped
-            job = PrefillJob(state, tokens, outputs, output=output, second=second)
+            job = PrefillJob(_state_for(runtime, tokens), tokens, outputs, output=output, second=second)
             indexes[job] = index
             yield job
 

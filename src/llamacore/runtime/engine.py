@@ -19,7 +19,10 @@ _LARGE_BATCH_SIZE = 512  # each expert sees only a few of the tokens, and a GPU 
 class Traits(NamedTuple):
     """What the runtime must know about a model's architecture and placement."""
 
+    layers: int
     width: int
+    streams: int  # residual ones
+    stream_scale: float  # by which the engine's residual stream differs from the publisher's
     labels: int  # of a reranker's head
     causal: bool
     generates: bool

@@ -5,7 +5,7 @@ from copy import copy
 
 from llamacore.completion import Completion, Event, FinishReason, Timings, Token, Usage
 from llamacore.errors import ContextOverflowError
-from llamacore.runtime.jobs import DecodeJob
+from llamacore.runtime.jobs import DecodeJob, ProcessedJob
 from llamacore.runtime.request import CheckedRequest
 from llamacore.runtime.scheduler import Scheduler
 from llamacore.runtime.sequence import SequenceState
@@ -24,6 +24,7 @@ class Generation:
         self._pieces: list[str] = self._reply.said if self._reply else []
         self._whole = False  # the model ended it
         self._stop_string: str | None = None
+        self._end_token: Token | None = None
         self._decoding = request.decoding()
         self.job = self._first_job = self._job(request.prompt, [])
 
@@ -39,7 +40,7 @@ class Generation:
         self._state.tokens, self._state.forgotten = list(self._request.prompt), self._request.forgotten
 
     def advance(self) -> bool:
-        """Accept one more token, or finish. Returns False if the job has to sample more first."""
+        """Go on by one token, or finish. Returns False if the job needs another step first."""
         job, text = self.job, self._request.text
         error = job.error  # read first, since the tokens that came before it count
         if job.accepted == self._limit and not self._scoring:
@@ -47,16 +48,16 @@ class Generation:
         elif job.accepted == job.sampled:
             if error:
                 raise copy(error)  # or its traceback would keep the job alive
-            return False
+            return job.sample()
         elif (token := job.tokens[job.prompt_length + job.accepted]) in self._request.end_tokens:
             piece, reason = text.finish(), "stop"
             self._whole, self._stop_string = True, self._request.stop_tokens.get(token)
+            self._end_token = self._described(token)
         elif len(self._state.tokens) >= self._state.config.size and not self._overflow():
             piece, reason = text.finish(), "length"
         else:
-            logprobs = self._decoding.logprobs
             self._state.tokens.append(token)
-            self.events.append(Token(token) if logprobs is None else logprobs[job.accepted])
+            self.events.append(self._described(token))
             self.job.accept()
             piece, reason = text.push(token), None
         if self._reply:
@@ -92,17 +93,26 @@ class Generation:
             tool_calls=runnable(self._reply.calls, self._request.functions) if self._reply else [],
             reasoning="".join(self._reply.thought if self._reply else ()) or None,
             prompt_logprobs=self.prompt_logprobs,
+            end_token=self._end_token,
             _schema=self._request.schema if self._whole and self.finish_reason == "stop" else None,
             stop_string=self._stop_string,
         )
+
+    def _described(self, token: int) -> Token:
+        """The next token to accept."""
+        logprobs = self._decoding.logprobs
+        return Token(token) if logprobs is None else logprobs[self.job.accepted]
 
     def _job(self, prompt: list[int], reply: list[int]) -> DecodeJob:
         request, config, limit = self._request, self._state.config, self._limit
         if request.overflow != "shift":  # a full context still samples once, since that may end the text
             limit = min(limit, config.size - len(prompt) + 1)
         drafter = request.drafter(config)
-        return DecodeJob(
-            self._state, prompt, reply, limit, self._decoding, drafter, request.lora, request.salt
+        arguments = self._state, prompt, reply, limit, self._decoding, drafter, request.lora, request.salt
+        return (
+            DecodeJob(*arguments)
+            if request.processor is None
+            else ProcessedJob(request.processor, *arguments)
         )
 
     def _overflow(self) -> bool:

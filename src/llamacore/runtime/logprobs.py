@@ -9,13 +9,18 @@ from llamacore.completion import Token
 from llamacore.errors import ModelFileError
 
 
-def log_total(logits: NDArray[np.float32]) -> float:
-    """What a logit exceeds its log-probability by."""
+def largest_logit(logits: NDArray[np.float32]) -> float:
     if not math.isfinite(largest := float(logits.max())):
         raise ModelFileError(
             "the model's logits hold a NaN or an infinity, so its weights are damaged. "
             "Download or convert it again"
         )
+    return largest
+
+
+def log_total(logits: NDArray[np.float32]) -> float:
+    """What a logit exceeds its log-probability by."""
+    largest = largest_logit(logits)
     return largest + math.log(np.exp(logits - np.float32(largest)).sum(dtype=np.float64))
 
 

@@ -6,7 +6,7 @@ import dataclasses
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeGuard
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,6 +20,7 @@ from llamacore.runtime.draft_model import drafters
 from llamacore.runtime.jobs import Decoding
 from llamacore.runtime.loaded import Runtime
 from llamacore.runtime.logprobs import PromptScores
+from llamacore.runtime.options import check_options
 from llamacore.runtime.sequence import SequenceState
 from llamacore.sampler import FIELDS, Sampler
 from llamacore.text.infill import Infill, infill
@@ -36,22 +37,6 @@ Prompt: TypeAlias = "str | Tokens | Sequence[Message]"
 Fit: TypeAlias = Callable[[Mapping[str, Any], int], Fitted]
 
 _LONGEST_SPELLING = 1024  # of a control token, in characters
-_OPTIONS = (
-    "max_tokens",
-    "overflow",
-    "sampler",
-    "stop",
-    "ignore_eos",
-    "parse_special",
-    "logprobs",
-    "prompt_logprobs",
-    "draft",
-    "lora",
-    "cache_salt",
-    "suffix",
-    "continue_final_message",
-    *plan.OPTIONS,
-)
 
 
 class CheckedRequest:
@@ -69,12 +54,9 @@ class CheckedRequest:
         fit: Fit | None = None,
         size: int | None = None,
     ) -> None:
-        if unknown := [name for name in options if name not in _OPTIONS and name not in FIELDS]:
-            raise TypeError(
-                f"unknown option {unknown[0]!r}; the options are {', '.join((*_OPTIONS, *FIELDS))}"
-            )
+        check_options(options)
         runtime.check_generates()
-        self._runtime, tokenizer, is_chat = runtime, runtime.tokenizer, _is_chat(prompt)
+        self._runtime, tokenizer, chat = runtime, runtime.tokenizer, is_chat(prompt)
         self.lora = runtime.loras.get(options.get("lora"))
         self.salt = options.get("cache_salt")
         if not isinstance(self.salt, str | None):
@@ -85,14 +67,17 @@ class CheckedRequest:
             None if (count := options.get(name)) is None else integer(name, count, 0, runtime.vocab_size)
             for name in ("logprobs", "prompt_logprobs")
         )
-        self.overflow = _overflow(options.get("overflow"), None if is_chat else context)
+        self.overflow = _overflow(options.get("overflow"), None if chat else context)
 
-        self.drafter = drafters(runtime, options.get("draft", "auto"))
+        self.processor = options.get("logits_processor")
+        if not (self.processor is None or callable(self.processor)):
+            raise TypeError(f"logits_processor must be a function f(tokens, logits), not {self.processor!r}")
+        self.drafter = drafters(runtime, options.get("draft", "auto"), with_head=self.processor is None)
 
         if isinstance(options.get("tools"), Iterator):  # it is read more than once
             options = {**options, "tools": list(options["tools"])}
         continued = _continued(prompt, options)
-        self._plan = plan.ReplyPlan(tokenizer, options, is_chat=is_chat, continued=continued)
+        self._plan = plan.ReplyPlan(tokenizer, options, is_chat=chat, continued=continued)
         self.functions = implementations(options.get("tools"))
         variables = self._plan.variables | ({"continue_final_message": True} if continued else {})
         size = size or (context.config.size if context else runtime.context_size)
@@ -121,10 +106,10 @@ class CheckedRequest:
         self._stops = stops = () if stop is None else (stop,) if isinstance(stop, str) else tuple(stop)
         Stops(stops)  # checks them
         # The first word of a reply, or of a text with nothing before it, has no space in front.
-        opens = not continued if is_chat else self.prompt == [tokenizer.bos]
+        opens = not continued if chat else self.prompt == [tokenizer.bos]
         strips = opens and self._plan.answer is None
         on_all = () if self._plan.is_read else stops  # a reply that is read has them on its answer alone
-        spaced = strips and is_chat and tokenizer._template.chosen(tools=False).spaces_replies
+        spaced = strips and chat and tokenizer._template.chosen(tools=False).spaces_replies
         self.text = Detokenizer(
             tokenizer, on_all, strip_prefix_space=strips, strip_space=spaced, shown=self._plan.shown
         )
@@ -175,7 +160,7 @@ def _overflow(option: Any, context: SequenceState | None) -> str:
     return "stop" if context is None else "shift" if context.shifts else "error"
 
 
-def _is_chat(prompt: Any) -> bool:
+def is_chat(prompt: Any) -> TypeGuard[Sequence[Message]]:
     return isinstance(prompt, Sequence) and len(prompt) > 0 and isinstance(prompt[0], Mapping)
 
 
@@ -185,7 +170,7 @@ def _continued(prompt: Any, options: Mapping[str, Any]) -> str | None:
         raise TypeError(f"continue_final_message must be True or False, not {given!r}")
     if not given:
         return None
-    if not _is_chat(prompt):
+    if not is_chat(prompt):
         raise ValueError("continue_final_message needs a list of messages; a text is always continued")
     return "answer" if continued_key(normalize_messages(prompt)[-1]) == "content" else "reasoning"
 
@@ -244,7 +229,7 @@ def encode_prompt(
         else:
             ids = (
                 runtime.tokenizer.encode_chat(runtime.images.attach(prompt, salt), limit=limit, **variables)
-                if _is_chat(prompt)
+                if is_chat(prompt)
                 else prompt
             )
     except ContextOverflowError:

@@ -11,7 +11,7 @@ from llamacore.text.schemas.parts import subschemas
 from llamacore.text.schemas.restate import restated
 from llamacore.text.schemas.typed import adapter_of, typed_schema
 
-Tools: TypeAlias = "Sequence[Mapping[str, Any] | Callable[..., Any]]"
+Tools: TypeAlias = Sequence[Mapping[str, Any] | Callable[..., Any]]
 
 # Those of OpenAI's forms, and the two that describe a result, which some templates show.
 _KEYS = ("name", "description", "parameters", "strict", "type", "return", "response")

@@ -96,6 +96,10 @@ class DecodeJob(Job):
     def accept(self) -> None:
         self.accepted += 1
 
+    def sample(self) -> bool:
+        """Sample from any logits that a step has left to the owner. Returns whether there were some."""
+        return False
+
     def collect(self) -> None:
         self._seconds["sampling"] = self._samples.seconds
         new = self._samples.since(self.sampled)

@@ -17,6 +17,7 @@ class Job(ABC):
     """Brings a state's KV cache up to `tokens`. With `reuses`, it takes from and adds to the prefix cache."""
 
     policy: _core.DraftPolicy | None = None  # if the draft head follows its sequence
+    origin: SequenceState | None = None  # an idle state whose cache holds a prefix of its tokens
 
     def __init__(
         self,
@@ -75,6 +76,8 @@ class Job(ABC):
         state = self.state
         state.adapt(self.lora)
         state.seek(self.tokens, self.next_output)
+        if (origin := self.origin) and origin.cache_key == state.cache_key and not len(state.sequence):
+            state.sequence.adopt(origin.sequence, len(origin.sequence))
         if self.reuses and (had := state.position) < self.next_output:
             self.stop_near(prefixes.reuse(state, self.next_output - state.skipped, self.salt))
             self.cached += 0 if self.decoding else state.position - had

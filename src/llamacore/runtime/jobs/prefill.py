@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from llamacore import _core
+from llamacore.errors import ModelFileError
 from llamacore.runtime.adapters import LoadedLora
 from llamacore.runtime.jobs.job import Job
 from llamacore.runtime.prefixes import PrefixCache
@@ -48,7 +49,11 @@ class PrefillJob(Job):
 
     def deliver(self, rows: NDArray[np.float32], seconds: float) -> None:
         if len(rows):
-            (self._take or self._gather)(self._next_output - self._first_output, rows)
+            try:
+                (self._take or self._gather)(self._next_output - self._first_output, rows)
+            except ModelFileError as error:  # which must end this job alone, and not the step
+                self.fail(error)
+                return
             self._next_output += len(rows)
         self.finished = self.state.position == self._next_output == len(self.tokens)
 
@@ -64,3 +69,20 @@ class PrefillJob(Job):
         if first == 0:
             self.rows = np.empty((self._outputs, rows.shape[1]), np.float32)
         self.rows[first : first + len(rows)] = rows
+
+
+class HiddenStatesJob(PrefillJob):
+    """Fills `states` with every token's hidden state after each of the numbers of `layers`."""
+
+    def __init__(
+        self, state: SequenceState, tokens: list[int], layers: list[int], lora: LoadedLora | None
+    ) -> None:
+        super().__init__(state, tokens, 0, output="hidden", lora=lora)
+        self._layers = layers
+        self.states = np.empty((len(layers), len(tokens), state.engine.traits.width), np.float32)
+
+    def _span(self, tokens: list[int], draft: list[int]) -> _core.Span:
+        span, start = super()._span(tokens, draft), self.state.position
+        for layer, rows in zip(self._layers, self.states, strict=True):
+            span.tap(layer, rows[start : start + len(tokens)])
+        return span

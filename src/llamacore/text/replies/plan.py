@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 from llamacore.arguments import integer
+from llamacore.text.chat_options import ChatOptions
 from llamacore.text.constraints.answer import answer_of
 from llamacore.text.constraints.lark import Lark
 from llamacore.text.constraints.matcher import Matcher, compile_grammar
@@ -23,16 +24,6 @@ from llamacore.text.schemas.parts import inlined
 from llamacore.text.tokenizer import Tokenizer
 from llamacore.text.tools import choose, definitions, schema_of
 
-CHAT_OPTIONS = (
-    "tools",
-    "tool_choice",
-    "parallel_tool_calls",
-    "thinking",
-    "reasoning_budget",
-    "template_variables",
-)
-OPTIONS = ("schema", "regex", "grammar", *CHAT_OPTIONS)
-
 _OWN_VARIABLES = {"messages", "tools", "add_generation_prompt", "continue_final_message", "limit", "self"}
 
 
@@ -42,7 +33,7 @@ class ReplyPlan:
     def __init__(
         self, tokenizer: Tokenizer, options: Mapping[str, Any], *, is_chat: bool, continued: str | None = None
     ) -> None:
-        for name in () if is_chat else CHAT_OPTIONS:
+        for name in () if is_chat else ChatOptions.__annotations__:
             if options.get(name) not in (None, (), []):
                 raise ValueError(
                     f"{name} goes through the chat template, so the prompt must be a list of messages"
