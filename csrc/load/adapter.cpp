@@ -42,17 +42,23 @@ std::shared_ptr<Adapter> read_adapter(const Gguf& file, const Spec& model) {
   Loader loader(file, "adapter.lora", adapter->matrices);
   loader.skip_keys({"task_name", "prompt_prefix"});
   const double alpha = loader.number("alpha", 0);
+  // A head that multiplies by the embedding's table takes that table's change, as merging would give it. In
+  // PEFT it has a change of its own, or none.
+  const bool tied = loader.flag("tied", true);
   std::unordered_map<std::string_view, int> all_rows;
   for (const Matrix& matrix : model.matrices) all_rows[matrix.name] += matrix.rows;
 
   for (const auto& block : model.blocks) {
     for (const Stack& stack : block->matrices()) {
       const Matrix& matrix = *stack[0];
-      const std::string a = matrix.name + ".lora_a", b = matrix.name + ".lora_b";
-      if (!loader.has(a) || (matrix.is_table && matrix.name != "token_embd.weight")) continue;
+      if (matrix.is_table && matrix.name != "token_embd.weight") continue;
+      const bool own_head = matrix.is_table && block->layer >= 0 && !tied;
+      const std::string name = own_head ? "output.weight" : matrix.name;
+      const std::string a = name + ".lora_a", b = name + ".lora_b";
+      if (!loader.has(a)) continue;
       const int rank = loader.cols_of(b, kMaxRank);
       const auto scale = static_cast<float>(alpha == 0 ? 1 : alpha / rank);
-      if (!matrix.is_table) {
+      if (!matrix.is_table || own_head) {
         adapter->matmuls[&matrix] = {
             {loader.matrix(a, rank, matrix.cols), {}},
             {loader.part(b, all_rows[matrix.name], rank, matrix.first_row, matrix.rows), {}},

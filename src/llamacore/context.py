@@ -116,7 +116,7 @@ class Context:
         """Write the tokens with their KV cache. The file appears whole or not at all."""
         target, lora = user_path(path), self._state.lora
         check_target(
-            target, *self._runtime.input_files, *self._runtime.images.files, lora.path if lora else None
+            target, *self._runtime.input_files, *self._runtime.images.files, *(lora.files if lora else ())
         )
         saved.save(self._runtime, self._between_steps(self._state.fork), target)
 

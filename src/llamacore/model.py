@@ -138,6 +138,7 @@ class Model(LoadedModel):
             path,
             input_files(place, path) + ([head.path.absolute()] if head else []),
             metadata,
+            frozenset(tensor.name for tensor in file.tensors),
             prints,
             tokenizer,
             recommended,

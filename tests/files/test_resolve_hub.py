@@ -14,7 +14,7 @@ from pictures import picture, question, write_image_model
 from rewriting import rewrite
 from tiny_checkpoint import BYTE_LEVEL, age, edit, make_checkpoint, read_keys
 
-from llamacore import Model
+from llamacore import Lora, Model
 from llamacore.errors import LlamacoreError, UnsupportedModelError
 from llamacore.prepare import convert
 from llamacore.sources.cache import may_be_outdated
@@ -406,3 +406,15 @@ def test_a_checkpoints_image_encoder_is_converted_at_the_first_image(hub, tmp_pa
     convert(tmp_path / "idefics3", "text.gguf", mmproj=None)
     convert(tmp_path / "idefics3", "both.gguf")
     assert [Model(name).takes_images for name in ("text.gguf", "both.gguf")] == [False, True]
+
+
+def test_an_adapter_is_downloaded_as_peft_or_as_gguf(hub):
+    files = ["adapter_config.json", "adapter_model.safetensors"]
+    hub.publish([*files, "optimizer.pt", "adapter.gguf"])
+    hub.publish(["adapter.gguf"], revision="converted")
+    lora = Lora("org/repo", 0.5)
+    assert sorted(path.name for path in lora.path.iterdir()) == hub.downloads == files
+    assert Lora("org/repo/adapter.gguf").path.read_text() == "adapter.gguf at main"
+    assert Lora("org/repo", revision="converted").path.read_text() == "adapter.gguf at converted"
+    hub.status = AWAY
+    assert Lora("org/repo", 0.5) == lora

@@ -23,6 +23,8 @@ DENSE_WEIGHTS = f"*_Dense/{WEIGHTS}"  # of sentence-transformers' small layers a
 PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
 PROCESSOR_TEMPLATE = "chat_template.json"
 TOKENIZER_CONFIG = "tokenizer_config.json"
+ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
 
 # Everything that conversion reads, beside the weights.
 DESCRIPTIONS = (
@@ -111,10 +113,10 @@ def require_checkpoint(names: Collection[str], where: object) -> None:
     """Raise an error that says what these files are, unless they are a safetensors checkpoint."""
     if is_checkpoint(names):
         return
-    if "adapter_config.json" in names:
+    if ADAPTER_CONFIG in names:
         raise UnsupportedModelError(
-            f"{where} is a LoRA adapter, not a model; merge it into its base model with peft's "
-            "merge_and_unload() and save the result"
+            f"{where} is a LoRA adapter, not a model; open its base model and pass this as its lora, or "
+            "merge the two with peft's merge_and_unload() and save the result"
         )
     if models := matching(names, ["*.gguf"]):
         raise ModelFileError(f"{where} holds GGUF files, not a checkpoint; open one: {', '.join(models)}")

@@ -78,12 +78,15 @@ class Weight:
 class Weights:
     """A family takes the tensors that it knows; `unused` is then what it would ignore."""
 
-    def __init__(self, snapshot: Snapshot, modules: Iterable[str] = ()) -> None:
-        """`modules` are subfolders with further tensors, whose names then start with the subfolder's."""
+    def __init__(self, snapshot: Snapshot, modules: Iterable[str] = (), shards: Iterable[str] = ()) -> None:
+        """`modules` are subfolders with further tensors, whose names then start with the subfolder's.
+
+        `shards` are the files to read, if they are not those of a checkpoint.
+        """
         self._snapshot, folder = snapshot, snapshot.folder
         self._fp8_block = fp8_block(folder)
         self._stored: dict[str, tuple[Path, int, Json]] = {}
-        prefixes = dict.fromkeys(shard_names(folder, names_in(folder)), "")
+        prefixes = dict.fromkeys(shards or shard_names(folder, names_in(folder)), "")
         for shard, prefix in (prefixes | {f"{module}/{WEIGHTS}": f"{module}/" for module in modules}).items():
             start, entries = _read_header(folder / shard)
             for own_name, entry in entries.items():

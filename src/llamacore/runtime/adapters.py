@@ -1,11 +1,13 @@
 """The LoRA adapters that a model has loaded."""
 
 import os
+from collections.abc import Container, Mapping
 from itertools import count
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from llamacore import _core
+from llamacore.conversion.folder import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from llamacore.lora import Lora
 from llamacore.runtime.engine import Engine
 
@@ -16,14 +18,14 @@ class LoadedLora(NamedTuple):
     serial: int  # from 1, and never used twice by a model
     scale: float
     core: _core.Adapter
-    path: Path
+    files: tuple[Path, ...]
 
 
 class LoraCache:
     """Keeps the latest, so that calls with the same file share its weights and their prefixes."""
 
-    def __init__(self, engine: Engine) -> None:
-        self._engine = engine
+    def __init__(self, engine: Engine, metadata: Mapping[str, Any], tensors: Container[str]) -> None:
+        self._engine, self._metadata, self._tensors = engine, metadata, tensors
         self._loaded: dict[tuple[Any, ...], tuple[int, _core.Adapter]] = {}
         self._serials = count(1)
 
@@ -32,19 +34,36 @@ class LoraCache:
             return None
         if not isinstance(lora, Lora):
             raise TypeError(f"lora must be a llamacore.Lora(path), not {lora!r}")
-        status = lora.path.stat()
-        key = lora.path, status.st_size, status.st_mtime_ns
+        is_peft = lora.path.is_dir()
+        files = (lora.path / ADAPTER_CONFIG, lora.path / ADAPTER_WEIGHTS) if is_peft else (lora.path,)
+        key = lora.path, *((status.st_size, status.st_mtime_ns) for status in map(Path.stat, files))
+        serial, core = self._loaded.get(key) or (self._load_peft if is_peft else self._load)(key, lora.path)
+        return LoadedLora(serial, lora.scale, core, files)
 
+    def clear(self) -> None:
+        self._loaded = {}
+
+    def _load(self, key: tuple[Any, ...], path: Path) -> tuple[int, _core.Adapter]:
         def load() -> tuple[int, _core.Adapter]:
             if key not in self._loaded:
-                file = _core.Gguf(os.fsencode(lora.path))
+                file = _core.Gguf(os.fsencode(path))
                 self._loaded[key] = next(self._serials), self._engine.core.load_adapter(file)
                 if len(self._loaded) > _MOST_KEPT:
                     del self._loaded[next(iter(self._loaded))]
             return self._loaded[key]
 
-        serial, core = self._loaded.get(key) or self._engine.lock.hold(load)
-        return LoadedLora(serial, lora.scale, core, lora.path)
+        return self._engine.lock.hold(load)
 
-    def clear(self) -> None:
-        self._loaded = {}
+    def _load_peft(self, key: tuple[Any, ...], folder: Path) -> tuple[int, _core.Adapter]:
+        """Converting takes no longer than copying, and the engine keeps no use for the file."""
+        from tempfile import TemporaryDirectory
+
+        from llamacore.conversion.implied_config import families_of
+        from llamacore.conversion.peft import convert_adapter
+
+        with TemporaryDirectory(prefix="llamacore-", ignore_cleanup_errors=True) as temporary:
+            path = Path(temporary, f"{folder.name}.gguf")
+            convert_adapter(
+                folder, families_of(self._metadata, self._tensors, self._engine.core.vocab_size), path
+            )
+            return self._load(key, path)

@@ -23,6 +23,7 @@ class Runtime:
     path: Path
     input_files: list[Path]  # the user's files behind the model, which no output may replace
     metadata: Mapping[str, Any]
+    tensors: frozenset[str]  # their names
     fingerprints: list[str]  # its own first
     optional_tokenizer: Tokenizer | None
     recommended: Mapping[str, Any]  # the file's sampling settings
@@ -38,7 +39,7 @@ class Runtime:
         end_tokens = self.optional_tokenizer.end_tokens if self.optional_tokenizer is not None else ()
         self.scheduler = Scheduler(self.engine, end_tokens, has_own_budget=self.has_own_budget)
         self.async_driver = AsyncDriver(self.scheduler)
-        self.loras = LoraCache(self.engine)
+        self.loras = LoraCache(self.engine, self.metadata, self.tensors)
         self.disposable_state()  # checks the size
 
     @property

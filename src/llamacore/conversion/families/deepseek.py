@@ -4,6 +4,7 @@ import numpy as np
 
 from llamacore.conversion.families.decoder import SILU, Decoder
 from llamacore.conversion.families.experts import Experts
+from llamacore.conversion.families.family import CONFIG_KEYS
 from llamacore.conversion.families.rope import add_rope, kind_of, rope_of
 from llamacore.conversion.folder import count, count_or_zero, number
 from llamacore.conversion.weights import Scope
@@ -36,6 +37,8 @@ class DeepseekV3(Decoder):
         self._latent, self._value = count(config, "kv_lora_rank"), count(config, "v_head_dim")
         self._rank = count_or_zero(config, "q_lora_rank")
         super().describe()
+        if not config.get("rope_interleave", True):
+            self.header.add_bool(f"{CONFIG_KEYS}rope_interleave", False)
         self._dense = self.dense_layers()
         self._experts = Experts(self, "moe_intermediate_size")
         self._experts.add_routing(self, sigmoid=self.sigmoid, normalized=self.sigmoid)

@@ -12,6 +12,9 @@ from llamacore.conversion.weights import Scope, Weights
 from llamacore.errors import UnsupportedModelError
 from llamacore.formats.writer import Tensor
 
+# Before a config's field that changed some matrices in an unusual way, which an adapter's must follow.
+CONFIG_KEYS = "llamacore.config."
+
 _MOST_LAYERS = 512
 _TANH_GELUS = ("gelu_pytorch_tanh", "gelu_new", "gelu_fast", "gelu_accurate", "gelu_python_tanh")
 _ERF_GELUS = ("gelu", "gelu_python")

@@ -3,6 +3,7 @@
 import math
 
 from llamacore.conversion.families.decoder import Decoder
+from llamacore.conversion.families.family import CONFIG_KEYS
 from llamacore.conversion.families.rope import add_rope, base_of, kind_of
 from llamacore.conversion.folder import Json, count, number
 from llamacore.conversion.weights import Scope
@@ -71,6 +72,9 @@ class Gemma2(_ScaledGemma):
             if not self.config[cap]:
                 raise self.unsupported(f"turns {cap} off", "always caps")
             self.keys[cap] = number(self.config, cap)
+        if self.query_scale != 1:
+            name = "query_pre_attn_scalar"
+            self.header.add_float32(CONFIG_KEYS + name, number(self.config, name, 256))
 
     def queries(self, at: Scope) -> None:
         weight = at.take("self_attn.q_proj.weight", self.heads * self.head_size, self.width)
