@@ -216,8 +216,8 @@ def saved(terminal, path):
 
 
 def test_a_conversation(start, tmp_path):
-    model = reciter("# Sure\x1b[9J").write(tmp_path / "reciter.gguf")
-    terminal, reply = start(model, "-sys", "Be kind"), r"\n *Sure␛\[9J"
+    model = reciter("- Sure\x1b[9J").write(tmp_path / "reciter.gguf")
+    terminal, reply = start(model, "-sys", "Be kind"), r"\n • Sure␛\[9J"
     terminal.enter("/help\r", "/clear.*/image FILE.*/save FILE.*/exit")
     terminal.enter("/exti\r", "no command /exti")
     terminal.enter("/image a.png\r", "error")
@@ -225,7 +225,7 @@ def test_a_conversation(start, tmp_path):
     terminal.enter("\x1b[200~/exit\rpasted\x1b[201~\r", "error: write /exit alone")
     terminal.enter("\x1b[200~/etc/hosts\rpasted\x1b[201~\r", reply)
     terminal.enter("never sent\x03", "never sent")
-    turns = ["Be kind", "one\ntwo\nthree", "# Sure\x1b[9J", "/etc/hosts\npasted", "# Sure\x1b[9J"]
+    turns = ["Be kind", "one\ntwo\nthree", "- Sure\x1b[9J", "/etc/hosts\npasted", "- Sure\x1b[9J"]
     assert saved(terminal, tmp_path / "a.json") == turns
     terminal.enter("/clear\r", "new conversation")
     terminal.child.send("/save a.json\r")
@@ -243,7 +243,7 @@ def test_a_conversation(start, tmp_path):
     terminal.wait(r"> last\Z")
     terminal.enter("\r", "")
     terminal.child.send("/exit\r")
-    assert (terminal.status(), (tmp_path / "out").read_text()) == (0, "# Sure\x1b[9J\n")
+    assert (terminal.status(), (tmp_path / "out").read_text()) == (0, "- Sure\x1b[9J\n")
 
 
 def test_images_and_a_stopped_reply(start, tmp_path):
