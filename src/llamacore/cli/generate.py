@@ -131,7 +131,7 @@ def _add_generation(parser: ArgumentParser) -> None:
     constraint.add_argument("--grammar", metavar="TEXT", help="the output must fit this GBNF or Lark grammar")
     constraint.add_argument("--grammar-file", metavar="FILE", help="the same, from a file")
     adapter = parser.add_mutually_exclusive_group()
-    adapter.add_argument("--lora", metavar="FILE", help="a GGUF LoRA adapter")
+    adapter.add_argument("--lora", metavar="FILE", help="a LoRA adapter: GGUF or PEFT, local or on the Hub")
     adapter.add_argument("--lora-scaled", metavar="FILE:SCALE", help="the same, with a scale")
     sampling.add_flags(parser)
 
