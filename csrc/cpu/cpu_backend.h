@@ -77,7 +77,7 @@ class CpuBackend final : public Host {
 
  private:
   struct alignas(128) ThreadScratch {
-    Buffer weights, floats;
+    Buffer weights, padding, floats;
   };
   // A matrix, with the input in the form that its kernel reads.
   struct Operand {
@@ -102,7 +102,7 @@ class CpuBackend final : public Host {
   };
 
   Rows normed(Input in);
-  Panels panels(const Matrix& matrix, Group group, int thread);
+  void multiply_panels(float* out, const Operand& operand, Group group, int tokens, int thread);
   const MatmulKernel* kernel_for(const Operand& o) const {
     return kernels_.matmul(o.linear->weight->format->type(), rounded_);
   }
@@ -120,8 +120,8 @@ class CpuBackend final : public Host {
   const KernelSet& kernels_;
   bool rounded_;
   ThreadPool pool_;
-  std::vector<ThreadScratch> scratch_;   // one for each thread
-  std::array<PrefetchTuner, 2> tuners_;  // for one token, and for a few
+  std::vector<ThreadScratch> scratch_;                  // one for each thread
+  std::array<std::array<PrefetchTuner, 2>, 2> tuners_;  // by packed or mapped, and one token or a few
   std::array<Buffer, static_cast<size_t>(Scratch::kCount)> buffers_;
   Buffer inputs_, intermediate_;
   Routes routes_;

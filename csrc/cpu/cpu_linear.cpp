@@ -66,7 +66,7 @@ void CpuBackend::prepare(std::span<Task> tasks, Rows in) {
 
 void CpuBackend::multiply(float* out, const Operand& operand, Group group, int tokens, int thread) {
   const Matrix& matrix = *operand.linear->weight;
-  operand.kernel->multiply(out, panels(matrix, group, thread), operand.input, tokens, matrix.cols);
+  multiply_panels(out, operand, group, tokens, thread);
   const std::vector<float>& bias = operand.linear->bias;
   for (int p = 0; p < group.count && !bias.empty(); ++p) {
     const int first = group.index(p) * kPanelRows, count = std::min(kPanelRows, matrix.rows - first);
@@ -88,7 +88,8 @@ void CpuBackend::run_tasks(std::span<const Task> tasks, const Activation* activa
     most_tokens = std::max(most_tokens, task.out.count);
   }
   const size_t capacity = static_cast<size_t>(most_tokens) * kMostPanels * kPanelRows;
-  PrefetchTuner& tuner = tuners_[most_tokens > 1 ? 1 : 0];
+  const bool mapped = tasks[0].first.linear->weight->packed == nullptr;
+  PrefetchTuner& tuner = tuners_[mapped ? 1 : 0][most_tokens > 1 ? 1 : 0];
   const bool few = most_tokens <= kFewTokens;
   // A kernel that takes many panels reads the input once for them all, so it should not be left with few.
   const bool greedy = tasks[0].first.kernel->prompt_panels > kStreams && total >= 16 * pool_.threads();

@@ -1,9 +1,10 @@
-// The CPU back end's weights: packing them, and finding a panel or a row.
+// The CPU back end's weights: packing them, and reading panels or rows, packed or mapped.
 #include <algorithm>
+#include <cstring>
 
 #include "base/bits.h"
 #include "cpu/cpu_backend.h"
-#include "cpu/panel.h"
+#include "cpu/panel_order.h"
 
 namespace llamacore {
 namespace {
@@ -14,6 +15,30 @@ int rows_in_panel(const Matrix& matrix, int index) {
 }
 size_t packed_bytes(const Matrix& matrix) {
   return round_up<size_t>(ceil_div(matrix.rows, kPanelRows) * panel_bytes(matrix), 64);
+}
+
+// A whole panel's rows, of which those after the first `count` are zeros.
+const uint8_t* padded(const uint8_t* rows, int count, size_t row_bytes, Buffer& scratch) {
+  if (count == kPanelRows) return rows;
+  auto* all = scratch.get<uint8_t>(kPanelRows * row_bytes);
+  std::fill(std::copy_n(rows, count * row_bytes, all), all + kPanelRows * row_bytes, 0);
+  return all;
+}
+
+// Recovers one row of a panel as GGUF stores it.
+void unpack_row(uint8_t* out, const Format& format, const uint8_t* panel, int row, size_t row_bytes) {
+  const PanelOrder order = panel_order(format.type());
+  for (size_t block = 0; block < row_bytes; block += format.block_bytes) {
+    for (const Field& field : order.fields) {
+      if (field.bytes == 0) break;
+      const size_t size = size_of(field.unit);
+      for (size_t at = 0; at < static_cast<size_t>(field.bytes); at += size, panel += kPanelRows * size) {
+        uint8_t* to = out + block + field.offset + at;
+        std::memcpy(to, panel + row * size, size);
+        if (size == 4) write_as(to, from_panel(read_as<uint32_t>(to), field.unit));
+      }
+    }
+  }
 }
 
 }  // namespace
@@ -29,10 +54,14 @@ Memory CpuBackend::pack(std::span<Matrix* const> matrices, const std::function<v
   uint8_t* next = memory.get();
   for (Matrix* each : matrices) {
     Matrix& matrix = *each;
+    const Packer packer = kernels_.packer(matrix.format->type());
+    const size_t row_bytes = matrix.row_bytes();
     pool_.run(ceil_div(matrix.rows, kPanelRows), [&](int index, int thread) {
       const int rows = rows_in_panel(matrix, index);
       const uint8_t* source = matrix.read_rows(index * kPanelRows, rows, scratch_[thread].weights);
-      pack_panel(next + index * panel_bytes(matrix), *matrix.format, source, rows, matrix.row_bytes());
+      source = padded(source, rows, row_bytes, scratch_[thread].padding);
+      packer(next + index * panel_bytes(matrix), source, row_bytes, row_bytes,
+             reinterpret_cast<uintptr_t>(source));
     });
     matrix.packed = next;
     matrix.source = nullptr;
@@ -44,23 +73,40 @@ Memory CpuBackend::pack(std::span<Matrix* const> matrices, const std::function<v
   return memory;
 }
 
-// Mapped weights are packed on the fly into the thread's scratch buffer, which its next call overwrites.
-Panels CpuBackend::panels(const Matrix& matrix, Group group, int thread) {
-  const size_t bytes = panel_bytes(matrix);
-  Panels out{group.count, group.ahead, {}};
-  for (int p = 0; p < group.count; ++p) {
-    const int index = group.index(p);
-    if (matrix.packed != nullptr) {
-      out.start[p] = matrix.packed + index * bytes;
-      continue;
-    }
-    uint8_t* panel = scratch_[thread].weights.get<uint8_t>(group.count * bytes) + p * bytes;
-    const MappedRead reading(matrix.file.get());
-    pack_panel(panel, *matrix.format, matrix.source + index * bytes, rows_in_panel(matrix, index),
-               matrix.row_bytes());
-    out.start[p] = panel;
+// Mapped weights are packed a few columns at a time, so that the copy never leaves the first-level cache.
+// Meanwhile the same share of the next panel is prefetched, in the order in which it lies in the file.
+void CpuBackend::multiply_panels(float* out, const Operand& operand, Group group, int tokens, int thread) {
+  const Matrix& matrix = *operand.linear->weight;
+  const size_t bytes = panel_bytes(matrix), row_bytes = matrix.row_bytes();
+  Panels panels;  // NOLINT(*-member-init): only `count` of the arrays' items are read
+  panels.count = group.count, panels.column = 0;
+  if (matrix.packed != nullptr) {
+    for (int p = 0; p < group.count; ++p)
+      panels.start[p] = matrix.packed + group.index(p) * bytes, panels.ahead[p] = group.ahead;
+    return operand.kernel->multiply(out, panels, operand.input, tokens, matrix.cols);
   }
-  return out;
+
+  const Packer pack = kernels_.packer(matrix.format->type());
+  const size_t part = matrix.format->bytes(kPartColumns);
+  const size_t to_next = (group.step == 1 ? group.count : 1) * bytes;
+  uint8_t* copies = scratch_[thread].weights.get<uint8_t>(group.count * kPanelRows * part);
+  const MappedRead reading(matrix.file.get());
+  const int last = group.index(group.count - 1);
+  const uint8_t* last_rows =
+      padded(matrix.source + last * bytes, rows_in_panel(matrix, last), row_bytes, scratch_[thread].padding);
+  size_t at = 0;
+  do {
+    for (int p = 0; p < group.count; ++p) {
+      const uint8_t* rows = p + 1 < group.count ? matrix.source + group.index(p) * bytes : last_rows;
+      uint8_t* copy = copies + p * kPanelRows * part;
+      const uintptr_t next = reinterpret_cast<uintptr_t>(rows) + to_next + kPanelRows * at;
+      pack(copy, rows + at, row_bytes, std::min(part, row_bytes - at), next);
+      panels.start[p] = copy, panels.ahead[p] = next - reinterpret_cast<uintptr_t>(copy);
+    }
+    operand.kernel->multiply(out, panels, operand.input, tokens,
+                             std::min(kPartColumns, matrix.cols - panels.column));
+    panels.column += kPartColumns, at += part;
+  } while (at < row_bytes);
 }
 
 void CpuBackend::gather(Rows out, const Matrix& table, std::span<const int32_t> rows) {

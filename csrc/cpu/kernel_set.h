@@ -31,12 +31,20 @@ constexpr int kMostPanels = 16;
 // Beyond this many tokens, a matmul is no longer bound by memory bandwidth.
 constexpr int kFewTokens = 8;
 
-// Some panels of one format. Each is best followed in memory by the one that comes next in its
-// place.
+// Packs `bytes`, which are whole blocks, of each of kPanelRows rows as GGUF stores them. Meanwhile it
+// prefetches from the address `ahead` on.
+using Packer = void (*)(uint8_t* panel, const uint8_t* rows, size_t row_bytes, size_t bytes, uintptr_t ahead);
+
+// A matmul may be done in parts that start at multiples of this many columns.
+constexpr int kPartColumns = 256;
+
+// Some panels of one format, from one column on.
 struct Panels {
   int count;
-  int ahead;  // the prefetch distance, in bytes
+  int column;  // unless 0, the output holds the sums of the columns before it
   const uint8_t* start[kMostPanels];
+  // How far from the bytes that it reads a kernel prefetches, with wrap-around.
+  size_t ahead[kMostPanels];
 };
 
 struct MatmulKernel {
@@ -125,6 +133,7 @@ struct KernelSet {
   const char* name;
   // `rounded` lets it multiply 16-bit floats as 16-bit integers, which is faster for many tokens.
   const MatmulKernel* (*matmul)(Type type, bool rounded);
+  Packer (*packer)(Type type);
   void (*attend)(const AttentionTile& tile);
   // `count` is a multiple of kCacheBlock.
   void (*to_cache_blocks)(uint8_t* out, CacheType type, const float* in, int count);

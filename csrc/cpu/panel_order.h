@@ -28,11 +28,44 @@ struct Field {
   Unit unit = Unit::kWord;
 };
 
+constexpr int kMostFields = 14;
+
 struct PanelOrder {
-  Field fields[14];
+  Field fields[kMostFields];
 };
 
 namespace {
+
+constexpr int size_of(Unit unit) { return unit == Unit::kByte ? 1 : unit == Unit::kHalf ? 2 : 4; }
+
+constexpr int bytes_of(const PanelOrder& order) {
+  int bytes = 0;
+  for (const Field& field : order.fields) bytes += field.bytes;
+  return bytes;
+}
+
+// Exchanges two bits of the index of a bit, in a word or in each of a vector's.
+template <class Words>
+constexpr Words swap_bits(Words x, uint32_t mask, int distance) {
+  const Words differ = (x ^ x >> distance) & mask;
+  return x ^ differ ^ differ << distance;
+}
+
+template <class Words>
+constexpr Words to_panel(Words x, Unit unit) {
+  if (unit == Unit::kWord) return x;
+  if (unit == Unit::kColumnBits) x = swap_bits(x, 0x0A0A0A0A, 3);
+  x = swap_bits(swap_bits(x, 0x00CC00CC, 6), 0x0000F0F0, 12);
+  return unit == Unit::kColumnBits ? swap_bits(x, 0x0000FF00, 8) : x;
+}
+
+template <class Words>
+constexpr Words from_panel(Words x, Unit unit) {
+  if (unit == Unit::kWord) return x;
+  if (unit == Unit::kColumnBits) x = swap_bits(x, 0x0000FF00, 8);
+  x = swap_bits(swap_bits(x, 0x0000F0F0, 12), 0x00CC00CC, 6);
+  return unit == Unit::kColumnBits ? swap_bits(x, 0x0A0A0A0A, 3) : x;
+}
 
 constexpr PanelOrder panel_order(Type type) {
   using enum Unit;
@@ -80,7 +113,7 @@ constexpr PanelOrder panel_order(Type type) {
     case Type::kQ2_0:
       return {{{0, 2, kHalf}, {2, 16, kColumnPairs}}};
     case Type::kQ4_K:
-      return {{{0, 4, kHalf}, {4, 140}}};
+      return {{{0, 4, kHalf}, {4, 12}, {16, 128}}};
     // These have runs of 16 columns. The even runs share their words, so they all go before the odd ones.
     case Type::kQ2_K:
       return {{{0, 32}, {48, 16}, {32, 16}, {64, 16}, {80, 4, kHalf}}};

@@ -239,19 +239,18 @@ struct AmxMatmul<L> {
   static void multiply(float* result, const Panels& panels, const uint8_t* input, int tokens, int cols) {
     if (tokens <= kFewTokens) return Vectors::multiply(result, panels, input, tokens, cols);
     auto* out = reinterpret_cast<Totals*>(result);
-    __builtin_memset(result, 0, sizeof(Totals) * panels.count * tokens);
+    if (panels.column == 0) __builtin_memset(result, 0, sizeof(Totals) * panels.count * tokens);
     const TileShapes shapes(ShapeOf<L>::kNested ? kLine : kSpan);
     typename A::Slab slab;
+    input += tokens * A::input_bytes(panels.column);
     const int all = cols / L::kColumns;
     const size_t slab_bytes = A::kLines * kLine * tokens, tiles = (tokens + kTileRows - 1) / kTileRows;
     for (int first = 0; first < all; first += A::kBlocks, input += slab_bytes) {
       const int blocks = lesser(all - first, A::kBlocks);
       for (int p = 0; p < panels.count; p += kSlabPanels) {
         Prefetcher next_slabs[kSlabPanels];
-        for (int i = 0; i < kSlabPanels; ++i) {
-          const PackedBlock<L>* w = Vectors::unpack_panel(slab.blocks, i, panels, p + i, first, blocks);
-          next_slabs[i] = {w + blocks, blocks * sizeof(*w), tiles};
-        }
+        for (int i = 0; i < kSlabPanels; ++i)
+          next_slabs[i] = Vectors::unpack_panel(slab.blocks, i, panels, p + i, first, blocks, tiles);
         A::make_planes(slab, blocks, L::kZero);
         A::add_slab(out + p * tokens, slab, input, blocks, lesser(kSlabPanels, panels.count - p), tokens,
                     next_slabs);

@@ -33,6 +33,22 @@ LLAMACORE_INLINE U32 load_bytes(const uint8_t* from) {
   return as<U32>(_mm512_cvtepi8_epi32(load<__m128i>(from)));
 }
 
+LLAMACORE_INLINE U32 load_quads(const uint8_t* from, size_t stride) {
+  __m512i quads = _mm512_castsi128_si512(load<__m128i>(from));
+  quads = _mm512_inserti32x4(quads, load<__m128i>(from + stride), 1);
+  quads = _mm512_inserti32x4(quads, load<__m128i>(from + 2 * stride), 2);
+  return as<U32>(_mm512_inserti32x4(quads, load<__m128i>(from + 3 * stride), 3));
+}
+
+template <int Bytes>
+LLAMACORE_INLINE void store_low(uint8_t* to, U32 x) {
+  Bytes == 1 ? store(to, _mm512_cvtepi32_epi8(raw(x))) : store(to, _mm512_cvtepi32_epi16(raw(x)));
+}
+
+LLAMACORE_INLINE Pair zip(U32 a, U32 b) {
+  return {as<U32>(_mm512_unpacklo_epi32(raw(a), raw(b))), as<U32>(_mm512_unpackhi_epi32(raw(a), raw(b)))};
+}
+
 LLAMACORE_INLINE void store_halves(uint8_t* to, F32 x) {
   store(to, _mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
 }

@@ -22,6 +22,27 @@ LLAMACORE_INLINE U32 load_bytes(const uint8_t* from) {
   return as<U32>(_mm256_cvtepi8_epi32(_mm_loadu_si64(from)));
 }
 
+// A blend leaves the shuffle units to `zip`, as an insertion would not.
+LLAMACORE_INLINE U32 load_quads(const uint8_t* from, size_t stride) {
+  __m256i high = _mm256_broadcastsi128_si256(load<__m128i>(from + stride));
+  asm("" : "+x"(high));
+  return as<U32>(_mm256_blend_epi32(_mm256_castsi128_si256(load<__m128i>(from)), high, 0xF0));
+}
+
+template <int Bytes>
+LLAMACORE_INLINE void store_low(uint8_t* to, U32 x) {
+  constexpr U32 kPlaces = Bytes == 1
+                              ? U32{0x0C080400, ~0U, 0, 0, ~0U, 0x0C080400}
+                              : U32{0x05040100, 0x0D0C0908, ~0U, ~0U, ~0U, ~0U, 0x05040100, 0x0D0C0908};
+  const __m256i picked = _mm256_shuffle_epi8(raw(x), raw(kPlaces));
+  const __m128i joined = _mm256_castsi256_si128(picked) | _mm256_extracti128_si256(picked, 1);
+  __builtin_memcpy(to, &joined, kLanes * Bytes);
+}
+
+LLAMACORE_INLINE Pair zip(U32 a, U32 b) {
+  return {as<U32>(_mm256_unpacklo_epi32(raw(a), raw(b))), as<U32>(_mm256_unpackhi_epi32(raw(a), raw(b)))};
+}
+
 LLAMACORE_INLINE void store_halves(uint8_t* to, F32 x) {
   store(to, _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
 }

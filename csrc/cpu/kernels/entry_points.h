@@ -11,6 +11,7 @@ namespace llamacore {
 
 namespace LLAMACORE_FLOAT_ISA {
 const MatmulKernel* float_matmul(Type type);
+Packer packer(Type type);
 void attend(const AttentionTile& tile);
 void to_cache_blocks(uint8_t* out, CacheType type, const float* in, int count);
 void delta_rule(const DeltaStrip& strip);

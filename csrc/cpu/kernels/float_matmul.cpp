@@ -36,14 +36,14 @@ struct FloatMatmul {
       for (int p = 0; p < panels.count; ++p) {
         tile<Tokens>(out + p * Tokens * kPanelRows, panels.start[p] + first * kColumnBytes,
                      x + first / kSlab * Tokens * kSlab + first % kSlab, lesser(kTurn, cols - first),
-                     panels.ahead);
+                     panels.ahead[p]);
       }
     }
   }
 
   static void multiply(float* out, const Panels& panels, const uint8_t* input, int tokens, int cols) {
-    const auto* x = reinterpret_cast<const float*>(input);
-    __builtin_memset(out, 0, sizeof(float) * kPanelRows * panels.count * tokens);
+    const auto* x = reinterpret_cast<const float*>(input + tokens * input_bytes(panels.column));
+    if (panels.column == 0) __builtin_memset(out, 0, sizeof(float) * kPanelRows * panels.count * tokens);
     if (tokens <= kTokens)
       return with_count<kTokens>(tokens, [&](auto n) { direct<n.kValue>(out, panels, x, cols); });
 
@@ -54,7 +54,7 @@ struct FloatMatmul {
         for (int t = 0; t < tokens; t += kTokens) {
           with_count<kTokens>(tokens - t, [&](auto n) {
             tile<n.kValue>(out + (p * tokens + t) * kPanelRows, w, x + t * kSlab, count,
-                           t == 0 ? kSlab * kColumnBytes : 0);
+                           t == 0 ? greater(kSlab * kColumnBytes, panels.ahead[p]) : 0);
           });
         }
       }

@@ -40,10 +40,11 @@ struct PackedBlock {
   }
 
   // A step reads from all over its block, so it asks at least a whole block ahead.
-  LLAMACORE_INLINE void prefetch_step(int s, int ahead) const {
+  LLAMACORE_INLINE void prefetch_step(int s, size_t ahead) const {
     constexpr int kShare = kBytes / (S::kColumns / Step::kColumns);
     LLAMACORE_UNROLL
-    for (int at = 0; at < kShare; at += 64) prefetch_at(bytes, greater(kBytes, ahead) + kShare * s + at);
+    for (int at = 0; at < kShare; at += 64)
+      prefetch_at(bytes, greater<size_t>(kBytes, ahead) + kShare * s + at);
   }
 };
 
@@ -112,15 +113,17 @@ struct QuantMatmul {
     }
   }
 
-  // Fills place i of a slab, and returns the first packed block. A panel without a partner is done twice.
-  __attribute__((noinline)) static const PackedBlock<L>* unpack_panel(UnpackedBlock<S>* slab, int i,
-                                                                      const Panels& panels, int panel,
-                                                                      int first, int blocks) {
-    const auto* w =
-        reinterpret_cast<const PackedBlock<L>*>(panels.start[lesser(panel, panels.count - 1)]) + first;
+  // Fills place i of a slab. A panel without a partner is done twice. The result asks for the next slab's
+  // weights in so many shares.
+  __attribute__((noinline)) static Prefetcher unpack_panel(UnpackedBlock<S>* slab, int i,
+                                                           const Panels& panels, int panel, int first,
+                                                           int blocks, size_t shares) {
+    panel = lesser(panel, panels.count - 1);
+    const auto* w = reinterpret_cast<const PackedBlock<L>*>(panels.start[panel]) + first;
     for (int b = 0; b < blocks; ++b) unpack(slab[b], i * kPanelVectors, w[b]);
     for (int b = 0; b < blocks && kSignedDots; ++b) slab[b].make_ready(L::kZero);
-    return w;
+    const size_t bytes = blocks * sizeof *w;
+    return {w, bytes, shares, greater(panels.ahead[panel], bytes)};
   }
 
   // The order in which a panel holds the runs' codes.
@@ -141,7 +144,7 @@ struct QuantMatmul {
         LLAMACORE_ROLLED
         for (int p = 0; p < panels.count; ++p) {
           const PackedBlock<L>& w = reinterpret_cast<const PackedBlock<L>*>(panels.start[p])[i];
-          w.prefetch(run, panels.ahead);
+          w.prefetch(run, panels.ahead[p]);
           if (run == 0) __builtin_memset(dots[p], 0, sizeof dots[p]);
           T::add_run(dots[p], w, x, b, run_at(run));
           if (run == S::kRuns - 1) T::add_blocks(out + p * Tokens, dots[p], w, x, b);
@@ -166,7 +169,7 @@ struct QuantMatmul {
           U32 dots[Tokens][1] = {};
           LLAMACORE_ROLLED
           for (int s = 0; s < kSteps; ++s) {
-            if (v == 0) w.prefetch_step(s, panels.ahead);
+            if (v == 0) w.prefetch_step(s, panels.ahead[p]);
             const StepBlock<S> part{w.step(s, v)};
             LLAMACORE_UNROLL
             for (int run = 0; run < part.kRuns; ++run) T::add_run(dots, part, x, b, run, s * part.kRuns);
@@ -184,23 +187,21 @@ struct QuantMatmul {
   __attribute__((noinline)) static void multiply(float* result, const Panels& panels, const uint8_t* input,
                                                  int tokens, int cols) {
     auto* out = reinterpret_cast<Totals*>(result);
-    const auto* x = reinterpret_cast<const InputSlab*>(input);
+    const auto* x = reinterpret_cast<const InputSlab*>(input + tokens * input_bytes(panels.column));
     const int all = cols / L::kColumns;
-    __builtin_memset(result, 0, sizeof(Totals) * panels.count * tokens);
+    if (panels.column == 0) __builtin_memset(result, 0, sizeof(Totals) * panels.count * tokens);
     if (tokens <= kDirectTokens)
       return with_count<kDirectTokens>(tokens, [&](auto n) { direct<n.kValue>(out, panels, x, all); });
 
+    const size_t tiles = (tokens + T::kSlabTokens - 1) / T::kSlabTokens;
     for (int first = 0; first < all; first += kSlabBlocks, x += tokens) {
       const int blocks = lesser(all - first, kSlabBlocks);
       for (int p = 0; p < panels.count; p += kSlabPanels) {
         UnpackedBlock<S> slab[kSlabBlocks];
         Prefetcher next_slabs[kSlabPanels];
         LLAMACORE_ROLLED
-        for (int i = 0; i < kSlabPanels; ++i) {
-          const PackedBlock<L>* w = unpack_panel(slab, i, panels, p + i, first, blocks);
-          next_slabs[i] = {w + blocks, blocks * sizeof(*w),
-                           static_cast<size_t>(tokens + T::kSlabTokens - 1) / T::kSlabTokens};
-        }
+        for (int i = 0; i < kSlabPanels; ++i)
+          next_slabs[i] = unpack_panel(slab, i, panels, p + i, first, blocks, tiles);
         T::add_slab(out + p * tokens, slab, x, blocks, tokens, next_slabs);
       }
     }

@@ -105,14 +105,14 @@ struct RoundedMatmul {
   }
 
   static void multiply(float* out, const Panels& panels, const uint8_t* input, int tokens, int cols) {
-    const auto* x = reinterpret_cast<const RoundedInput*>(input);
+    const auto* x = reinterpret_cast<const RoundedInput*>(input + tokens * input_bytes(panels.column));
     const auto place = [&](int vector) {
       return out + static_cast<size_t>(vector / kPanelVectors) * tokens * kPanelRows +
              vector % kPanelVectors * kLanes;
     };
     const int vectors =
         (panels.count * kPanelVectors + 1) / 2 * 2;  // a panel without a partner is done twice
-    __builtin_memset(out, 0, sizeof(float) * kLanes * vectors * tokens);
+    if (panels.column == 0) __builtin_memset(out, 0, sizeof(float) * kLanes * vectors * tokens);
     for (int first = 0; first < cols; first += kSlab, x += tokens) {
       const int count = lesser(cols - first, kSlab), pairs = (count + kRun - 1) / kRun * kLanes;
       Weights slabs[kPromptPanels * kPanelVectors / 2];

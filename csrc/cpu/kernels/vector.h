@@ -96,19 +96,20 @@ LLAMACORE_INLINE void prefetch_at(const void* start, size_t offset) {
   __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(start) + offset));
 }
 
-// Asks for a range of memory in even shares.
+// Asks for a range of memory in even shares. It begins `ahead` bytes from `start`.
 class Prefetcher {
  public:
   Prefetcher() = default;
-  Prefetcher(const void* start, size_t bytes, size_t shares) : start_(start), share_(bytes / shares + 1) {}
+  Prefetcher(const void* start, size_t bytes, size_t shares, size_t ahead = 0)
+      : start_(start), ahead_(ahead), share_(bytes / shares + 1) {}
 
   LLAMACORE_INLINE void advance() {
-    for (goal_ += share_; at_ < goal_; at_ += 64) prefetch_at(start_, at_);
+    for (goal_ += share_; at_ < goal_; at_ += 64) prefetch_at(start_, ahead_ + at_);
   }
 
  private:
   const void* start_ = nullptr;
-  size_t share_ = 0, goal_ = 0, at_ = 0;
+  size_t ahead_ = 0, share_ = 0, goal_ = 0, at_ = 0;
 };
 
 // Calls body(Count<n>()) for a run-time n from 1 to Most.
