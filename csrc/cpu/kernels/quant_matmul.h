@@ -80,7 +80,7 @@ struct QuantMatmul {
       for (int g = 0; g < S::kGroups; ++g) out.all_codes[g][first + v] = w.codes(g, v);
       if constexpr (S::kNested) {
         LLAMACORE_UNROLL
-        for (int run = 0; run < S::kRuns; ++run) out.run_scales[run][0][first + v] = w.run_scale(run, v);
+        for (int run = 0; run < S::kRuns; ++run) out.set_run_scale(run, first + v, w.run_scale(run, v));
       }
       if constexpr (S::kMinimum == Minimum::kSub) {
         LLAMACORE_UNROLL
@@ -106,7 +106,7 @@ struct QuantMatmul {
         if constexpr (S::kNested) {
           LLAMACORE_UNROLL
           for (int run = 0; run < part.kRuns; ++run)
-            out.run_scales[s * part.kRuns + run][0][first + v] = part.run_scale(run, 0);
+            out.set_run_scale(s * part.kRuns + run, first + v, part.run_scale(run, 0));
         }
       }
       out.scales[first + v] = w.scale(v);
@@ -145,7 +145,10 @@ struct QuantMatmul {
         for (int p = 0; p < panels.count; ++p) {
           const PackedBlock<L>& w = reinterpret_cast<const PackedBlock<L>*>(panels.start[p])[i];
           w.prefetch(run, panels.ahead[p]);
-          if (run == 0) __builtin_memset(dots[p], 0, sizeof dots[p]);
+          LLAMACORE_UNROLL
+          for (int d = 0; d < Tokens * kPanelVectors && run == 0; ++d)
+            dots[p][d / kPanelVectors][d % kPanelVectors] = U32{};
+          asm volatile("" : "+r"(x));  // or the compiler copies a run's inputs to the stack for all panels
           T::add_run(dots[p], w, x, b, run_at(run));
           if (run == S::kRuns - 1) T::add_blocks(out + p * Tokens, dots[p], w, x, b);
         }

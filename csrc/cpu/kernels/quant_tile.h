@@ -7,7 +7,6 @@ namespace llamacore {
 namespace {
 
 constexpr int kTileTokens = 8 / kPanelVectors;  // their sums take half of AVX2's registers
-constexpr int kSlabGroups = 64;                 // short slabs keep memory busy when there are few tokens
 
 // Each input that a slab's tile loads serves at least two vectors, or loads would set the pace.
 constexpr int kSlabVectors = greater(kPanelVectors, 2), kSlabPanels = kSlabVectors / kPanelVectors;
@@ -21,26 +20,31 @@ template <int Groups, int Tokens, int Vectors>
 void sum_squares(U32 (&sums)[Tokens][Vectors], const volatile U32& start, const auto& codes,
                  const auto& inputs);
 
+LLAMACORE_INLINE U32 shifted(U32 factor, uint32_t shift) {
+  return kInt32Sums ? factor << splat(shift) : as<U32>(as<U16>(factor) << shift);
+}
+
 template <class S>
 struct UnpackedBlock {
   // ARM's cores have loads to spare, and arithmetic is scarce. So there the codes have lost their zero point,
   // and a run's scale is at hand for each step of the inputs.
   static constexpr bool kReady = kSignedDots, kSquares = kDots == Dots::kSquares;
+  static constexpr int kSteps = S::kNested && kDots != Dots::kQuads ? kMostShift + 1 : 1;
   U32 all_codes[S::kGroups][kSlabVectors];
-  U32 run_scales[S::kNested ? S::kRuns : 1][kReady ? kMostShift + 1 : 1][kSlabVectors];
+  U32 run_scales[S::kNested ? S::kRuns : 1][kSteps][kSlabVectors];
   U32 all_sub_mins[greater(S::kMinPairs, 1)][kSlabVectors];
   F32 scales[kSlabVectors], mins[kSlabVectors];
+
+  LLAMACORE_INLINE void set_run_scale(int run, int v, U32 scale) {
+    LLAMACORE_UNROLL
+    for (int shift = 0; shift < kSteps; ++shift) run_scales[run][shift][v] = shifted(scale, shift);
+  }
 
   __attribute__((noinline)) void make_ready(uint8_t zero) {
     for (int v = 0; v < kSlabVectors; ++v) {
       for (auto& group : all_codes) group[v] = as<U32>(as<U8>(group[v]) - zero);
       if constexpr (kReady && S::kMinimum == Minimum::kSub) {
         for (auto& pair : all_sub_mins) pair[v] = apart(pair[v]);
-      }
-      if constexpr (kReady && S::kNested) {
-        for (auto& steps : run_scales) {
-          for (int shift = 1; shift <= kMostShift; ++shift) steps[shift][v] = steps[0][v] << shift;
-        }
       }
     }
     if constexpr (kSquares) to_squares(all_codes);
@@ -60,9 +64,12 @@ concept Ready = Block::kReady;
 
 template <class S>
 struct Tiles {
-  static constexpr int kSlabBlocks = greater(kSlabGroups / S::kGroups, 1);
+  static constexpr int kSlabBlocks = kPartColumns / S::kColumns;
+  static constexpr bool kShortSums = !kInt32Sums && !S::kWide && !S::kSigned;
   // With several runs in a block, each output takes two registers.
-  static constexpr int kSlabTokens = kSlabPanels > 1 ? 6 : kManyRegisters && S::kRuns == 1 ? 4 : kTileTokens;
+  static constexpr int kSlabTokens = kSlabPanels > 1 || (kLanes == 8 && kShortSums && S::kRuns == 1) ? 6
+                                     : kManyRegisters && S::kRuns == 1 ? 4
+                                                                       : kTileTokens;
 
   // The input is [slab][token] of these, so that a pass over the tokens reads it in order.
   struct InputSlab {
@@ -82,10 +89,17 @@ struct Tiles {
   }
 
   // A run's scale, times the step of its inputs.
-  LLAMACORE_INLINE static U32 stepped(U32 run_scale, const InputBlock<S>& x, int run) {
-    if constexpr (!S::kNested) return run_scale;
-    const uint32_t shift = x.shifts[run * S::kRun / kSpan];
-    return kInt32Sums ? run_scale << splat(shift) : as<U32>(as<U16>(run_scale) << shift);
+  template <class Block>
+  LLAMACORE_INLINE static U32 stepped(const Block& w, int run, int v, const InputBlock<S>& x, int skipped) {
+    if constexpr (!S::kNested) return w.run_scale(run, v);
+    const uint32_t shift = x.shifts[static_cast<unsigned>(skipped + run) / (kSpan / S::kRun)];
+    if constexpr (requires { requires Block::kSteps > 1; }) {
+      const U32* scales = w.run_scales[run][0];
+      size_t offset = shift * sizeof w.run_scales[run][0];
+      asm("" : "+r"(offset));  // or the compiler works out each vector's address anew
+      return load<U32>(reinterpret_cast<const uint8_t*>(scales + v) + offset);
+    }
+    return shifted(w.run_scale(run, v), shift);
   }
 
   template <int Tokens, int Vectors, class Block>
@@ -104,7 +118,7 @@ struct Tiles {
         for (int v = 0; v < Vectors; ++v) {
           if constexpr (S::kSigned) {
             sums[t][v] = dot2(sums[t][v], signed_products(w.codes(g, v), group),
-                              stepped(w.run_scale(run, v), x[t].blocks[b], skipped + run));
+                              stepped(w, run, v, x[t].blocks[b], skipped));
           } else {
             sums[t][v] = S::kWide ? dot2(sums[t][v], codes[v], group) : dot4(sums[t][v], codes[v], group);
           }
@@ -137,10 +151,9 @@ struct Tiles {
     }
     LLAMACORE_UNROLL
     for (int v = 0; v < Vectors; ++v) {
-      const U32 of_weights = w.run_scale(run, v);
       LLAMACORE_UNROLL
       for (int t = 0; t < Tokens; ++t) {
-        const U32 run_scale = stepped(of_weights, x[t].blocks[b], skipped + run);
+        const U32 run_scale = stepped(w, run, v, x[t].blocks[b], skipped);
         if constexpr (kInt32Sums) {
           dots[t][v] += sums[t][v] * run_scale;
         } else {
@@ -170,9 +183,7 @@ struct Tiles {
     LLAMACORE_UNROLL
     for (int i = 0; i < Tokens * Vectors; ++i) {
       const int t = i / Vectors, v = i % Vectors;
-      dots[t][v] += S::kNested
-                        ? sums[t][v] * w.run_scales[run][x[t].blocks[b].shifts[run * S::kRun / kSpan]][v]
-                        : sums[t][v];
+      dots[t][v] += S::kNested ? sums[t][v] * stepped(w, run, v, x[t].blocks[b], 0) : sums[t][v];
     }
   }
 
