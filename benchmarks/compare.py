@@ -110,6 +110,7 @@ def main() -> None:
     parser.add_argument("rows", nargs="*", metavar="MODEL:WORK,...")
     parser.add_argument("--all", action="store_true", help="every row of docs/performance.md")
     parser.add_argument("--plot", metavar="FILE", help="draw the first model's generation against its depth")
+    parser.add_argument("--weights", choices=["auto", "packed", "mapped"], default="auto", help="llamacore's")
     add_race_flags(parser, seconds=25)
     args = parser.parse_args()
 
@@ -119,7 +120,10 @@ def main() -> None:
     for index, row in enumerate(ALL if args.all else args.rows or HEADLINE):
         name, _, works = row.partition(":")
         path, by_depth = model_file(name), {}
-        with llamacore.Model(path, threads=args.threads) as model, closing(PeerModel(path)) as peer:
+        with (
+            llamacore.Model(path, threads=args.threads, weights=args.weights) as model,
+            closing(PeerModel(path)) as peer,
+        ):
             for work in map(workload, works.split(",")):
                 r = race(model, peer, work, limits, args)
                 cells = (

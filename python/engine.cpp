@@ -13,9 +13,11 @@ std::unique_ptr<Engine> load(const Gguf& file, const std::string& isa, int threa
                              std::optional<int> context_size, int cpu_moe, size_t host_bytes,
                              const Gguf* draft_file, bool needs_draft_head) {
   WithoutGil released;
-  const auto ask = [&](size_t bytes) {
-    bool out = false;
-    released.call([&] { out = packs(bytes).cast<bool>(); });
+  const auto ask = [&](size_t all, size_t always_read) {
+    PackingPlan out;
+    released.call([&] {
+      std::tie(out.bytes, out.on_demand) = packs(all, always_read).cast<std::pair<size_t, bool>>();
+    });
     return out;
   };
   const EngineOptions options{

@@ -85,6 +85,10 @@ class File {
   // Copies without touching the mapping, so the file's pages do not count towards this process.
   void read(uint8_t* out, size_t offset, size_t bytes) const;
 
+  // Starts to read a part of the mapping from the disk. Left to its faults, the system would read it piece by
+  // piece, and its neighbours with it.
+  void request(const uint8_t* start, size_t bytes) const;
+
   void guard_mapping() const;
   void check_unchanged() const {
     if (lost_ || rewritten()) changed();

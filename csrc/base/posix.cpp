@@ -211,6 +211,13 @@ void File::read(uint8_t* out, size_t offset, size_t bytes) const {
   check_unchanged();
 }
 
+void File::request(const uint8_t* start, size_t bytes) const {
+  constexpr size_t kPiece = size_t{128} << 10;  // Linux cuts a request short at the disk's read-ahead
+  const size_t first = start - data(), end = first + bytes;
+  for (size_t at = first - first % sysconf(_SC_PAGESIZE); at < end; at += kPiece)
+    madvise(mapping_.get() + at, std::min(kPiece, end - at), MADV_WILLNEED);
+}
+
 std::pair<size_t, int64_t> File::stamp() const {
   struct stat status{};
   if (fstat(static_cast<int>(descriptor_), &status) != 0) return {};

@@ -149,6 +149,11 @@ void File::read(uint8_t* out, size_t offset, size_t bytes) const {
   check_unchanged();
 }
 
+void File::request(const uint8_t* start, size_t bytes) const {
+  WIN32_MEMORY_RANGE_ENTRY range{mapping_.get() + (start - data()), bytes};
+  PrefetchVirtualMemory(GetCurrentProcess(), 1, &range, 0);
+}
+
 std::pair<size_t, int64_t> File::stamp() const {
   BY_HANDLE_FILE_INFORMATION status{};
   if (GetFileInformationByHandle(handle_of(descriptor_), &status) == 0) return {};

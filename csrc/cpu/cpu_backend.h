@@ -111,6 +111,7 @@ class CpuBackend final : public Host {
   void multiply_apart(std::span<Task> tasks, const Activation* activation,
                       const std::function<const float*(int)>& row_of);
   void multiply(float* out, const Operand& operand, Group group, int tokens, int thread);
+  void request_routed(const Experts& experts);
   void convolve_row(float* out, const Convolution& convolution, const Slot& slot, Rows in, int token) const;
 
   void store_block_keys(const Indexer& indexer, std::span<const Slot> slots, Rows keys);

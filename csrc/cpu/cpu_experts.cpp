@@ -98,7 +98,23 @@ std::vector<Assignment> CpuBackend::assignments() {
   return all;
 }
 
+// The disk gets all of a layer's reads at once.
+void CpuBackend::request_routed(const Experts& experts) {
+  if (!experts.each[0].down.weight->on_demand) return;
+  std::vector<const Matrix*> wanted;
+  for (size_t e = 0; e < experts.each.size(); ++e) {
+    if (routes_.starts[e] == routes_.starts[e + 1]) continue;
+    const FeedForward& expert = experts.each[e];
+    for (const Matrix* matrix : {expert.gate.weight, expert.up.weight, expert.down.weight}) {
+      if (matrix != nullptr && matrix->file) wanted.push_back(matrix);
+    }
+  }
+  pool_.run(static_cast<int>(wanted.size()),
+            [&](int i, int /*thread*/) { wanted[i]->file->request(wanted[i]->source, wanted[i]->bytes()); });
+}
+
 void CpuBackend::expert_glu(Rows out, const Experts& experts, Activation activation, Input in) {
+  request_routed(experts);
   std::vector<Task> tasks;
   for (size_t e = 0; const FeedForward& expert : experts.each) {
     const Rows part = out.part(routes_.starts[e], routes_.starts[e + 1]);

@@ -86,7 +86,7 @@ void CpuBackend::multiply_panels(float* out, const Operand& operand, Group group
     return operand.kernel->multiply(out, panels, operand.input, tokens, matrix.cols);
   }
 
-  const Packer pack = kernels_.packer(matrix.format->type());
+  const Packer packer = kernels_.packer(matrix.format->type());
   const size_t part = matrix.format->bytes(kPartColumns);
   const size_t to_next = (group.step == 1 ? group.count : 1) * bytes;
   uint8_t* copies = scratch_[thread].weights.get<uint8_t>(group.count * kPanelRows * part);
@@ -100,7 +100,7 @@ void CpuBackend::multiply_panels(float* out, const Operand& operand, Group group
       const uint8_t* rows = p + 1 < group.count ? matrix.source + group.index(p) * bytes : last_rows;
       uint8_t* copy = copies + p * kPanelRows * part;
       const uintptr_t next = reinterpret_cast<uintptr_t>(rows) + to_next + kPanelRows * at;
-      pack(copy, rows + at, row_bytes, std::min(part, row_bytes - at), next);
+      packer(copy, rows + at, row_bytes, std::min(part, row_bytes - at), next);
       panels.start[p] = copy, panels.ahead[p] = next - reinterpret_cast<uintptr_t>(copy);
     }
     operand.kernel->multiply(out, panels, operand.input, tokens,

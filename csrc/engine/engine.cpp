@@ -57,11 +57,8 @@ Engine::Engine(const Gguf& file, std::unique_ptr<Host> host, std::unique_ptr<Acc
 
   std::vector<Matrix*> on_host = placement_.host_matrices;
   if (draft_head_) std::ranges::copy(draft_head_->placement().host_matrices, std::back_inserter(on_host));
-  std::vector<Matrix*> packable = on_host;
-  std::erase_if(packable, std::mem_fn(&Matrix::stays_mapped));
-  size_t host_bytes = 0;
-  for (const Matrix* matrix : packable) host_bytes += matrix->bytes();
-  if (options.packs(host_bytes)) packed_ = host_->pack(packable, advance);
+  const std::vector<Matrix*> chosen = choose_packed(*spec_, on_host, options.packs);
+  if (!chosen.empty()) packed_ = host_->pack(chosen, advance);
   if (packed_ && options.lock) lock_in_memory(packed_.get(), packed_.get_deleter().bytes);
   mapped_ = files_of(on_host);
   for (const auto& source : mapped_) {

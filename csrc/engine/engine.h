@@ -5,6 +5,7 @@
 
 #include "engine/draft_head.h"
 #include "engine/draft_policy.h"
+#include "engine/packing.h"
 #include "gguf/gguf.h"
 #include "model/adapter.h"
 #include "sample/sample_stream.h"
@@ -15,9 +16,7 @@ struct EngineOptions {
   // Without `cache_bytes`, the pages' budget follows from `limit_host_cache` and what is left on the device.
   Offload offload;
   bool lock = false;
-  // Gets the bytes of the weights that stay on the host, and says whether to pack them or use the file's
-  // pages.
-  std::function<bool(size_t)> packs;
+  PackingPolicy packs;  // with `lock`, it must pack all or nothing
   // Gets the bytes of weights loaded so far. Both may throw.
   std::function<void(size_t)> progress;
   const Gguf* draft_file = nullptr;  // holds the draft head, and may be the model's own

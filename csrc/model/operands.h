@@ -29,6 +29,7 @@ struct Matrix {
   mutable std::shared_ptr<const Resident> resident = nullptr;     // a GPU's copy
   std::shared_ptr<const std::vector<uint8_t>> storage = nullptr;  // of a `source` that was made while loading
   bool stays_mapped = false;  // a table too large to copy, of which a token reads a few rows
+  bool on_demand = false;     // an expert that must likely come from the disk, unless it is packed
 
   size_t row_bytes() const { return format->bytes(cols); }
   size_t bytes() const { return rows * row_bytes(); }

@@ -189,7 +189,7 @@ class Engine:
         threads: int,
         lock: bool,
         cache_bytes: int,
-        packs: Callable[[int], bool],
+        packs: Callable[[int, int], tuple[int, bool]],
         progress: Callable[[int], object],
         gpu: Gpu | None = None,
         gpu_layers: int | None = None,

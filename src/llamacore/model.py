@@ -56,7 +56,7 @@ class Model(LoadedModel):
     `org/repo/file.gguf`. A checkpoint is converted once, to the mix `quantize`, and cached.
 
     `weights="packed"` makes a private copy in the fastest layout, `"mapped"` uses the file's own pages, and
-    `"auto"` packs if that fits in memory. `cache_bytes` is the budget for the KV cache.
+    `"auto"` packs as much as fits in memory. `cache_bytes` is the budget for the KV cache.
     `threads`, `weights` and `batch_size` change the speed, and never a result on the CPU.
 
     `device="auto"` takes a GPU that passes its self-test and is faster than the CPU. `gpu_layers` is how many
@@ -357,7 +357,7 @@ class Model(LoadedModel):
         return {
             "name": repr(self._runtime.name),
             "architecture": self.architecture,
-            "weights": f"{self._weight_bytes / 1e6:,.0f} MB {'packed' if self._loading.packed else 'mapped'}",
+            "weights": f"{self._weight_bytes / 1e6:,.0f} MB {self._loading.form}",
             "context": f"{self._runtime.context_size} tokens",
             "device": f"{self._device} ({self._loading.isa}, {self._loading.threads} threads)",
         }

@@ -155,7 +155,7 @@ def test_mlock_locks_or_names_the_limit(tiny_file, weights):
             os.seteuid(65534)  # root may pass the limit
         try:
             file = llamacore._core.Gguf(f"/proc/self/fd/{data}".encode())
-            packs = lambda _: sys.argv[2] == "packed"
+            packs = lambda size, _: (size if sys.argv[2] == "packed" else 0, False)
             llamacore._core.Engine(
                 file, isa="scalar", threads=1, lock=True, cache_bytes=1, packs=packs, progress=id
             )

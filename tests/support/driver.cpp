@@ -80,8 +80,9 @@ void logits(Request& r, const KernelSet& kernels) {
   const std::vector<int32_t> tokens = r.array<int32_t>(r.next());
   const int threads = r.next(), batch = r.next(), count = static_cast<int>(tokens.size());
   const bool packed = r.next<std::string>() == "packed";
-  Engine engine(Gguf({path.begin(), path.end()}), std::make_unique<CpuBackend>(kernels, threads), nullptr,
-                {{}, false, [&](size_t) { return packed; }, [](size_t) {}});
+  Engine engine(
+      Gguf({path.begin(), path.end()}), std::make_unique<CpuBackend>(kernels, threads), nullptr,
+      {{}, false, [&](size_t all, size_t) { return PackingPlan{packed ? all : 0}; }, [](size_t) {}});
   Sequence sequence = engine.new_sequence({count + 1, 0}, {CacheType::kF16, CacheType::kF16}, {});
   const Rows out = r.result(count, engine.spec().vocab_size);
   for (int first = 0; first < count; first += batch) {

@@ -186,7 +186,9 @@ def transpose_experts(folder):
 def load_engine(path, gpu=None, **options):
     usual = {"isa": _core.instruction_sets()[-1], "threads": 2, "lock": False, "cache_bytes": 1 << 28}
     file = _core.Gguf(os.fsencode(path))
-    return _core.Engine(file, packs=lambda _: True, progress=lambda _: None, gpu=gpu, **usual | options)
+    return _core.Engine(
+        file, packs=lambda size, _: (size, False), progress=lambda _: None, gpu=gpu, **usual | options
+    )
 
 
 def load_encoder(path, gpu=None):

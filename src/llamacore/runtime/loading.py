@@ -30,7 +30,7 @@ class Loading:
     context_size: int | None
     progress: Progress
     draft_head: DraftFile | None = None
-    packed = False  # what became of `weights`
+    form = "packed"  # what became of `weights`
 
     def run(self, file: _core.Gguf) -> _core.Engine:
         size, head = sum(tensor.nbytes for tensor in file.tensors), self.draft_head
@@ -41,10 +41,16 @@ class Loading:
         ):
             shown = resident = 0
 
-            def packs(on_host: int) -> bool:
+            def packs(on_host: int, always_read: int) -> tuple[int, bool]:
                 nonlocal resident
-                reserve(resident := self._plan(on_host))
-                return self.packed
+                free = memory.HOST.free()
+                packed = self._bytes_to_pack(on_host, always_read, free)
+                reserve(resident := on_host if self.mlock else packed)
+                if self.weights == "mapped" or packed < on_host:
+                    self.form = f"({packed / 1e6:,.0f} MB packed, the rest mapped)" if packed else "mapped"
+                else:
+                    self.form = "packed"
+                return packed, on_host > free
 
             def show(done: int) -> None:
                 nonlocal shown
@@ -93,14 +99,16 @@ class Loading:
             show(size)
         return encoder
 
-    def _plan(self, size: int) -> int:
-        """Decides whether to pack the host's weights, and returns the memory that they will take."""
-        free = memory.HOST.free()
-        self.packed = self.weights == "packed" or (self.weights == "auto" and size <= memory.SHARE * free)
-        resident = size if self.packed or self.mlock else 0
-        if resident > free:
+    def _bytes_to_pack(self, size: int, always_read: int, free: int) -> int:
+        """Of the `size` bytes of weights on the host, every token reads `always_read`."""
+        if size > free and (self.weights == "packed" or self.mlock):
             raise OutOfMemoryError(
                 f"the weights take {size} bytes, and {free} are free. "
-                "Use weights='mapped' without mlock, or a smaller quantization"
+                "Use weights='auto' without mlock, or a smaller quantization"
             )
-        return resident
+        if self.weights == "mapped":
+            return 0
+        if self.weights == "packed" or self.mlock:  # locked, they take as much memory either way
+            return size
+        # Where the experts cannot all stay in memory, the system's cache keeps those that are in use.
+        return min(size if size <= free else always_read, int(memory.SHARE * free))
