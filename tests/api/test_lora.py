@@ -17,9 +17,10 @@ def logprobs(completion):
 def test_an_adapter_gives_the_results_of_the_merged_weights(family, tmp_path, name):
     path = family(name).path
     lora, merged = adapter_for(path, tmp_path, scale=0.7)
-    model, expected = Model(path), Model(merged).generate(PROMPT, **OPTIONS)
-    result = model.generate(PROMPT, lora=lora, **OPTIONS)
-    assert result.tokens == expected.tokens != model.generate(PROMPT, **OPTIONS).tokens
+    greedy = OPTIONS | {"temperature": 0}  # a sample would depend on the order of all nearly tied tokens
+    model, expected = Model(path), Model(merged).generate(PROMPT, **greedy)
+    result = model.generate(PROMPT, lora=lora, **greedy)
+    assert result.tokens == expected.tokens != model.generate(PROMPT, **greedy).tokens
     # The two may round a key or a value to different float16 numbers.
     assert np.allclose(logprobs(result), logprobs(expected), atol=2**-8)
     assert model.score(PROMPT, [[7, 8]], lora=lora) == pytest.approx(

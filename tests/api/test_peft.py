@@ -1,25 +1,19 @@
 """PEFT adapters, against peft itself and against checkpoints with the adapter merged in."""
 
-import json
 import pickle
-import re
 import shutil
 
 import families
 import numpy as np
 import pytest
-from families import run, weights_of
-from safetensors.numpy import save_file
+from families import run
+from peft_adapters import peft_for, write_peft
 from tiny_checkpoint import edit, edit_weights
 
 import llamacore
 from llamacore import Context, Lora, Model, ModelFileError, UnsupportedModelError
 
 QUERIES = "model.layers.0.self_attn.q_proj"
-# Tables, experts and their routers, and what the engine keeps as vectors or multiplies head by head.
-NOT_LINEAR = (
-    r"embed|wte|wpe|conv1d|conv\.conv|experts\.\d|router|\.gate\.|shared_expert_gate|kv_b_proj|vision"
-)
 
 
 def logprobs(model, tokens, lora=None):
@@ -28,14 +22,6 @@ def logprobs(model, tokens, lora=None):
     return np.array(
         [[value for _, value in sorted(each.alternatives.items())] for each in result.prompt_logprobs[1:]]
     )
-
-
-def write_peft(folder, factors, **config):
-    folder.mkdir()
-    tensors = {f"base_model.model.{name}": np.float32(values) for name, values in factors.items()}
-    save_file(tensors, folder / "adapter_model.safetensors")
-    (folder / "adapter_config.json").write_text(json.dumps({"peft_type": "LORA", "lora_alpha": 2} | config))
-    return folder
 
 
 def pair(module, rows=64, columns=64, value=0.1):
@@ -51,20 +37,14 @@ def pair(module, rows=64, columns=64, value=0.1):
     + ["llama-biases", "granite4", "deepseek2-halves", "falcon-one-norm", "qwen35-layer-types"],
 )
 def test_every_family_gives_the_results_of_the_merged_checkpoint(family, tmp_path, name):
-    case, rng, factors, merged = family(name), np.random.default_rng(0), {}, {}
-    for key, weight in weights_of(case.folder).items():
-        if weight.ndim == 2 and key.endswith(".weight") and not re.search(NOT_LINEAR, key):
-            weight = np.float32(weight.T if name == "gpt2" else weight)
-            b, a = rng.normal(0, 0.08, (len(weight), 4)), rng.normal(0, 0.08, (4, weight.shape[1]))
-            factors |= {key[:-6] + "lora_A.weight": a, key[:-6] + "lora_B.weight": b}
-            weight = np.float32(weight + 2 * b @ a)
-            merged[key] = np.ascontiguousarray(weight.T if name == "gpt2" else weight)
+    case = family(name)
+    adapter, merged = peft_for(case.folder, tmp_path / "adapter", transposed=name == "gpt2")
     folder = shutil.copytree(case.folder, tmp_path / "small")
     edit_weights(folder, merged)
     expected = logprobs(
         Model(llamacore.convert(folder, tmp_path / "merged.gguf", quantize="F32")), case.tokens[:12]
     )
-    model, lora = Model(case.path), Lora(write_peft(tmp_path / "adapter", factors, lora_alpha=8))
+    model, lora = Model(case.path), Lora(adapter)
     # The two may round a key or a value to different float16 numbers.
     assert np.allclose(logprobs(model, case.tokens[:12], lora), expected, atol=2**-7)
     assert not np.allclose(logprobs(model, case.tokens[:12]), expected, atol=2**-3)
@@ -155,3 +135,13 @@ def test_folders_that_are_no_adapter(tmp_path):
     (tmp_path / "adapter_model.bin").touch()
     with pytest.raises(UnsupportedModelError, match="pickle"):
         Lora(tmp_path)
+
+
+def test_parts_and_families_that_take_no_adapter(family, tmp_path):
+    for name, module, size, words in [
+        ("mixtral", "model.layers.0.block_sparse_moe.experts.0.w1", (96, 64), "experts.0.w1"),
+        ("deepseek2", "model.layers.0.self_attn.kv_b_proj", (64, 64), "kv_b_proj"),
+        ("qwen4exp", QUERIES, (64, 64), "this model cannot take"),
+    ]:
+        with pytest.raises(UnsupportedModelError, match=words):
+            Model(family(name).path).stream("a", lora=Lora(write_peft(tmp_path / name, pair(module, *size))))

@@ -11,11 +11,12 @@ import sys
 import numpy as np
 import pytest
 from families import DOCUMENTS, NOMIC_CONFIG, QUERY, add_dense_modules, make, run
+from peft_adapters import peft_for
 from reference import error
 from rewriting import rewrite
 from tiny_checkpoint import edit
 
-from llamacore import Context, Model
+from llamacore import Context, Lora, Model
 
 CONVERTER = os.environ.get("LLAMA_CPP_CONVERTER")
 pytestmark = pytest.mark.skipif(not CONVERTER, reason="needs LLAMA_CPP_CONVERTER")
@@ -89,8 +90,14 @@ def with_known_tokenizer(name, folder, **changes):
 )
 def test_decoders(their_file, tmp_path, name, changes, options):
     folder, model = with_known_tokenizer(name, tmp_path / "small", **changes)
-    logits = Context(Model(their_file(folder, *options))).eval(TOKENS, all_logits=True)
-    assert error(logits, run(model, TOKENS)) < BOUND
+    theirs = Model(their_file(folder, *options))
+    assert error(Context(theirs).eval(TOKENS, all_logits=True), run(model, TOKENS)) < BOUND
+    if "--fuse-qkv" not in options:
+        lora = Lora(peft_for(folder, tmp_path / "adapter")[0])
+        states = [
+            each.hidden_states(TOKENS[:8], lora=lora) for each in (theirs, Model(folder, quantize="F32"))
+        ]
+        assert error(*states) < BOUND
 
 
 def test_qwen4exp(their_file, tmp_path):

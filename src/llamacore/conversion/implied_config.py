@@ -1,12 +1,13 @@
 """The way back from a GGUF file to the families that could have written it."""
 
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Container, Mapping
 from contextlib import suppress
 from typing import Any
 
 from llamacore.conversion.families import FAMILIES, Family
 from llamacore.conversion.families.family import CONFIG_KEYS
 from llamacore.conversion.families.gemma import Gemma2
+from llamacore.conversion.families.gemma4 import Gemma4
 from llamacore.conversion.folder import Json
 from llamacore.errors import LlamacoreError
 
@@ -59,13 +60,16 @@ _KINDS = {
 }
 
 
-def families_of(metadata: Mapping[str, Any], tensors: Container[str], vocab_size: int) -> Iterator[Family]:
+def families_of(metadata: Mapping[str, Any], tensors: Container[str], vocab_size: int) -> list[Family]:
     """Each places a checkpoint's matrices as this file has them. Their other settings mean nothing."""
-    config = _config(metadata, tensors) | {"vocab_size": vocab_size}
-    for kind in dict.fromkeys(FAMILIES.values()):
-        with suppress(LlamacoreError, ArithmeticError, LookupError, TypeError, ValueError):
-            if (family := kind(config)).architecture() == metadata["general.architecture"]:
-                yield family
+    unfit = suppress(LlamacoreError, ArithmeticError, AttributeError, LookupError, TypeError, ValueError)
+    families = []
+    with unfit:
+        config = _config(metadata, tensors) | {"vocab_size": vocab_size}
+        for kind in dict.fromkeys(FAMILIES.values()):
+            with unfit:
+                families.append(kind(config))
+    return [family for family in families if family.architecture() == metadata["general.architecture"]]
 
 
 def _config(metadata: Mapping[str, Any], tensors: Container[str]) -> Json:
@@ -88,16 +92,16 @@ def _config(metadata: Mapping[str, Any], tensors: Container[str]) -> Json:
     config["query_pre_attn_scalar"] = width // heads if layers == Gemma2.layers_of_27b else head_size
     if inner := config.get("intermediate_size"):
         config["expansion_ratio"] = inner / width
-    if "expert_count" not in keys:
+    if not keys.get("expert_count"):
         config["shared_intermediate_size"] = inner
     if "mlp" in kinds:
         config["intermediate_size"] = _by_layer(keys["feed_forward_length"], layers)[kinds.index("mlp")]
     if "attention.key_length_mla" in keys:
         config["qk_nope_head_dim"] = keys["attention.key_length_mla"] - keys["rope.dimension_count"]
-    if "ssm.inner_size" in keys:
+    if "linear_attention" in kinds:
         config["mamba_expand"] = keys["ssm.inner_size"] // width
         config["mamba_head_dim"] = keys["ssm.inner_size"] // keys["ssm.time_step_rank"]
-    if "attention.key_length_swa" in keys and "attention.shared_kv_layers" in keys:
+    if metadata["general.architecture"] == Gemma4.arch:
         slides = keys["attention.sliding_window_pattern"]
         config["layer_types"] = ["sliding_attention" if each else "full_attention" for each in slides]
         inners, kv_heads = (

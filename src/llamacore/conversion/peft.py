@@ -41,7 +41,8 @@ def convert_adapter(folder: Path, families: Iterable[Family], out: Path) -> None
     _check_plain(folder, config)
     with parsing(folder / ADAPTER_CONFIG):
         changes = _changes(folder, config)
-    attempts = [_StandIn(changes, family) for family in families]
+    with parsing(folder / ADAPTER_WEIGHTS):
+        attempts = [_StandIn(changes, family) for family in families]
     if not attempts:
         raise UnsupportedModelError(f"{folder} is a PEFT adapter, which this model cannot take. {_MERGE}")
     best = min(attempts, key=lambda attempt: (len(attempt.unplaced), len(attempt.misfits)))
