@@ -49,10 +49,14 @@ def test_a_text_counts_for_the_longest_label_that_it_starts_with(tiny):
     assert result == shares([one - ten - twelve, ten - hundred, hundred, twelve, two])
 
 
-def test_a_label_begins_the_answer_after_any_empty_reasoning(tiny_file):
+@pytest.mark.parametrize(
+    ("past", "opening"),
+    [("<think></think>", "<think>"), ("", "<think>{% if not enable_thinking %}</think>{% endif %}")],
+)
+def test_a_label_begins_the_answer_after_any_empty_reasoning(tiny_file, past, opening):
     template = (
-        "{% for m in messages %}<{{ m.role }}>{% if m.role == 'assistant' %}<think></think>{% endif %}"
-        "{{ m.content }}{% endfor %}{% if add_generation_prompt %}<assistant><think>{% endif %}"
+        "{% for m in messages %}<{{ m.role }}>{% if m.role == 'assistant' %}" + past + "{% endif %}"
+        "{{ m.content }}{% endfor %}{% if add_generation_prompt %}<assistant>" + opening + "{% endif %}"
     )
     model = Model(tiny_file, chat_template=template)
     [result] = model.classify([[{"role": "user", "content": "Hi"}]], ["ab", "c"])

@@ -126,6 +126,15 @@ def test_a_real_cross_encoder(tmp_path):
     assert list(np.argsort(Model(CROSS_ENCODER).rerank(query, documents))) == list(np.argsort(expected))
 
 
+def test_dimensions_cut_a_vector_before_it_is_normalized(minilm):
+    start = minilm.embed(TEXTS, normalize=False)[:, :32]
+    assert np.allclose(
+        minilm.embed(TEXTS, dimensions=32), start / np.linalg.norm(start, axis=1, keepdims=True)
+    )
+    with pytest.raises(ValueError, match="dimensions must be at most 384"):
+        minilm.embed(TEXTS, dimensions=385)
+
+
 def test_wrong_calls(minilm, tiny):
     assert minilm.embed([]).shape == (0, 384)
     for call, fault, words in [

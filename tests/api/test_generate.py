@@ -81,6 +81,7 @@ def test_options_override_the_sampler_which_overrides_the_file(tiny, tmp_path, c
     cold.keys |= {"general.sampling.temp": 0.0, "general.sampling.top_k": -1, "general.sampling.top_p": 7.0}
     model = Model(cold.write(tmp_path / "cold.gguf"))
     assert "general.sampling.top_p" in caplog.text
+    assert model.recommended_sampling == {"temperature": 0, "top_k": 0}
     greedy = tiny.generate("a", temperature=0, **LONG).tokens
     assert model.generate("a", sampler=Sampler(seed=1), **LONG).tokens == greedy
     assert model.generate("a", sampler=Sampler(temperature=5), temperature=0, **LONG).tokens == greedy

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from draft_heads import write_with_head
 from pictures import picture, question, write_image_model
-from tiny_model import TinyModel
+from tiny_model import END, TinyModel
 
 from llamacore import Context, Model, ModelFileError, Request, Token
 
@@ -97,3 +97,10 @@ def test_damaged_weights_and_wrong_counts_are_errors(tiny, tmp_path):
         Model(damaged.write(tmp_path / "nan.gguf")).generate(PROMPT, prompt_logprobs=0, max_tokens=0)
     with pytest.raises(ValueError, match="prompt_logprobs must be at most"):
         tiny.stream(PROMPT, prompt_logprobs=260)
+
+
+def test_the_token_that_ends_a_turn_has_its_log_probability(tiny):
+    result = tiny.generate(PROMPT, logit_bias={END: 1000}, logprobs=0)
+    assert (result.tokens, result.end_token.id) == ([], END)
+    assert result.end_token.logprob == pytest.approx(tiny.score(PROMPT, [[END]])[0])
+    assert tiny.generate(PROMPT, **OPTIONS).end_token is None

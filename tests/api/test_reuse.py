@@ -122,7 +122,7 @@ def test_scores_are_sums_of_log_probabilities(model):
     prompt, endings = TOKENS[:100], [TOKENS[100:101], [], TOKENS[200:270], TOKENS[100:105]]
     steps = record_steps(model)
     scores = model.score(prompt, endings)
-    assert sum(map(sum, steps)) == 99 + 1 + 70 + 5
+    assert sum(map(sum, steps)) == 100 + 69 + 4
     expected = [
         reference.log_softmax(TinyModel().logits(prompt + ending))[range(99, 99 + len(ending)), ending].sum()
         for ending in endings

@@ -242,6 +242,12 @@ def test_an_adapter_gives_the_results_of_the_merged_weights(gpu, family, tmp_pat
     assert scores == pytest.approx(Model(merged).score(TOKENS[:40], [[7, 8]]), abs=4 * gpu.bound)
 
 
+def test_hidden_states_are_those_of_the_cpu(gpu, tiny, tiny_file):
+    for layers in (None, 1):
+        states = Model(tiny_file, device=gpu.id, gpu_layers=layers, batch_size=24).hidden_states(TOKENS[:40])
+        assert error(states, tiny.hidden_states(TOKENS[:40])) < gpu.bound
+
+
 def test_importance_is_that_of_the_cpu(gpu, family, tmp_path):
     text = bytes(np.random.default_rng(0).integers(32, 127, 200, np.uint8)).decode()
     ours, theirs = (

@@ -9,6 +9,7 @@ import sys
 import typing
 
 import pytest
+from manual import ROOT
 
 import llamacore
 from llamacore import Chat, Context, GenerateOptions, Model, Request, Sampler
@@ -36,7 +37,8 @@ def test_mypy_finds_the_wrong_options_of_a_program(tmp_path):
     (tmp_path / "program.py").write_text(PROGRAM)
     # Other packages play no part here, and would take most of the time.
     (tmp_path / "mypy.ini").write_text(
-        "[mypy]\nfollow_imports = skip\n[mypy-llamacore.*]\nfollow_imports = silent\n"
+        f"[mypy]\nmypy_path = {ROOT / 'src'}\nfollow_imports = skip\n"
+        "[mypy-llamacore.*]\nfollow_imports = silent\n"
     )
     output = subprocess.run(
         [sys.executable, "-m", "mypy", "program.py"],

@@ -20,9 +20,10 @@ from llamacore.runtime.jobs import PrefillJob
 from llamacore.runtime.loaded import Runtime
 from llamacore.runtime.logprobs import log_total
 from llamacore.runtime.planner import MOST_RUNNING
-from llamacore.runtime.request import Prompt, Tokens, encode_prompt, is_chat
+from llamacore.runtime.request import Prompt, Tokens, encode_prompt, is_chat, positions
 from llamacore.runtime.sequence import SequenceState, common_prefix
 from llamacore.text.replies.plan import ReplyPlan
+from llamacore.text.templates.messages import Message
 
 _BATCHES_IN_A_GROUP = 8  # prompts keep their KV cache until all of their group are scored
 
@@ -80,16 +81,11 @@ def _checked_labels(labels: Iterable[str]) -> list[str]:
 def _labelled(runtime: Runtime, prompt: Prompt, labels: list[str]) -> _Question:
     """Each label is encoded along with the prompt, and the question starts with what all results share.
 
-    So a text may end in a space that becomes part of a label's first token. After messages, the template
-    itself writes all that comes before an answer, such as the marks of empty reasoning.
+    So a text may end in a space that becomes part of a label's first token.
     """
     tokenizer, size = runtime.tokenizer, runtime.context_size
     if is_chat(prompt):
-        variables = ReplyPlan(tokenizer, {"thinking": False}, is_chat=True).variables
-        variables["continue_final_message"] = True
-        turns = runtime.images.attach(prompt)
-        replies = ([*turns, {"role": "assistant", "content": label}] for label in labels)
-        wholes = [tokenizer.encode_chat(each, limit=size, **variables) for each in replies]
+        wholes = _answered(runtime, prompt, labels)
     else:
         start = encode_prompt(runtime, prompt, None, {}, size)
         joined = (
@@ -102,10 +98,27 @@ def _labelled(runtime: Runtime, prompt: Prompt, labels: list[str]) -> _Question:
             wholes = [[*start, *_ending(runtime, prompt, start, label)] for label in labels]
     shared, seen = _shared(wholes), dict[tuple[int, ...], str]()
     for label, whole in zip(labels, wholes, strict=True):
-        if (ending := tuple(whole[shared:])) in seen:
+        if (ending := tuple(token_ids("a label", whole[shared:], runtime.vocab_size))) in seen:
             raise ValueError(f"the labels {seen[ending]!r} and {label!r} are the same to the model")
         seen[ending] = label
-    return _fitting(runtime, wholes[0][:shared], tuple(seen))
+    return _fitting(runtime, positions("the prompt", wholes[0][:shared], runtime), tuple(seen))
+
+
+def _answered(runtime: Runtime, messages: Sequence[Message], labels: list[str]) -> list[list[int]]:
+    """The template itself writes all that comes before an answer, such as the marks of empty reasoning."""
+    switch = ReplyPlan(runtime.tokenizer, {"thinking": False}, is_chat=True).variables
+    encode = partial(runtime.tokenizer.encode_chat, limit=runtime.context_size, **switch)
+    turns = runtime.images.attach(messages)
+
+    def answer(text: str) -> list[int]:
+        return encode([*turns, {"role": "assistant", "content": text}], continue_final_message=True)
+
+    wholes = list(map(answer, labels))
+    if False in switch.values():  # some templates write those marks only in a generation prompt
+        bare, opened = answer(""), encode(turns)
+        if all(each[: len(bare)] == bare for each in (opened, *wholes)):
+            return [opened + whole[len(bare) :] for whole in wholes]
+    return wholes
 
 
 def _shared(wholes: list[list[int]]) -> int:
