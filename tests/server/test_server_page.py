@@ -11,7 +11,7 @@ from PIL import Image
 from playwright.sync_api import expect
 
 from llamacore import Model
-from llamacore.server import create_app
+from llamacore.server import OnDemand, create_app
 
 MARKUP = "<img src=x onerror=alert(1)> <b>bold</b> &amp; 🦙"
 CODE = 'def greet(name):\n\treturn f"<b>{name}</b>"  # **not bold**, and too long for a phone'
@@ -348,6 +348,17 @@ def test_the_picker_offers_the_models_that_chat(page, script):
     expect(button(page, "Image")).to_be_visible()
     exchange(page, script, "Hello", "Hi.")
     assert script.requests[-1]["model"] == "sees"
+
+
+def test_a_model_that_loads_on_demand_can_be_picked(page, tiny, tiny_file, family):
+    models = {"first": tiny, "embedder": OnDemand(family("bert").path), "second": OnDemand(tiny_file)}
+    with serving(models, defaults={"logit_bias": {ord("a"): 100}}) as peer:
+        page.goto(peer.url)
+        expect(page.get_by_role("option")).to_have_text(["first", "second"])
+        page.get_by_label("Model").select_option("second")
+        say(page, "Hello")
+        expect(page.locator(".note")).to_contain_text("The context is full")  # whose size was unknown before
+        expect(button(page, "Image")).to_be_hidden()
 
 
 def test_an_attached_image_reaches_the_model(page, tmp_path):

@@ -59,7 +59,7 @@ async function receive(view, signal) {
     const {delta = {}, finish_reason} = choices[0] ?? {};
     if (finish_reason) Object.assign(turn, {note: "", unfinished: finish_reason === "length"});
     if (usage) {
-      if (!model()?.max_model_len) await loadModels({quiet: true});  // which is known once the model has loaded
+      if (!model()?.max_model_len) await loadModels(signal);  // which is known once the model has loaded
       const isFull = turn.unfinished && usage.total_tokens >= model()?.max_model_len;
       const speed = `${usage.completion_tokens} tokens, ${timings.predicted_per_second.toFixed(1)} tokens/s`;
       turn.note = turn.unfinished ? `${isFull ? "The context is full" : "Cut short"} · ${speed}` : speed;
@@ -91,7 +91,7 @@ async function answer(fallback = {}) {
   view.draw();
   $("scroller").scrollTop = $("scroller").scrollHeight;
   save();
-  await loadModels({quiet: true});  // the server may have started again, with others
+  await loadModels(signal);  // the server may have started again, with others
   for (let again = true; again;) {
     try {
       again = await receive(view, signal) && !signal.aborted && forget();
@@ -220,12 +220,14 @@ function send() {
 
 // Models and settings
 
-async function loadModels({quiet = false} = {}) {
+// A reply gives its `signal`, and shows failures itself.
+async function loadModels(signal) {
   try {
-    models = await chatModels(key());
+    models = await chatModels(key(), signal);
   } catch (error) {
     if (error.needsKey) $("login").hidden = false;
-    return quiet || notify(error.message);
+    if (!signal) notify(error.message);
+    return;
   }
   $("login").hidden = true;
   $("models").replaceChildren(...models.map(({id}) => new Option(id, id)));

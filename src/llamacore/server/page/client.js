@@ -24,8 +24,8 @@ async function call(path, key, options = {}) {
   throw new Refusal(message, {status: response.status, code: error?.code});
 }
 
-async function chatModels(key) {
-  const {data} = await (await call("v1/models", key)).json();
+async function chatModels(key, signal) {
+  const {data} = await (await call("v1/models", key, {signal})).json();
   return data.filter(model => (model.task ?? "generate") === "generate");
 }
 
