@@ -94,13 +94,17 @@ def nested(levels):
         (CHAT, {"grammar": "root ::= missing"}),
         (TEXT, {"suffix": "end"}),
         (TEXT, {"best_of": 2}),
-        (TEXT, {"echo": True, "logprobs": 1}),
+        (TEXT, {"suffix": "a", "echo": True, "logprobs": 1}),
+        ("/completion", {"samplers": ["temperature", "top_k"], "prompt": "a"}),
+        ("/completion", {"n_probs": 21, "prompt": "a"}),
+        ("/completion", {"post_sampling_probs": True, "prompt": "a"}),
+        ("/infill", {"input_extra": [{"filename": "a"}]}),
         (TEXT, {"prompt": [259]}),
         (TEXT, {"prompt": []}),
         (TEXT, {"prompt": HELLO}),
         (TEXT, {"prompt": ["a"] * 7}),
         (TEXT, {"prompt": ["a", "a" * 600], "stream": True}),
-        ("/v1/embeddings", {"dimensions": 8, "input": "a"}),
+        ("/v1/embeddings", {"dimensions": 49, "input": "a", "pooling": "last"}),
         ("/v1/embeddings", {"input": [[1, 2]]}),
         ("/v1/embeddings", {"input": ["a"] * 9}),
         ("/v1/rerank", {"documents": ["a"] * 9, "query": "a"}),
@@ -118,6 +122,7 @@ def test_a_refusal_names_its_field(idle, path, fields):
 
 def test_harmless_fields_change_nothing(server):
     labels = {"model": "gpt", "user": "u", "metadata": {"a": "b"}, "store": False, "service_tier": "auto"}
+    labels |= {"id_slot": 1, "n_cache_reuse": 256, "cache_prompt": True}
     nulls = dict.fromkeys(["audio", "stop", "n", "tools", "stream", "response_format", "unheard_of"])
     defaults = {"modalities": ["text"], "presence_penalty": 0, "logit_bias": {}, "logprobs": False}
     defaults |= {"tools": [], "tool_choice": "auto", "parallel_tool_calls": True, "max_completion_tokens": 8}
@@ -234,9 +239,9 @@ def test_a_fault_of_the_server_is_a_500_with_its_details_in_the_log(idle, monkey
 
 def test_the_key_guards_all_but_the_page_and_health(tiny):
     with serving(tiny, api_key="sesame") as peer:
-        for path in (CHAT, TEXT, "/v1/embeddings", "/v1/rerank", "/tokenize", "/detokenize"):
+        for path in (CHAT, TEXT, "/v1/embeddings", "/v1/rerank", "/tokenize", "/detokenize", "/infill"):
             assert peer.ask(path, b"{").error(401)["code"] == "invalid_api_key"
-        for path in ("/v1/models", "/v1/models/tiny", "/metrics"):
+        for path in ("/v1/models", "/v1/models/tiny", "/metrics", "/props"):
             for wrong in ("", "sesame", "Basic sesame", "Bearer sesam", "Bearer sesame1", "Bearer sésame"):
                 peer.ask(path, headers={"Authorization": wrong}).error(401)
             peer.ask(path, headers={"x-api-key": "sesam"}).error(401)

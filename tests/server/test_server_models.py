@@ -233,9 +233,14 @@ def test_shutdown_abandons_a_load_and_leaves_no_thread(files, texts, gate):
     until(lambda: threads() <= before, seconds=5)
 
 
-def test_wrong_models_raise_at_once(tiny, tiny_file):
+def test_wrong_models_raise_at_once(tiny, tiny_file, family):
     for served, settings, cause in (
         ({}, {}, "empty"),
+        (
+            dict.fromkeys("ab", OnDemand(family("bert-sentence").path)),
+            {"defaults": GREEDY},
+            "none of the models",
+        ),
         ({"a": tiny_file}, {}, "a Model or an OnDemand"),
         ([tiny], {}, "dict of models"),
         ({"a": tiny}, {"alias": "b"}, "keys are the names"),

@@ -143,6 +143,8 @@ def test_embeddings_equal_the_library_s(use, embedder):
         assert answer.usage.total_tokens == sum(map(len, model.tokenizer.encode_documents(TEXTS)))
     [one] = use(peer, lambda client: client.embeddings.create(model="m", input=TEXTS[0])).data
     assert one.embedding == answer.data[0].embedding
+    [short] = use(peer, lambda client: client.embeddings.create(model="m", input=TEXTS[0], dimensions=8)).data
+    assert np.allclose(short.embedding, one.embedding[:8] / np.linalg.norm(one.embedding[:8]), atol=1e-6)
 
 
 def test_rerank_orders_the_library_s_scores(use, ranker):

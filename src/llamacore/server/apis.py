@@ -3,7 +3,7 @@
 from collections.abc import Awaitable, Callable
 from functools import partial
 
-from fastapi import APIRouter, Request
+from fastapi import Request
 
 from llamacore.server import chat, messages, responses
 from llamacore.server.body import Fields, Json
@@ -15,7 +15,7 @@ from llamacore.server.store import Store
 
 
 class Apis:
-    """`posts` need a model that generates, and the routes of `router` need none."""
+    """`posts` need a model that generates, and the `others` need none."""
 
     def __init__(self, limits: Limits) -> None:
         store = self._store = Store(limits.stored_bytes)
@@ -26,9 +26,10 @@ class Apis:
             "/v1/messages": (MessagesBody, messages.answer),
             "/v1/messages/count_tokens": (MessagesBody, messages.count_tokens),
         }
-        self.router = APIRouter()
-        for method, endpoint in (("GET", self._retrieve), ("DELETE", self._delete)):
-            self.router.add_api_route("/v1/responses/{id}", endpoint, methods=[method], response_model=None)
+        self.others: dict[tuple[str, str], Callable[..., Awaitable[Json]]] = {
+            ("GET", "/v1/responses/{id}"): self._retrieve,
+            ("DELETE", "/v1/responses/{id}"): self._delete,
+        }
 
     async def _retrieve(self, id: str, request: Request) -> Json:
         if request.query_params.get("stream", "false") != "false":

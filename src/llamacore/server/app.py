@@ -9,11 +9,11 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 
 from llamacore import Model, __version__
-from llamacore.server import body, completions, tokens, vectors
+from llamacore.server import body, completions, native, props, tokens, vectors
 from llamacore.server.apis import Apis
 from llamacore.server.body import Fields, Json
 from llamacore.server.errors import ApiError, for_client, refusals
-from llamacore.server.exchange import Emit, Exchange
+from llamacore.server.exchange import Answer, Emit, Exchange
 from llamacore.server.guards import Cors, KeyGuard, SiteGuard, check_settings
 from llamacore.server.limits import Limits
 from llamacore.server.metrics import CountRequests
@@ -22,7 +22,7 @@ from llamacore.server.on_demand import OnDemand, Task
 from llamacore.server.page import page
 from llamacore.server.service import Service, Shared
 
-_Answer: TypeAlias = Callable[[Service, Any, Emit], Awaitable[Json | None]]
+_Answer: TypeAlias = Callable[[Service, Any, Emit], Awaitable[Answer]]
 
 _POSTS: dict[str, tuple[type[Fields], _Answer]] = {
     "/v1/completions": (completions.TextBody, completions.answer),
@@ -30,6 +30,9 @@ _POSTS: dict[str, tuple[type[Fields], _Answer]] = {
     "/v1/rerank": (vectors.RerankBody, vectors.rerank),
     "/tokenize": (tokens.TokenizeBody, tokens.tokenize),
     "/detokenize": (tokens.DetokenizeBody, tokens.detokenize),
+    "/completion": (native.CompletionBody, native.complete),
+    "/infill": (native.InfillBody, native.infill),
+    "/apply-template": (props.TemplateBody, props.apply_template),
 }
 _TASKS: dict[str, Task] = {"/v1/embeddings": "embed", "/v1/rerank": "rerank"}  # the other routes generate
 
@@ -60,10 +63,9 @@ def create_app(
     app = FastAPI(title="llamacore", version=__version__, openapi_url=None, redirect_slashes=False)
     app.add_api_route("/", page, methods=["GET", "HEAD"])
     app.add_api_route("/health", _health, methods=["GET", "HEAD"])
-    for path, endpoint in _gets(models, shared).items():
-        app.add_api_route(path, endpoint, dependencies=keyed, response_model=None)
     apis = Apis(shared.limits)
-    app.include_router(apis.router, dependencies=keyed)
+    for (method, path), endpoint in (_gets(models, shared) | apis.others).items():
+        app.add_api_route(path, endpoint, methods=[method], dependencies=keyed, response_model=None)
     for path, (kind, answer) in (apis.posts | _POSTS).items():
         endpoint = _post(models, shared, _TASKS.get(path, "generate"), kind, answer)
         app.add_api_route(path, endpoint, methods=["POST"], dependencies=keyed)
@@ -101,17 +103,27 @@ async def _health() -> dict[str, str]:
     return {"status": "ok"}
 
 
-def _gets(models: Models, shared: Shared) -> dict[str, Callable[..., Awaitable[Json | Response]]]:
+def _gets(models: Models, shared: Shared) -> dict[tuple[str, str], Callable[..., Awaitable[Json | Response]]]:
     async def cards() -> Json:
         return {"object": "list", "data": models.cards()}
 
     async def card(name: str) -> Json:
         return models.card(name)
 
+    async def properties(model: str | None = None) -> Json:
+        with shared.places(1):
+            async with models.lease(models.choose(model, "generate")) as service:
+                return props.props(service)
+
     async def metrics() -> Response:
         return Response(generate_latest(shared.metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
-    return {"/v1/models": cards, "/v1/models/{name:path}": card, "/metrics": metrics}
+    return {
+        ("GET", "/v1/models"): cards,
+        ("GET", "/v1/models/{name:path}"): card,
+        ("GET", "/props"): properties,
+        ("GET", "/metrics"): metrics,
+    }
 
 
 def _post(
@@ -123,7 +135,7 @@ def _post(
         most_bytes = limits.body_bytes or (64 << 20 if models.may_take_images() else 4 << 20)
         data = await body.read(request, most_bytes, limits)
 
-        async def work(emit: Emit) -> Json | None:
+        async def work(emit: Emit) -> Answer:
             with shared.places(1):
                 fields = await asyncio.to_thread(body.parse, data, kind, limits)
                 async with models.lease(models.choose(fields.model, task)) as service:

@@ -3,8 +3,9 @@
 import asyncio
 import io
 import json
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator, Sequence
 from contextlib import asynccontextmanager
+from typing import Any, TypeAlias
 
 import anyio
 from fastapi import Response
@@ -12,6 +13,8 @@ from starlette.types import Receive, Scope, Send
 
 from llamacore.server.body import CLIENT_LEFT, Json
 from llamacore.server.errors import ApiError, for_client
+
+Answer: TypeAlias = Json | list[Json] | None
 
 _EVENT_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -63,7 +66,7 @@ class Emit:
 class Exchange(Response):
     """`work(emit)` returns the answer, or emits server-sent events and returns None."""
 
-    def __init__(self, work: Callable[[Emit], Awaitable[Json | None]], stall_seconds: float) -> None:
+    def __init__(self, work: Callable[[Emit], Awaitable[Answer]], stall_seconds: float) -> None:
         super().__init__()
         self._work, self._stall_seconds = work, stall_seconds
 
@@ -120,20 +123,27 @@ def _framed(event: Json | str) -> str:
     return f"{name}data: {_encode(event)}\n\n"
 
 
-def _render(answer: Json) -> bytes:
-    """The encoder holds the GIL, so lists go to it in slices, and other requests are served in between."""
+def _render(answer: Answer) -> bytes:
     body = io.BytesIO()
-    for index, (name, value) in enumerate(answer.items()):
-        body.write(f"{',' if index else '{'}{_encode(name)}:".encode())
-        if not (isinstance(value, list) and value):
-            body.write(_encode(value).encode())
-            continue
+    for part in _parts(answer):
+        body.write(part.encode())
+    return body.getvalue()
+
+
+def _parts(value: Any) -> Iterator[str]:
+    """The encoder holds the GIL, so lists go to it in slices, and other requests are served in between."""
+    if isinstance(value, dict) and value:
+        for index, (name, item) in enumerate(value.items()):
+            yield f"{',' if index else '{'}{_encode(name)}:"
+            yield from _parts(item) if isinstance(item, list) else [_encode(item)]
+        yield "}"
+    elif isinstance(value, list) and value:
         step = len(value) // _SLICES + 1
         for start in range(0, len(value), step):
-            body.write(f"{',' if start else '['}{_encode(value[start : start + step])[1:-1]}".encode())
-        body.write(b"]")
-    body.write(b"}")
-    return body.getvalue()
+            yield f"{',' if start else '['}{_encode(value[start : start + step])[1:-1]}"
+        yield "]"
+    else:
+        yield _encode(value)
 
 
 async def _disconnect(receive: Receive) -> None:

@@ -4,7 +4,7 @@ import asyncio
 import time
 import uuid
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Sequence
 from typing import Any, ClassVar
 
 from llamacore import Completion, Token
@@ -37,6 +37,13 @@ class Choice(ABC):
     def chunk(self, piece: Piece | None, tokens: list[Token]) -> Json:
         """With the tokens since the chunk before. The last chunk has no piece."""
 
+    async def chunks(self, reply: Reply) -> AsyncIterator[tuple[Json, str | None]]:
+        """Each with its finish reason."""
+        if opening := self.opening():
+            yield opening, None
+        async for piece, tokens in reply:
+            yield self.chunk(piece, tokens), None if piece else reply.result.finish_reason
+
 
 def check_count(service: Service, body: Options, prompts: int) -> None:
     limits = service.limits
@@ -61,13 +68,8 @@ async def generate(
     chunk_head = head | ({"usage": None} if body.stream_options.include_usage else {})
 
     async def listen(index: int, reply: Reply) -> None:
-        async def send(chunk: Json, reason: str | None = None) -> None:
+        async for chunk, reason in choices[index].chunks(reply):
             await emit(chunk_head | {"choices": [{"index": index, **chunk, "finish_reason": reason}]})
-
-        if opening := choices[index].opening():
-            await send(opening)
-        async for piece, tokens in reply:
-            await send(choices[index].chunk(piece, tokens), None if piece else reply.result.finish_reason)
 
     prompts = [choice.prompt for choice in choices[:: body.n]]
     results = await run(service, prompts, options, n=body.n, listen=listen if body.stream else None)

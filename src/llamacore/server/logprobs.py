@@ -1,6 +1,7 @@
-"""Log-probabilities in OpenAI's two shapes. Each class takes one reply's tokens in order, in any portions."""
+"""Log-probabilities in each route's shape. A class takes one reply's tokens in order, in any portions."""
 
 import codecs
+from itertools import starmap
 
 from llamacore import Token, Tokenizer
 from llamacore.server.body import Json
@@ -21,8 +22,7 @@ class ChatLogprobs:
         return {"content": content, "refusal": None}
 
     def _entry(self, token: int, logprob: float | None) -> Json:
-        data = piece(self._tokenizer, token, first=self._first)
-        return {"token": spelling(data), "logprob": _finite(logprob), "bytes": list(data)}
+        return _entry(piece(self._tokenizer, token, first=self._first), logprob)
 
 
 class TextLogprobs:
@@ -37,6 +37,23 @@ class TextLogprobs:
         for token in tokens:
             offsets.append(self._offset)
             self._offset += len(self._decoder.decode(self._tokenizer.piece(token.id)))
+        return self._entries(tokens, offsets)
+
+    def of_prompt(self, tokens: list[Token], text: str) -> Json:
+        """The prompt's `text` need not have its control tokens, nor the space that opens a first word."""
+        decoder, offsets, at = codecs.getincrementaldecoder("utf-8")("replace"), [], 0
+        for token in tokens:
+            offsets.append(at)
+            spelled = decoder.decode(piece(self._tokenizer, token.id))
+            if not text.startswith(spelled, at):
+                spelled = spelled.removeprefix(" ") if piece(self._tokenizer, token.id, special=False) else ""
+            at = min(at + len(spelled), len(text))
+        entries = self._entries(tokens, offsets)
+        for name in ("token_logprobs", "top_logprobs"):  # nothing predicts the first token
+            entries[name][:1] = [None] * bool(tokens)
+        return entries
+
+    def _entries(self, tokens: list[Token], offsets: list[int]) -> Json:
         return {
             "tokens": [self._spell(token.id) for token in tokens],
             "token_logprobs": [_finite(token.logprob) for token in tokens],
@@ -52,9 +69,22 @@ class TextLogprobs:
         return spelling(piece(self._tokenizer, token))
 
 
-def piece(tokenizer: Tokenizer, token: int, *, first: bool = False) -> bytes:
+def native_logprobs(tokenizer: Tokenizer, tokens: list[Token]) -> list[Json]:
+    """llama-server's `completion_probabilities`."""
+
+    def entry(token: int, logprob: float | None) -> Json:
+        return {"id": token, **_entry(piece(tokenizer, token), logprob)}
+
+    return [
+        entry(token.id, token.logprob)
+        | {"top_logprobs": list(starmap(entry, (token.alternatives or {}).items()))}
+        for token in tokens
+    ]
+
+
+def piece(tokenizer: Tokenizer, token: int, *, first: bool = False, special: bool = True) -> bytes:
     """A model may have more logits than its vocabulary has tokens."""
-    return tokenizer.piece(token, special=True, first=first) if token < len(tokenizer) else b""
+    return tokenizer.piece(token, special=special, first=first) if token < len(tokenizer) else b""
 
 
 def spelling(data: bytes) -> str:
@@ -62,6 +92,10 @@ def spelling(data: bytes) -> str:
         return data.decode()
     except UnicodeDecodeError:
         return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
+
+
+def _entry(data: bytes, logprob: float | None) -> Json:
+    return {"token": spelling(data), "logprob": _finite(logprob), "bytes": list(data)}
 
 
 def _finite(logprob: float | None) -> float:

@@ -51,7 +51,8 @@ class _Load:
 
         with self._lock:
             check()
-            self._model = Model(self.source.source, **self.source.arguments | {"progress": check})
+            arguments: dict[str, Any] = self.source.arguments | {"progress": check}
+            self._model = Model(self.source.source, **arguments)
             return self._model
 
     async def end(self) -> None:
@@ -96,6 +97,8 @@ class Models:
             else:
                 self._given[name] = self._serve(name, model)
                 self._note_loaded(name, True)
+        if defaults and len(models) > 1 and all(card["task"] != "generate" for card in self.cards()):
+            raise ValueError(f"{next(iter(defaults))} cannot take effect: none of the models generates")
 
     def cards(self) -> list[Json]:
         return [dict(card) for card in self._cards.values()]
@@ -189,7 +192,7 @@ class Models:
         If all are busy, one takes no new requests for now, or a steady load could keep it busy for ever.
         """
         try:
-            while self._loaded and await asyncio.to_thread(self._is_short, weight_bytes):
+            while await asyncio.to_thread(self._is_short, weight_bytes) and self._loaded:
                 oldest = min(self._loaded, key=lambda load: (load.leases > 0, load.last_used))
                 if oldest.leases:
                     self._held_back, self._went_idle = self._held_back or oldest.name, asyncio.Event()

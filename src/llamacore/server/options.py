@@ -20,7 +20,7 @@ _SWITCHES = {"dry_": "dry_multiplier", "xtc_": "xtc_probability", "mirostat_": "
 
 
 class StreamOptions(Fields):
-    neutral: ClassVar[Json] = {"include_obfuscation": False}
+    hints: ClassVar[set[str]] = {"include_obfuscation"}
 
     include_usage: bool = False
 
@@ -37,7 +37,13 @@ class Options(Fields):
         "top_n_sigma": -1,
         "dynatemp_range": 0,
         "dynatemp_exponent": 1,
+        "n_keep": 0,
+        "post_sampling_probs": False,
+        "return_progress": False,
+        "image_data": [],
+        "lora": [],
     }
+    hints: ClassVar[set[str]] = Fields.hints | {"id_slot", "n_cache_reuse"}
 
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
@@ -113,7 +119,7 @@ class Options(Fields):
         # Some clients send every setting. The library refuses the tuning of a stage that is off.
         for prefix, switch in _SWITCHES.items():
             is_on = getattr(options.get("sampler"), switch, 0) or switch in options
-            if not (is_on or service.model.metadata.get(f"general.sampling.{switch}")):
+            if not (is_on or service.model.recommended_sampling.get(switch)):
                 for name, value in given.items():
                     value = tuple(value) if isinstance(value, list) else value
                     if name.startswith(prefix) and value == getattr(Sampler, name):

@@ -26,6 +26,11 @@ class Reply:
         return self._stream.prompt_tokens
 
     @property
+    def prompt_logprobs(self) -> list[Token] | None:
+        """They are there by the first piece."""
+        return self._stream.prompt_logprobs
+
+    @property
     def result(self) -> Completion:
         """It is there once the piece is None."""
         return self._stream.result
@@ -49,7 +54,7 @@ class Reply:
         self._stream.close()
         result = self.result
         self._metrics.replies(result.finish_reason).inc()
-        if result.tokens or result.finish_reason == "stop":
+        if result.tokens or result.prompt_logprobs or result.finish_reason == "stop":
             self._metrics.prompt_tokens.inc(result.usage.prompt_tokens)
             self._metrics.cached_tokens.inc(result.usage.cached_tokens)
 
@@ -62,7 +67,7 @@ async def run(
 ) -> list[Completion]:
     """`n` replies in a row for each prompt. All are checked before any runs.
 
-    `listen(index, reply)` is a task for each reply, which must read it to its end.
+    `listen(index, reply)` is a task for each reply, which is cancelled if that leaves some of it unread.
     """
     start = time.perf_counter()
     seed = options.get("seed", getattr(options.get("sampler"), "seed", None))

@@ -29,6 +29,16 @@ class EmbeddingBody(Fields):
     normalize: bool = True
     truncate: bool = False
 
+    @field_validator("input", mode="before")
+    @classmethod
+    def _refuse_token_ids(cls, texts: Any) -> Any:
+        if isinstance(texts, list) and texts and isinstance(texts[0], int | list):
+            raise ValueError(
+                "must be text. A client's token ids come from its own tokenizer, and mean other words to "
+                "this model. With LangChain's OpenAIEmbeddings, pass check_embedding_ctx_length=False"
+            )
+        return texts
+
 
 class RerankBody(Fields):
     query: str
@@ -49,14 +59,11 @@ class RerankBody(Fields):
 
 async def embed(service: Service, body: EmbeddingBody, emit: Emit) -> Json:
     model, prompt = service.model, _stored_prompt(service.model, body.prompt_name)
-    if body.dimensions is not None and body.dimensions != (width := model.embed([], pooling="mean").shape[1]):
-        message = f"dimensions is not supported except as the model's own, {width}"
-        raise ApiError(message, "dimensions", code="unsupported_parameter")
 
     def encode(text: str, limit: int) -> list[int]:
         return model.tokenizer.encode_documents([prompt + text], limit=limit)[0]
 
-    options = body.model_dump(include={"pooling", "prompt_name", "normalize", "truncate"})
+    options = body.model_dump(include={"pooling", "prompt_name", "dimensions", "normalize", "truncate"})
     work = partial(model.embed, **options, progress=False)
     vectors, usage = await _compute(service, "input", body.input, body.truncate, encode, work)
 
