@@ -4,6 +4,7 @@ from functools import cache
 
 import numpy as np
 import pytest
+import smolvlm
 from gguf import GGUFValue, GGUFValueType
 from PIL import Image
 from reference import error
@@ -42,9 +43,16 @@ def test_two_images_between_text_give_transformers_logits(case, name):
     assert error(logits_of(made.model, made.mmproj)[:, :64], made.expected) < BOUND
 
 
+@pytest.mark.real_model
+def test_smolvlm_in_f16_gives_transformers_ids_and_logits(tmp_path):
+    pytest.importorskip("transformers")
+    model = convert(smolvlm.checkpoint(), tmp_path / "model.gguf", progress=False)
+    assert smolvlm.divergence(model, tmp_path / "mmproj-model.gguf") < 0.001
+
+
 # Between them these have every kind of block that runs there, M-RoPE, deepstack and bidirectional spans.
 @pytest.mark.parametrize("name", ["gemma4", "qwen25vl", "qwen3vl"])
-@pytest.mark.parametrize("gpu", ["opencl", "cuda"])
+@pytest.mark.parametrize("gpu", ["opencl", "cuda", "metal-portable"])
 def test_a_gpu_gives_transformers_logits(case, name, gpu):
     made, unit = case(name), open_unit(gpu)
     assert load_encoder(made.mmproj, unit)[1].on_gpu
@@ -143,6 +151,7 @@ def _with_stray_tensor(_, tensors):
         (_setting("clip.projector_type", "ldp"), UnsupportedModelError, "projector type 'ldp'"),
         (_setting("clip.has_vision_encoder", False), ModelFileError, "no image encoder"),
         (_setting("clip.vision.image_std", [1.0, 0.0, 1.0]), ModelFileError, "image_std"),
+        (_setting("clip.vision.image_std", [1.0, 1e-42, 1.0]), ModelFileError, "image_std"),
         (_setting("clip.vision.image_mean", "grey"), ModelFileError, "image_mean"),
         (_setting("clip.vision.image_size", 40), ModelFileError, "position_embd"),
         (_setting("clip.vision.patch_size", 8), ModelFileError, "patch_embd"),

@@ -1,29 +1,37 @@
-"""SmolVLM's real weights, in F16, against transformers."""
+"""Holds GGUF files with SmolVLM's real weights against transformers."""
 
 from pathlib import Path
 
 import numpy as np
 import pytest
+from huggingface_hub import snapshot_download
 from PIL import Image, ImageDraw, ImageFont
 from reference import mean_kl
 from vision_models import load_encoder, load_engine, new_sequence, step
 
-from llamacore import Tokenizer, convert
+from llamacore import Tokenizer
 from llamacore.vision import Run
 
 NAME = "HuggingFaceTB/SmolVLM-256M-Instruct"
 BEFORE, AFTER = "<|im_start|>User:", "What word is written here?<end_of_utterance>\nAssistant: The word is"
 
 
-@pytest.mark.real_model
-def test_prompt_ids_and_logits_are_those_of_transformers(tmp_path):
+def checkpoint():
+    return Path(snapshot_download(NAME, allow_patterns=["*.json", "*.txt", "model.safetensors"]))
+
+
+def sign(word):
+    image = Image.new("RGB", (401, 93), "white")
+    ImageDraw.Draw(image).text((90, 10), word, "black", ImageFont.load_default(60))
+    return image
+
+
+def divergence(model, mmproj):
+    """The KL divergence from transformers' logits, after a check that the prompt's ids are the same."""
     torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
-    from huggingface_hub import snapshot_download
     from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3ImageProcessorPil
 
-    folder = Path(snapshot_download(NAME, allow_patterns=["*.json", "*.txt", "model.safetensors"]))
-    image = Image.new("RGB", (401, 93), "white")
-    ImageDraw.Draw(image).text((90, 10), "HARBOR", "black", ImageFont.load_default(60))
+    folder, image = checkpoint(), sign("HARBOR")
     # One picture, in place of the usual five to seventeen. The ids are also checked with all of them.
     images = Idefics3ImageProcessorPil.from_pretrained(folder, size={"longest_edge": 512})
     processor = transformers.Idefics3Processor(images, transformers.AutoTokenizer.from_pretrained(folder), 64)
@@ -33,8 +41,7 @@ def test_prompt_ids_and_logits_are_those_of_transformers(tmp_path):
         peer = transformers.AutoModelForImageTextToText.from_pretrained(folder, dtype="float32")
         expected = peer(**inputs).logits[0].numpy()
 
-    model = convert(folder, tmp_path / "model.gguf", mmproj=tmp_path / "mmproj.gguf", progress=False)
-    projector, encoder = load_encoder(tmp_path / "mmproj.gguf")
+    projector, encoder = load_encoder(mmproj)
     tokenizer = Tokenizer.load(model)
 
     def ids_for(size):
@@ -53,4 +60,4 @@ def test_prompt_ids_and_logits_are_those_of_transformers(tmp_path):
     engine = load_engine(model)
     runs = [(start, 64, 8, "causal", each) for start, each in zip(starts, rows, strict=True)]
     logits = step(engine, new_sequence(engine), tokens, runs)
-    assert mean_kl(expected, logits) < 0.001
+    return mean_kl(expected, logits)
