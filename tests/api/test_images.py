@@ -19,6 +19,8 @@ from PIL import Image
 from vision_models import MARKERS
 
 from llamacore import Context, ContextOverflowError, Model, ModelFileError, UnsupportedModelError
+from llamacore.formats.reader import read_model
+from llamacore.formats.writer import Tensor, write_gguf
 from llamacore.images.rows import Tile, tiles_in
 from llamacore.runtime.jobs import Job
 
@@ -254,6 +256,14 @@ def test_the_encoder_is_opened_at_the_first_image(simple_file, tmp_path, monkeyp
     model.close()
     with pytest.raises(ValueError, match="closed"):
         model.generate(question(CAT))
+
+
+def test_an_empty_tensor_that_the_encoder_skips_does_no_harm(simple_file, tmp_path):
+    keys, tensors = read_model(simple_file.with_name("mmproj.gguf"))
+    empty = Tensor("a.empty", (3, 0), list, "", "F32")
+    write_gguf(path := tmp_path / "encoder.gguf", keys, [*tensors, empty])
+    reply = Model(simple_file, mmproj=path).generate(question(CAT), **OPTIONS)
+    assert reply.logprobs == alone(simple_file, question(CAT))
 
 
 def test_other_streams_go_on_between_tiles_and_an_interrupt_loses_nothing(simple_file, monkeypatch):

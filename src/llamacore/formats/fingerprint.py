@@ -40,7 +40,7 @@ def _fingerprint(keys: Mapping[str, Any], tensors: list[_core.Tensor]) -> str:
     """
     digest = hashlib.sha256(repr(sorted(keys.items())).encode(errors="replace"))
     for tensor in sorted(tensors, key=lambda tensor: tensor.name):
-        rows = math.prod(tensor.shape[:-1])
+        rows = math.prod(tensor.shape[:-1]) if tensor.nbytes else 0
         count = min(rows, max(1, _SAMPLE_BYTES * rows // max(1, tensor.nbytes)))
         digest.update(f"{tensor.name} {tensor.format} {tensor.shape}".encode(errors="replace"))
         digest.update(tensor.read((rows - count) // 2, count).data)

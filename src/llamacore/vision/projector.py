@@ -21,6 +21,7 @@ Places: TypeAlias = NDArray[np.int32]  # the row and the column of each patch
 
 LANCZOS, BILINEAR, BICUBIC = 1, 2, 3  # Pillow's numbers for its filters
 LONGEST_SIDE = 1 << 14  # that a file may ask for, in pixels
+_LARGEST = 1e30
 
 
 class Run(NamedTuple):
@@ -54,9 +55,9 @@ class Projector(ABC):
         )
         self.cell = self.patch * self.merge
         mean, deviation = self._channels("image_mean"), self._channels("image_std")
-        if not deviation.all():
-            raise self.invalid("'clip.vision.image_std' holds a zero")
-        self.levels = ((np.arange(256) / 255 - mean[:, None]) / deviation[:, None]).astype(np.float32)
+        with np.errstate(all="ignore"):
+            levels = (np.arange(256) / 255 - mean[:, None]) / deviation[:, None]
+        self.levels = self._bounded(levels, "a pixel, after 'clip.vision.image_mean' and 'image_std',")
         self.describe()
 
     @abstractmethod
@@ -134,12 +135,18 @@ class Projector(ABC):
         ):
             raise self.invalid(f"the tensor '{name}' is missing, or has the wrong shape or type")
         values = gguf.dequantize(tensor.read(0, found), gguf.GGMLQuantizationType[tensor.format])
-        return np.asarray(values, np.float32)
+        return self._bounded(values, f"a number in the tensor '{name}'")
 
     def invalid(self, cause: str) -> ModelFileError:
         return ModelFileError(
             f"{self._name} is not a valid image encoder: {cause}. Download or convert it again"
         )
+
+    def _bounded(self, values: NDArray[Any], what: str) -> Floats:
+        """No sum of a few of these overflows."""
+        if not -_LARGEST < values.min() <= values.max() < _LARGEST:
+            raise self.invalid(f"{what} is NaN or too large")
+        return np.asarray(values, np.float32)
 
     def _channels(self, key: str) -> NDArray[np.float64]:
         values: Any = self._keys.get(f"clip.vision.{key}")
