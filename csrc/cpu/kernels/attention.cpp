@@ -51,6 +51,9 @@ class Attender {
       for (int page = first_page; page <= last_page; ++page)
         score<Codes>(page, page < last_page ? keys(page + 1) : values(first_page));
     });
+#ifdef __clang_analyzer__  // it does not see that the scores are written
+    __builtin_memset(weights_, 0, sizeof weights_);
+#endif
     with_codes(tile_.types.values, [&]<class Codes>(Codes) {
       for (int page = first_page; page <= last_page && tile_.latent_q != nullptr; ++page)
         score_values<Codes>(page, values(lesser(page + 1, last_page)));

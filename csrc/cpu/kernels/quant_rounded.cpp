@@ -110,8 +110,8 @@ struct RoundedMatmul {
       return out + static_cast<size_t>(vector / kPanelVectors) * tokens * kPanelRows +
              vector % kPanelVectors * kLanes;
     };
-    const int vectors =
-        (panels.count * kPanelVectors + 1) / 2 * 2;  // a panel without a partner is done twice
+    // A vector without a partner is done twice.
+    const int vectors = (panels.count * kPanelVectors + 1) / 2 * 2;
     if (panels.column == 0) __builtin_memset(out, 0, sizeof(float) * kLanes * vectors * tokens);
     for (int first = 0; first < cols; first += kSlab, x += tokens) {
       const int count = lesser(cols - first, kSlab), pairs = (count + kRun - 1) / kRun * kLanes;
@@ -121,7 +121,7 @@ struct RoundedMatmul {
         unpack(slabs[v / 2], v % 2, w, v % kPanelVectors * kLanes, count);
       }
       for (int t = 0; t < tokens; t += kTokens) {
-        Prefetcher next(x + lesser(t + kTokens, tokens), kTokens * sizeof *x, vectors / 2);
+        Prefetcher next(x + lesser(t + kTokens, tokens), kTokens * sizeof *x, greater(vectors / 2, 1));
         for (int v = 0; v < vectors; v += 2) {
           next.advance();
           with_count<kTokens>(tokens - t, [&](auto n) {
