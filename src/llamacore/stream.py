@@ -52,11 +52,6 @@ class Stream(_Base):
         return self._reading.looped_by(self._read(texts=False))
 
     @property
-    def prompt_tokens(self) -> int:
-        """The length of the prompt, which is known before any work."""
-        return self._reading.prompt_tokens
-
-    @property
     def result(self) -> Completion:
         """The completion. If the stream is still open, this first generates the rest of it."""
         self._reading.advance(to_end=True)
@@ -101,11 +96,6 @@ class AsyncStream(_Base):
         """Generate the rest, and return the completion."""
         await self._reading.advance_async(to_end=True)
         return self.result
-
-    @property
-    def prompt_tokens(self) -> int:
-        """The length of the prompt, which is known before any work."""
-        return self._reading.prompt_tokens
 
     @property
     def result(self) -> Completion:
