@@ -31,7 +31,7 @@ _FENCE = re.compile(r"(?P<indent> *(?:[-*+] +|\d{1,9}[.)] +)?)(?P<marks>`{3,}|~{
 _ITEM = re.compile(r" *(?:[-*+]|\d{1,9}[.)]) ")
 # Whatever needs several lines is done here. HTML and link definitions stay text, since rich would drop them.
 _PARSER = MarkdownIt("commonmark", {"html": False}).enable(["strikethrough", "table"])
-_PARSER.disable(["code", "fence", "lheading", "reference", "image"])
+_PARSER.disable(["code", "fence", "lheading", "reference", "image", "text_join"])
 _THEME = Theme({"markdown.code": "cyan"})  # without a background, which suits only dark terminals
 
 
@@ -203,10 +203,13 @@ def _markdown(tokens: list[Token]) -> Markdown:
 
 
 def _keep_literal_marks(tokens: list[Token]) -> None:
-    """Models mean no emphasis by `2*3*4` or `__init__`."""
+    """Models mean no emphasis by `2*3*4` or `__init__`, and no escape by the backslashes of LaTeX."""
     literal: list[bool] = []
     for before, token in zip([None, *tokens], tokens, strict=False):
-        if token.tag in ("em", "strong"):
+        if token.type == "text_special":
+            is_meant = token.info != "escape" or token.content in "*_`~|#$"
+            token.type, token.content = "text", token.content if is_meant else token.markup
+        elif token.tag in ("em", "strong"):
             if token.nesting == 1:
                 in_word = before and before.type == "text" and re.match("[0-9A-Za-z)]", before.content[-1:])
                 literal.append(token.markup == "__" or bool(in_word))
