@@ -110,6 +110,12 @@ def test_markdown_is_rendered_and_loses_no_text():
     assert screen.cell("One").fg == screen.cell("two").fg != screen.cell("return").fg
 
 
+def test_backslashes_stay_in_formulas_and_paths():
+    text = r"\(a\,b \in \{1\}\) \[5\% \\ x\] \\host\share ..\..\a"
+    assert shown([text])[0].text == text
+    assert shown([r"\*a\* b\_c \$5 &lt;"])[0].text == "*a* b_c $5 <"
+
+
 def test_an_unfinished_line_is_shown_at_once():
     assert shown(["Some **bold**", " words"], close=False)[0].text == "Some bold words"
 
@@ -252,6 +258,9 @@ def test_images_and_a_stopped_reply(start, tmp_path):
     [letter] = Tokenizer.load(model).encode("a", add_special=False)
     terminal = start(model, "-n", -1, "-c", 1_000_000, "-l", f"{letter}+99")
     terminal.enter("/image history\r", "error: the file is damaged")
+    with (tmp_path / "huge").open("wb") as file:
+        file.truncate(1 << 30)
+    terminal.enter("/image huge\r", "error: the file .* 1,073,741,824")
     terminal.enter("/image my\\ cat.png\r", "next message")
     terminal.child.send("Look\r")
     terminal.wait("aa")

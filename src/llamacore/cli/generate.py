@@ -43,7 +43,9 @@ def chat(args: Namespace) -> None:
         options["reasoning_budget"] = args.reasoning_budget
     start, markdown = texts.unescaped(args, args.reply_prefix), not args.no_markdown
     markdown = markdown and options["schema"] is None and options["grammar"] is None
-    images = [texts.path(file).read_bytes() for file in args.image]
+    images = list(map(texts.path, args.image))
+    for image in images:
+        image.stat()  # a missing file is reported before the model is loaded
     model, system = flags.open_model(args), args.system_prompt and texts.unescaped(args, args.system_prompt)
     reply = partial(Reply, options, start=start, markdown=markdown)
     if prompt is not None:
@@ -72,9 +74,10 @@ def _lora(args: Namespace) -> Lora | None:
         return None if args.lora is None else Lora(args.lora)
     path, _, scale = args.lora_scaled.rpartition(":")
     try:
-        return Lora(path, float(scale))
+        factor = float(scale)
     except ValueError:
         raise ValueError(f"--lora-scaled takes FILE:SCALE, not {args.lora_scaled!r}") from None
+    return Lora(path, factor)
 
 
 def _options(args: Namespace) -> dict[str, Any]:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 from itertools import chain
+from pathlib import Path
 from typing import Any, Protocol, TextIO
 
 from llamacore import Chat, Completion, Context, Reasoning, Text
@@ -17,7 +18,7 @@ class Writer(Protocol):
     def close(self) -> None: ...
 
 
-def user_turn(text: str, images: Sequence[bytes]) -> list[dict[str, Any]]:
+def user_turn(text: str, images: Sequence[Path | str]) -> list[dict[str, Any]]:
     parts = [*({"type": "image", "image": image} for image in images), {"type": "text", "text": text}]
     return [{"role": "user", "content": parts if images else text}]
 

@@ -46,11 +46,11 @@ class TerminalChat:
     """`reply()` makes the printer of one reply. The `images` go with the first message."""
 
     def __init__(
-        self, model: Model, system: str | None, reply: Callable[[], Reply], images: list[bytes]
+        self, model: Model, system: str | None, reply: Callable[[], Reply], images: list[Path]
     ) -> None:
         self._model, self._system, self._reply = model, system, reply
         self._chat = model.chat(system)
-        self._images: list[bytes] = []
+        self._images: list[str] = []  # as URLs
         self._saved: set[Path] = set()
         self._output = create_output(sys.stdout if texts.is_terminal(sys.stdout) else sys.stderr)
         for image in images:
@@ -102,7 +102,7 @@ class TerminalChat:
                 self._chat, self._images, self._saved = self._model.chat(self._system), [], set()
                 texts.say("This is a new conversation.")
             case "/image":
-                self._attach(_path(argument).read_bytes())
+                self._attach(_path(argument))
                 texts.say("The image will go with your next message.")
             case "/save":
                 self._save(_path(argument))
@@ -128,14 +128,14 @@ class TerminalChat:
         if len(self._chat.messages) > length:
             self._images = []
 
-    def _attach(self, image: bytes) -> None:
+    def _attach(self, image: Path) -> None:
         if not self._model.takes_images:
             raise ValueError("this model has no image encoder; use one that has, or give it with --mmproj")
         try:
-            self._checked(user_turn("", [image]))
+            [message] = self._checked(user_turn("", [image]))
         except ValueError as error:
             raise ValueError(re.sub(r"the image in messages\S*", "the file", str(error))) from None
-        self._images.append(image)
+        self._images.append(message["content"][0]["image_url"]["url"])
 
     def _checked(self, messages: list[dict[str, Any]]) -> list[Any]:
         """As a chat keeps them, with each image as a URL. A file that is no image raises."""
