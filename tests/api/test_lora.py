@@ -1,3 +1,5 @@
+import weakref
+
 import numpy as np
 import pytest
 from rewriting import adapter_for, write_adapter
@@ -68,6 +70,9 @@ def test_the_flags(tiny_file, tiny, tmp_path, capsys):
         assert not main(["run", "-m", str(tiny_file), "-p", "abc", "-n", "9", "-s", "1", *flags])
         expected = tiny.generate("abc", max_tokens=9, seed=1, lora=Lora(lora.path, scale))
         assert capsys.readouterr().out == f"{expected}\n"
+    for given, words in [(f"{lora.path}:nan", "scale must be finite"), (str(lora.path), "takes FILE:SCALE")]:
+        assert main(["run", str(tiny_file), "-p", "abc", "--lora-scaled", given]) == 1
+        assert words in capsys.readouterr().err
 
 
 def test_wrong_adapters(tiny_file, tiny, tmp_path):
@@ -96,3 +101,16 @@ def test_wrong_adapters(tiny_file, tiny, tmp_path):
         Lora(tmp_path / "missing.gguf")
     with pytest.raises(ValueError, match="finite"):
         Lora(tiny_file, float("nan"))
+
+
+def test_a_batch_with_more_adapters_than_are_kept_loads_each_once(tiny_file, tmp_path):
+    data, model = adapter_for(tiny_file, tmp_path)[0].path.read_bytes(), Model(tiny_file)
+    for index in range(20):
+        (tmp_path / f"{index}.gguf").write_bytes(data)
+    loras = [Lora(tmp_path / f"{index}.gguf") for index in range(20)]
+    loaded = [model._runtime.loras.get(lora) for lora in 3 * loras]
+    assert len({id(each.core) for each in loaded}) == 20
+    cores = [weakref.ref(each.core) for each in loaded[:20]]
+    del loaded
+    assert [core() is not None for core in cores] == 4 * [False] + 16 * [True]
+    assert model._runtime.loras.get(loras[0]).serial == 21

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from families import run
 from peft_adapters import peft_for, write_peft
+from rewriting import rewrite
 from tiny_checkpoint import edit, edit_weights
 
 import llamacore
@@ -145,3 +146,18 @@ def test_parts_and_families_that_take_no_adapter(family, tmp_path):
     ]:
         with pytest.raises(UnsupportedModelError, match=words):
             Model(family(name).path).stream("a", lora=Lora(write_peft(tmp_path / name, pair(module, *size))))
+
+
+def test_a_file_with_fused_matrices_takes_only_changes_to_the_others(family, tmp_path):
+    def fuse(tensors):
+        for name in [name for name in tensors if ".attn_q." in name]:
+            parts = [tensors.pop(name.replace("attn_q", f"attn_{each}")) for each in "qkv"]
+            tensors[name.replace("attn_q", "attn_qkv")] = np.concatenate(parts)
+
+    case = family("qwen2")
+    fused = Model(rewrite(case.path, tmp_path / "fused.gguf", fuse))
+    with pytest.raises(UnsupportedModelError, match=f"queries changes {QUERIES}.*merge_and_unload"):
+        fused.stream("a", lora=Lora(write_peft(tmp_path / "queries", pair(QUERIES))))
+    factors = pair(QUERIES, value=0) | pair(QUERIES.replace("q_proj", "o_proj"))
+    lora = Lora(write_peft(tmp_path / "others", factors))
+    assert np.array_equal(*(logprobs(model, case.tokens, lora) for model in (fused, Model(case.path))))

@@ -35,14 +35,14 @@ _VARIANTS = (
 _PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal", "mica", "nora")  # the others change the base
 
 
-def convert_adapter(folder: Path, families: Iterable[Family], out: Path) -> None:
-    """Write the adapter in `folder` for the model that one of the `families` describes."""
+def convert_adapter(folder: Path, families: Iterable[Family], tensors: Container[str], out: Path) -> None:
+    """Write the adapter in `folder` for a model of one of the `families`, with these `tensors`."""
     config = read_json(folder / ADAPTER_CONFIG)
     _check_plain(folder, config)
     with parsing(folder / ADAPTER_CONFIG):
         changes = _changes(folder, config)
     with parsing(folder / ADAPTER_WEIGHTS):
-        attempts = [_StandIn(changes, family) for family in families]
+        attempts = [_StandIn(changes, family, tensors) for family in families]
     if not attempts:
         raise UnsupportedModelError(f"{folder} is a PEFT adapter, which this model cannot take. {_MERGE}")
     best = min(attempts, key=lambda attempt: (len(attempt.unplaced), len(attempt.misfits)))
@@ -135,9 +135,11 @@ class _Product(Weight):
 class _StandIn(Weights):
     """A checkpoint that has whatever `family` takes, and notes where the adapted matrices go."""
 
-    def __init__(self, changes: dict[str, tuple[Weight, Weight]], family: Family) -> None:
+    def __init__(
+        self, changes: dict[str, tuple[Weight, Weight]], family: Family, tensors: Container[str]
+    ) -> None:
         self._changes, self.unused, self.unplaced = changes, set(changes), dict.fromkeys(changes)
-        self.architecture = family.architecture()
+        self.architecture, self._tensors = family.architecture(), tensors
         self.factors: list[Tensor] = []
         self.misfits: list[str] = []
         family.tensors(self)
@@ -161,6 +163,8 @@ class _StandIn(Weights):
         return _Product(name, shape, plain.read, left=left, right=right, place=self._place)
 
     def _place(self, change: _Product, name: str) -> None:
+        if name not in self._tensors and name != "output.weight":  # a tied head has no tensor
+            return
         left, right = change.left.change(_finite), change.right.change(_finite)
         a, b = (left, right.transpose()) if name == "token_embd.weight" else (right, left)
         self.factors += [a.named(f"{name}.lora_a"), b.named(f"{name}.lora_b")]
