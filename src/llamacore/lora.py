@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Collection
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,6 +12,7 @@ from llamacore.arguments import number
 from llamacore.conversion.folder import ADAPTER_CONFIG, ADAPTER_WEIGHTS, names_in
 from llamacore.errors import ModelFileError, UnsupportedModelError
 from llamacore.progress import Progress
+from llamacore.sources import cache
 from llamacore.sources.location import HubSource, choose, parse
 
 
@@ -48,9 +50,13 @@ def _download(source: HubSource, progress: Progress) -> Path:
     files = repository.files
     if source.names_file or (ADAPTER_CONFIG not in files and any(file.endswith(".gguf") for file in files)):
         parts = choose(source, files)
-        return repository.download(parts, progress) / parts[0]
-    _require_peft(files, source.repo)
-    return repository.download([ADAPTER_CONFIG, ADAPTER_WEIGHTS], progress)
+    else:
+        _require_peft(files, source.repo)
+        parts = [ADAPTER_WEIGHTS, ADAPTER_CONFIG]
+    folder = repository.download(parts, progress)
+    with suppress(OSError):  # only `list` and `rm` read the record
+        cache.remember(source, cache.ADAPTER, [folder / part for part in parts], {})
+    return folder if ADAPTER_CONFIG in parts else folder / parts[0]
 
 
 def _require_peft(names: Collection[str], where: object) -> None:

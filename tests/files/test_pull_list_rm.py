@@ -14,7 +14,7 @@ from mock_hub import AWAY, serving
 from pictures import picture, question, write_image_model
 from tiny_checkpoint import edit, make_checkpoint, read_keys
 
-from llamacore import LlamacoreError, Model, cached_models, convert, pull, remove_model
+from llamacore import LlamacoreError, Lora, Model, cached_models, convert, pull, remove_model
 from llamacore.cli import main
 from llamacore.sources.resolve import resolve
 
@@ -217,6 +217,66 @@ def test_an_update_keeps_only_a_revision_that_was_asked_for(hub, name, pinned):
     if pinned:
         remove_model("org/repo", revision="v1", remove_downloads=True)
         assert (names(), downloaded()) == (["org/repo"], [name])
+
+
+def test_an_update_leaves_the_downloads_of_other_branches(hub, folder):
+    hub.publish(["NOTES.md"], folder, revision="v1")
+    hub.publish(folder=folder)
+    convert("org/repo", "mine.gguf", revision="v1")
+    files = downloaded()
+    pull("org/repo", remove_downloads=lambda _: pytest.fail("asked"))
+    assert downloaded() == sorted(2 * files)
+
+
+def test_an_update_leaves_a_commit_that_another_program_got_by_its_tag(hub, folder):
+    hub.publish(folder=folder)
+    hub.revisions["v1"], old = hub.revisions["main"], pull("org/repo")
+    huggingface_hub.hf_hub_download("org/repo", "config.json", revision="v1")
+    hub.publish(["NOTES.md"], folder)
+    pull("org/repo", remove_downloads=True)
+    assert (old.path.exists(), all(map(Path.exists, old.downloads))) == (False, True)
+    remove_model("org/repo", remove_downloads=True)
+    assert downloaded() == []
+
+
+def test_a_download_that_was_opened_as_a_local_checkpoint_stays(hub, folder):
+    hub.publish(folder=folder)
+    snapshot, files = next(iter(pull("org/repo").downloads)).parent, downloaded()
+    conversion = resolve(snapshot)
+    remove_model("org/repo", remove_downloads=True)
+    assert (names(), downloaded(), resolve(snapshot)) == ([str(snapshot)], files, conversion)
+
+
+def test_a_wrong_consent_is_refused_before_any_download(hub):
+    hub.publish(["m.gguf"])
+    with pytest.raises(TypeError, match="remove_downloads"):
+        pull("org/repo", remove_downloads="no")
+    assert not hub.requests
+
+
+@pytest.mark.parametrize("files", [["adapter_config.json", "adapter_model.safetensors"], ["lora-F16.gguf"]])
+@pytest.mark.parametrize("revision", ["main", "v1"])
+def test_an_adapter_is_listed_and_goes_with_its_earlier_commits(hub, files, revision):
+    for note in ("README.md", "NOTES.md"):
+        hub.publish([*files, note], revision=revision)
+        lora = Lora("org/repo", revision=revision)
+    [listed] = cached_models()
+    assert sorted(path.name for path in listed.downloads) == files
+    assert Lora(listed.name, revision=revision) == lora
+    assert on_disk() == remove_model(listed.name, remove_downloads=True)
+    assert (names(), downloaded()) == ([], [])
+
+
+def test_an_adapter_and_a_checkpoint_in_one_repository_stay_apart(hub, folder):
+    files = ["adapter_config.json", "adapter_model.safetensors"]
+    hub.publish(files, folder)
+    conversion = resolve("org/repo")
+    Lora("org/repo")
+    assert resolve("org/repo") == conversion
+    with pytest.raises(LlamacoreError, match="name one of org/repo, org/repo:Q8_0"):
+        remove_model("org/repo")
+    remove_model("org/repo:Q8_0", remove_downloads=True)
+    assert (names(), downloaded()) == (["org/repo"], files)
 
 
 @pytest.mark.parametrize("failing", ["GET /api", "HEAD /org", "GET /org"])

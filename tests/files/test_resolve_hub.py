@@ -413,7 +413,7 @@ def test_an_adapter_is_downloaded_as_peft_or_as_gguf(hub):
     hub.publish([*files, "optimizer.pt", "adapter.gguf"])
     hub.publish(["adapter.gguf"], revision="converted")
     lora = Lora("org/repo", 0.5)
-    assert sorted(path.name for path in lora.path.iterdir()) == hub.downloads == files
+    assert sorted(path.name for path in lora.path.iterdir()) == sorted(hub.downloads) == files
     assert Lora("org/repo/adapter.gguf").path.read_text() == "adapter.gguf at main"
     assert Lora("org/repo", revision="converted").path.read_text() == "adapter.gguf at converted"
     hub.status = AWAY

@@ -20,6 +20,7 @@ from llamacore.sources.location import HubSource, is_model
 # Raise this when the converter writes other keys for the same checkpoint, and extend `may_be_outdated`.
 _CONVERTER_VERSION = 2
 FOLDER_NOTE = "folder"
+ADAPTER = "adapter"  # in place of `quantize`, for a request by `Lora`
 
 Companions: TypeAlias = dict[str, tuple[Path, str]]
 

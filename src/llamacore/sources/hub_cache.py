@@ -34,14 +34,17 @@ def files_in(snapshot: Path) -> dict[str, Path]:
 
 def checkpoint_files(repo: str, commit: str) -> set[Path]:
     """Those that a conversion reads. Other programs may have downloaded more."""
-    from huggingface_hub import constants
-
-    snapshot = Path(constants.HF_HUB_CACHE).expanduser().resolve() / _folder_name(repo) / "snapshots" / commit
+    snapshot = _repository(repo) / "snapshots" / commit
     files = files_in(snapshot)
     names = {WEIGHTS, *matching(files, DESCRIPTIONS)}
     with suppress(ModelFileError), parsing(INDEX):
         names.update(() if WEIGHTS in files else read_json(snapshot / INDEX)["weight_map"].values())
     return {path for name, path in files.items() if name in names}
+
+
+def is_named(repo: str, commit: str) -> bool:
+    """Whether a branch or a tag stood for the commit when it was last downloaded."""
+    return bool(_refs(_repository(repo), commit))
 
 
 def freed_by(repo: str, files: Collection[Path]) -> dict[Path, int]:
@@ -87,14 +90,24 @@ def _tidy(snapshot: Path) -> None:
     if snapshot.exists():
         return
     repository = snapshot.parents[1]
-    for ref in list(repository.glob("refs/**/*")):
-        if ref.is_file() and ref.read_bytes().strip() == snapshot.name.encode():
-            ref.unlink()
+    for ref in _refs(repository, snapshot.name):
+        ref.unlink()
     rest = (path.relative_to(repository).parts for path in repository.rglob("*"))
     if not repository.is_symlink() and all(
         parts[0] in _BOOKKEEPING or parts in (("blobs",), ("snapshots",)) for parts in rest
     ):
         shutil.rmtree(repository, ignore_errors=True)
+
+
+def _repository(repo: str) -> Path:
+    from huggingface_hub import constants
+
+    return Path(constants.HF_HUB_CACHE).expanduser().resolve() / _folder_name(repo)
+
+
+def _refs(repository: Path, commit: str) -> list[Path]:
+    refs = filter(Path.is_file, repository.glob("refs/**/*"))
+    return [ref for ref in refs if ref.read_bytes().strip() == commit.encode()]
 
 
 def _snapshots(repo: str, files: Collection[Path]) -> set[Path]:

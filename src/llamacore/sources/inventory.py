@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from llamacore.arguments import user_path
+from llamacore.conversion.folder import ADAPTER_WEIGHTS
 from llamacore.errors import LlamacoreError
 from llamacore.formats.split import part_names
 from llamacore.sources import cache, hub_cache
@@ -16,7 +17,7 @@ _CONVERSION = re.compile(r"[0-9a-f]+-[A-Z0-9_]*\.gguf")
 
 @dataclass
 class Entry:
-    """A model in one mix at one commit, or what a removed model left in the Hub client's cache."""
+    """A model in one mix or an adapter, at one commit, or the downloads that a removed one has left."""
 
     folder: Path  # its repository's or its checkpoint's folder in our cache
     files: list[Path]  # the one to open comes first
@@ -65,6 +66,8 @@ class Entry:
 
     @property
     def full_name(self) -> str:
+        if self.repo and self.file == ADAPTER_WEIGHTS:
+            return self.repo
         return f"{self.repo}/{self.file}" if self.file else f"{self.repo}:{self.mix}"
 
     def requests(self, revision: str) -> list[tuple[HubSource, str | None]]:
@@ -81,8 +84,9 @@ class Entry:
         return [request for request in candidates if self.answers(*request)]
 
     def answers(self, source: HubSource, quantize: str | None) -> bool:
-        request = cache.record_path(source, quantize).stem
-        return any(record.name.startswith(request) for record in self.records)
+        kinds = [quantize] if quantize else [None, cache.ADAPTER]
+        requests = tuple(cache.record_path(source, kind).stem for kind in kinds)
+        return any(record.name.startswith(requests) for record in self.records)
 
     def conversions(self) -> set[Path]:
         if not self.is_conversion:

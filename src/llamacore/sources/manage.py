@@ -59,6 +59,7 @@ def pull(
     An update removes the old conversion. `remove_downloads` decides on the old commit's files, as it does in
     `remove_model`.
     """
+    _check_consent(remove_downloads)
     place = locate(source, revision)
     if isinstance(place, Path) and not place.is_dir():
         raise ValueError(f"pull takes a Hub id or a checkpoint's folder, and {place} is a local file")
@@ -76,7 +77,10 @@ def pull(
     new = next(entry for entry in entries(folder) if entry.files[0] == path and not entry.is_leftover)
     if isinstance(place, HubSource):
         _lead_aliases_to(new, place, quantize)
-        _remove(_superseded(new, before), remove_downloads)
+        earlier = _superseded(new, before)
+        named = [old for old in earlier if hub_cache.is_named(place.repo, old.commit)]
+        _remove(named, consent=False)
+        _remove([old for old in earlier if old not in named], remove_downloads)
     return _described(new)
 
 
@@ -93,11 +97,17 @@ def remove_model(
     `remove_downloads` is true. That may be a function, which gets each file with the bytes that removing it
     would free. Files that another of llamacore's models needs always stay, and so do the user's own.
     """
+    _check_consent(remove_downloads)
     if chosen := select(source, quantize, revision):
         return _remove(chosen, remove_downloads)
     if os.path.exists(user_path(source)):  # noqa: PTH110 - a URL may be too long for Path
         raise LlamacoreError(f"llamacore has cached nothing for {source}, and does not remove your own files")
     raise LlamacoreError(f"{source} is not among the cached models, which `llamacore list` shows")
+
+
+def _check_consent(consent: object) -> None:
+    if not (isinstance(consent, bool) or callable(consent)):
+        raise TypeError(f"remove_downloads must be True, False or a function, not {consent!r}")
 
 
 def _described(entry: Entry) -> CachedModel:
@@ -129,8 +139,6 @@ def _superseded(new: Entry, before: Path | None) -> list[Entry]:
 
 def _remove(chosen: list[Entry], consent: Consent) -> int:
     """The entries are those of one folder. Nothing changes before `consent` has answered."""
-    if not (isinstance(consent, bool) or callable(consent)):
-        raise TypeError(f"remove_downloads must be True, False or a function, not {consent!r}")
     if not chosen:
         return 0
     folder, repo = chosen[0].folder, chosen[0].repo or ""
@@ -139,7 +147,9 @@ def _remove(chosen: list[Entry], consent: Consent) -> int:
     def unneeded(files: Callable[[Entry], set[Path]]) -> set[Path]:
         return set[Path]().union(*map(files, chosen)).difference(*map(files, others))
 
-    downloads = hub_cache.freed_by(repo, unneeded(Entry.downloads))
+    # A commit's folder in the Hub client's cache may also have been opened as a local checkpoint.
+    own = {Path(path) for path in map(cache.recall_folder, cache.folders()) if path}
+    downloads = hub_cache.freed_by(repo, {f for f in unneeded(Entry.downloads) if own.isdisjoint(f.parents)})
     agreed = not downloads or (consent(dict(downloads)) if callable(consent) else consent)
     freed = 0
     for conversion in unneeded(Entry.conversions):
