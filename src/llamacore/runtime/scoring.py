@@ -107,15 +107,16 @@ def _labelled(runtime: Runtime, prompt: Prompt, labels: list[str]) -> _Question:
 def _answered(runtime: Runtime, messages: Sequence[Message], labels: list[str]) -> list[list[int]]:
     """The template itself writes all that comes before an answer, such as the marks of empty reasoning."""
     switch = ReplyPlan(runtime.tokenizer, {"thinking": False}, is_chat=True).variables
-    encode = partial(runtime.tokenizer.encode_chat, limit=runtime.context_size, **switch)
+    encode, size = runtime.tokenizer.encode_chat, runtime.context_size
     turns = runtime.images.attach(messages)
 
     def answer(text: str) -> list[int]:
-        return encode([*turns, {"role": "assistant", "content": text}], continue_final_message=True)
+        reply = {"role": "assistant", "content": text}
+        return encode([*turns, reply], continue_final_message=True, limit=size, **switch)
 
     wholes = list(map(answer, labels))
     if False in switch.values():  # some templates write those marks only in a generation prompt
-        bare, opened = answer(""), encode(turns)
+        bare, opened = answer(""), encode(turns, limit=size, **switch)
         if all(each[: len(bare)] == bare for each in (opened, *wholes)):
             return [opened + whole[len(bare) :] for whole in wholes]
     return wholes
