@@ -10,6 +10,7 @@ import sys
 
 import numpy as np
 import pytest
+from draft_heads import add_head, head_logits
 from families import DOCUMENTS, NOMIC_CONFIG, QUERY, add_dense_modules, make, run
 from peft_adapters import peft_for
 from reference import error
@@ -106,6 +107,17 @@ def test_qwen4exp(their_file, tmp_path):
     keys = {"qwen4exp.attention.compress_ratios": [0, 0, 4]}
     path = rewrite(their_file(folder, "--no-nextn"), tmp_path / "mended.gguf", keys=keys)
     assert error(Context(Model(path)).eval(TOKENS, all_logits=True), run(model, TOKENS)) < BOUND
+
+
+def test_the_draft_head_of_qwen4exp(their_file, tmp_path):
+    folder, _ = with_known_tokenizer("qwen4exp", tmp_path / "small")
+    add_head("qwen4exp", folder)
+    edit(folder / "config.json", mtp_num_hidden_layers=1)
+    keys = {"qwen4exp.attention.compress_ratios": [0, 0, 4, 4]}
+    theirs = Model(rewrite(their_file(folder), tmp_path / "mended.gguf", keys=keys))
+    assert (
+        error(head_logits(theirs, TOKENS)[1], head_logits(Model(folder, quantize="F32"), TOKENS)[1]) < BOUND
+    )
 
 
 def check_embeddings(ours, model, matrix=None):

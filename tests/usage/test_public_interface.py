@@ -107,7 +107,7 @@ def describe(name, thing):
         yield f"{name}: {', '.join(base.__name__ for base in thing.__bases__)}"
     else:
         # The others come only from the library's own calls, so their constructors are private.
-        made = name.endswith((".Chat", "Stream", ".SamplerState", ".Placement"))
+        made = name.endswith((".Chat", "Stream", ".SamplerState", ".Placement", "Options"))
         yield name if made else call_line(name, thing)
         fields = (
             [field.name for field in dataclasses.fields(thing)] if dataclasses.is_dataclass(thing) else []
