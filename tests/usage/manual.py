@@ -4,6 +4,7 @@ import ast
 import asyncio
 import inspect
 import re
+import sys
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
@@ -25,3 +26,7 @@ def run_python(page, adapt=lambda source: source):
         if inspect.iscoroutine(result):
             asyncio.run(result)
     return variables
+
+
+if __name__ == "__main__":  # a page, and the address of the server that its samples talk to
+    run_python(Path(sys.argv[1]), lambda source: source.replace("http://127.0.0.1:8080", sys.argv[2]))

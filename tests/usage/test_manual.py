@@ -1,14 +1,18 @@
 """The samples in README.md and docs/ run as they are written. test_ray_actors.py runs those for Ray."""
 
+import os
 import re
 import shlex
 import subprocess
 import sys
 import urllib.request
 from contextlib import contextmanager
+from importlib.util import find_spec
 from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
+import manual
 import pytest
 from manual import PAGES, run_python, samples
 from tiny_checkpoint import make_checkpoint
@@ -16,15 +20,28 @@ from tiny_checkpoint import make_checkpoint
 import llamacore.sampler
 from llamacore.vision.idefics3 import Idefics3
 
-# What a page's output holds. Any other page has only to run.
+# A pattern that a page's output holds. Any other page has only to run.
 SAYS = {
     "README.md": "blue",
     "devices.md": "cpu",
     "images.md": "HARBOUR",
+    "langchain.md": "Paris.*Review.mood='glad'.*384",
     "moving.md": "Paris",
     "quantization.md": "same top token",
-    "server.md": " ",  # the server draws its own seed
+    "recipes.md": "9:40.*42.*'Positive', 'Negative'.*(Paris.*){5}384.*accuracy: 1.0",
+    "server.md": "blue",
     "schemas.md": "name='Ann' age=31",
+}
+# Packages beyond the `test` extra.
+NEEDS = {
+    "langchain.md": ["langchain_core"],
+    "recipes.md": ["agents", "anthropic", "langchain_openai", "lm_eval", "pydantic_ai", "transformers"],
+}
+NO_TELEMETRY = {
+    "HF_DATASETS_OFFLINE": "1",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "LANGSMITH_TRACING_V2": "false",
+    "OPENAI_AGENTS_DISABLE_TRACING": "1",
 }
 
 
@@ -57,7 +74,8 @@ def folder(tmp_path, monkeypatch):
     for name, thing in (("calibration.txt", "boat"), ("test.txt", "train")):
         lines = (f"On day {day}, the {thing} left {day % 7 + 2} minutes late.\n" for day in range(45))
         (tmp_path / name).write_text("".join(lines))
-    return tmp_path
+    with mock.patch.dict(os.environ, NO_TELEMETRY):
+        yield tmp_path
 
 
 @pytest.mark.filterwarnings("ignore::llamacore.DeviceWarning")
@@ -66,18 +84,22 @@ def folder(tmp_path, monkeypatch):
     [page for page in PAGES if samples(page, "python") and page.name != "ray.md"],
     ids=lambda p: p.name,
 )
-def test_python_samples(page, folder, smol, smol_id, monkeypatch, capsys):
+def test_python_samples(page, folder, smol, smol_id, monkeypatch, capfd):
+    if missing := [package for package in NEEDS.get(page.name, ()) if not find_spec(package)]:
+        pytest.skip(f"needs {', '.join(missing)}")
     (folder / "model.gguf").symlink_to(smol.path)
     monkeypatch.setattr(llamacore.sampler, "os", SimpleNamespace(urandom=bytes))  # every random seed is 0
     monkeypatch.setitem(sys.modules, "ray", None)  # only test_ray_actors.py keeps Ray on this machine
     if page.name == "images.md":  # the overview alone, at a fifth of the time; the notebook takes all tiles
         monkeypatch.setattr(Idefics3, "_scaled", lambda projector, *_: (projector.side, projector.side))
     if any("http://127.0.0.1:8080" in sample for sample in samples(page, "python")):
-        with serving("serve", "-m", smol_id) as address:
-            run_python(page, lambda source: source.replace("http://127.0.0.1:8080", address))
+        own = [arguments for arguments in commands(page) if arguments[0] == "serve"]
+        with serving(*(own or [["serve", "-m", smol_id]])[0], "--temp", "0", "-n", "200") as address:
+            # In a process of their own, since some clients keep one pool of connections for all event loops.
+            subprocess.run([sys.executable, manual.__file__, page, address], check=True)
     else:
         run_python(page)
-    assert SAYS.get(page.name, "") in capsys.readouterr().out
+    assert re.search(SAYS.get(page.name, ""), output := capfd.readouterr().out, re.DOTALL), output
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if commands(page)], ids=lambda page: page.name)
