@@ -92,7 +92,7 @@ struct Tiles {
   template <class Block>
   LLAMACORE_INLINE static U32 stepped(const Block& w, int run, int v, const InputBlock<S>& x, int skipped) {
     if constexpr (!S::kNested) return w.run_scale(run, v);
-    const uint32_t shift = x.shifts[static_cast<unsigned>(skipped + run) / (kSpan / S::kRun)];
+    const uint32_t shift = x.shifts[skipped / (kSpan / S::kRun) + static_cast<unsigned>(run) / (kSpan / S::kRun)];
     if constexpr (requires { requires Block::kSteps > 1; }) {
       const U32* scales = w.run_scales[run][0];
       size_t offset = shift * sizeof w.run_scales[run][0];
