@@ -9,6 +9,7 @@ from pathlib import Path
 
 SOURCES = Path(__file__).parents[1] / "csrc"
 FLAGS = "-std=c++20 -O3 -w -ffp-contract=off -fno-schedule-insns -march=armv8.2-a+dotprod+i8mm"
+OWN_FLAGS = {"dotprod": ["-fno-tree-ter"], "i8mm": []}  # as in CMakeLists.txt
 CORES = {"dotprod": ["neoverse-n1", "neoverse-n2", "neoverse-v2"], "i8mm": ["neoverse-n2", "neoverse-v2"]}
 RUNS = {"Q4_0": 1, "Q4_K": 8}  # of the inner loop, in a block
 
@@ -17,7 +18,16 @@ def tile(isa: str, format: str) -> list[str]:
     """The instructions for one block of the largest tile, with the inner loop written out."""
     source = f'#define LLAMACORE_ISA_HEADER "cpu/isa/{isa}.h"\n#include "cpu/kernels/quant_matmul.h"\n'
     source += f"void* kept = (void*)llamacore::QuantMatmul<llamacore::{format}>::multiply;"
-    command = ["aarch64-linux-gnu-g++", *FLAGS.split(), f"-I{SOURCES}", "-S", "-xc++", "-", "-o-"]
+    command = [
+        "aarch64-linux-gnu-g++",
+        *FLAGS.split(),
+        *OWN_FLAGS[isa],
+        f"-I{SOURCES}",
+        "-S",
+        "-xc++",
+        "-",
+        "-o-",
+    ]
     assembly = subprocess.run(command, input=source, capture_output=True, text=True, check=True).stdout
     body = max(re.findall(r"^_Z\S*4tileILi(\d)\S*:$(.*?)\.cfi_endproc", assembly, re.M | re.S))[1]
     lines = [line.strip() for line in body.splitlines()]

@@ -11,6 +11,8 @@ constexpr int kTileTokens = 8 / kPanelVectors;  // their sums take half of AVX2'
 // Each input that a slab's tile loads serves at least two vectors, or loads would set the pace.
 constexpr int kSlabVectors = greater(kPanelVectors, 2), kSlabPanels = kSlabVectors / kPanelVectors;
 
+constexpr float kLargeFloat = 0x1.8p23F;  // an integer may be added to its bits
+
 using Totals = F32[kPanelVectors];
 
 // Only the instruction sets that need them define these (isa/sdot.h and isa/i8mm.h).
@@ -34,6 +36,7 @@ struct UnpackedBlock {
   U32 run_scales[S::kNested ? S::kRuns : 1][kSteps][kSlabVectors];
   U32 all_sub_mins[greater(S::kMinPairs, 1)][kSlabVectors];
   F32 scales[kSlabVectors], mins[kSlabVectors];
+  F32 offsets[kReady ? kSlabVectors : 1];  // which take kLargeFloat out of a scaled sum
 
   LLAMACORE_INLINE void set_run_scale(int run, int v, U32 scale) {
     LLAMACORE_UNROLL
@@ -43,6 +46,7 @@ struct UnpackedBlock {
   __attribute__((noinline)) void make_ready(uint8_t zero) {
     for (int v = 0; v < kSlabVectors; ++v) {
       for (auto& group : all_codes) group[v] = as<U32>(as<U8>(group[v]) - zero);
+      if constexpr (kReady) offsets[v] = scales[v] * -kLargeFloat;
       if constexpr (kReady && S::kMinimum == Minimum::kSub) {
         for (auto& pair : all_sub_mins) pair[v] = apart(pair[v]);
       }
@@ -65,11 +69,12 @@ concept Ready = Block::kReady;
 template <class S>
 struct Tiles {
   static constexpr int kSlabBlocks = kPartColumns / S::kColumns;
-  static constexpr bool kShortSums = !kInt32Sums && !S::kWide && !S::kSigned;
-  // With several runs in a block, each output takes two registers.
-  static constexpr int kSlabTokens = kSlabPanels > 1 || (kLanes == 8 && kShortSums && S::kRuns == 1) ? 6
-                                     : kManyRegisters && S::kRuns == 1 ? 4
-                                                                       : kTileTokens;
+  static constexpr int kSlabTokens = [] {
+    if (kSlabPanels > 1) return 6;
+    if (S::kRuns > 1) return kTileTokens;                            // each output takes two registers
+    if (kManyRegisters) return kDots == Dots::kSignedQuads ? 3 : 4;  // with three, the totals fit too
+    return kLanes == 8 && !kInt32Sums && !S::kWide && !S::kSigned ? 6 : kTileTokens;
+  }();
 
   // The input is [slab][token] of these, so that a pass over the tokens reads it in order.
   struct InputSlab {
@@ -92,7 +97,8 @@ struct Tiles {
   template <class Block>
   LLAMACORE_INLINE static U32 stepped(const Block& w, int run, int v, const InputBlock<S>& x, int skipped) {
     if constexpr (!S::kNested) return w.run_scale(run, v);
-    const uint32_t shift = x.shifts[skipped / (kSpan / S::kRun) + static_cast<unsigned>(run) / (kSpan / S::kRun)];
+    const uint32_t shift =
+        x.shifts[skipped / (kSpan / S::kRun) + static_cast<unsigned>(run) / (kSpan / S::kRun)];
     if constexpr (requires { requires Block::kSteps > 1; }) {
       const U32* scales = w.run_scales[run][0];
       size_t offset = shift * sizeof w.run_scales[run][0];
@@ -165,7 +171,7 @@ struct Tiles {
 
   // The same from a ready block. A lone run's sums start from the bits of a large float, which spares
   // converting them.
-  static constexpr uint32_t kStart = S::kRuns == 1 ? 0x4B400000 : 0;
+  static constexpr uint32_t kStart = S::kRuns == 1 ? __builtin_bit_cast(uint32_t, kLargeFloat) : 0;
   template <int Tokens, int Vectors, Ready Block>
   LLAMACORE_INLINE static void add_run(U32 (&dots)[Tokens][Vectors], const Block& w, const InputSlab* x,
                                        int b, int run) {
@@ -190,7 +196,7 @@ struct Tiles {
   // Scales a block's integer dot product, and adds it and the minimums to `total`.
   template <class Block, class Input>
   LLAMACORE_INLINE static F32 add_block(F32 total, U32 dot, const Block& w, int v, const Input& x) {
-    const F32 whole = Ready<Block> && kStart != 0 ? as<F32>(dot) - as<float>(kStart) : to_floats(dot);
+    const F32 whole = to_floats(dot);
     if constexpr (S::kMinimum == Minimum::kSub) {
       U32 mins{};
       LLAMACORE_UNROLL
@@ -204,6 +210,12 @@ struct Tiles {
       return fma(fma(whole, w.scale(v), -(to_floats(mins) * w.min(v))), splat(x.scale), total);
     }
     if constexpr (S::kMinimum == Minimum::kBlock) total = fma(w.min(v), splat(as<float>(x.sums[0])), total);
+    if constexpr (Ready<Block> && kStart != 0) {
+      // This rounds once, as the product below does.
+      const F32 offset = static_cast<const volatile F32&>(w.offsets[v]);  // a load is cheaper than a move
+      return fma(fma(as<F32>(dot), w.scale(v), offset), splat(x.scale), total);
+    }
+    if constexpr (kSignedDots && kStart != 0) return fma(whole * w.scale(v), splat(x.scale), total);
     return fma(whole, w.scale(v) * x.scale, total);
   }
 
@@ -224,12 +236,20 @@ struct Tiles {
   template <int Tokens>
   __attribute__((noinline)) static void tile(Totals* __restrict out, const UnpackedBlock<S>* w,
                                              const InputSlab* x, int blocks, int tokens) {
+    Totals held[Tokens];
+    constexpr bool kHolds = kDots == Dots::kSignedQuads && S::kRuns == 1;
+    LLAMACORE_UNROLL
+    for (int i = 0; i < Tokens * kPanelVectors && kHolds; ++i)
+      held[i / kPanelVectors][i % kPanelVectors] = out[i / kPanelVectors][i % kPanelVectors];
     for (int b = 0; b < blocks; ++b) {
       U32 dots[Tokens][kSlabVectors] = {};
       LLAMACORE_ROLLED
       for (int run = 0; run < S::kRuns; ++run) add_run(dots, w[b], x, b, run);
-      add_blocks(out, dots, w[b], x, b, tokens);
+      add_blocks(kHolds ? held : out, dots, w[b], x, b, tokens);
     }
+    LLAMACORE_UNROLL
+    for (int i = 0; i < Tokens * kPanelVectors && kHolds; ++i)
+      out[i / kPanelVectors][i % kPanelVectors] = held[i / kPanelVectors][i % kPanelVectors];
   }
 
   // Adds a slab's products with every token to `out`.
