@@ -5,12 +5,13 @@
 // and 4 columns in a word. The fields come in the order in which the kernels first read them, since the
 // processor's prefetcher follows only a steady walk: Q6_K in the file's order generates at half the speed.
 //
-// Constants only: the per-instruction-set kernels include this file.
+// All of it has internal linkage, since the per-instruction-set kernels include this file.
 #pragma once
 
 #include "quant/type.h"
 
 namespace llamacore {
+namespace {
 
 enum class Unit : uint8_t {
   kWord,
@@ -33,8 +34,6 @@ constexpr int kMostFields = 14;
 struct PanelOrder {
   Field fields[kMostFields];
 };
-
-namespace {
 
 constexpr int size_of(Unit unit) { return unit == Unit::kByte ? 1 : unit == Unit::kHalf ? 2 : 4; }
 

@@ -7,6 +7,7 @@ namespace llamacore {
 namespace {
 
 constexpr int kTileTokens = 8 / kPanelVectors;  // their sums take half of AVX2's registers
+constexpr int kSlabGroups = 64;  // short slabs keep memory busy with few tokens, and fit the cache with many
 
 // Each input that a slab's tile loads serves at least two vectors, or loads would set the pace.
 constexpr int kSlabVectors = greater(kPanelVectors, 2), kSlabPanels = kSlabVectors / kPanelVectors;
@@ -28,9 +29,9 @@ LLAMACORE_INLINE U32 shifted(U32 factor, uint32_t shift) {
 
 template <class S>
 struct UnpackedBlock {
-  // ARM's cores have loads to spare, and arithmetic is scarce. So there the codes have lost their zero point,
-  // and a run's scale is at hand for each step of the inputs.
+  // ARM's cores have loads to spare, and arithmetic is scarce. So there the codes have lost their zero point.
   static constexpr bool kReady = kSignedDots, kSquares = kDots == Dots::kSquares;
+  // Except with VNNI, a run's scale is at hand for each step of the inputs.
   static constexpr int kSteps = S::kNested && kDots != Dots::kQuads ? kMostShift + 1 : 1;
   U32 all_codes[S::kGroups][kSlabVectors];
   U32 run_scales[S::kNested ? S::kRuns : 1][kSteps][kSlabVectors];
@@ -68,7 +69,8 @@ concept Ready = Block::kReady;
 
 template <class S>
 struct Tiles {
-  static constexpr int kSlabBlocks = kPartColumns / S::kColumns;
+  static constexpr int kSlabBlocks = greater(kSlabGroups / S::kGroups, 1);
+  static_assert(kPartColumns % (kSlabBlocks * S::kColumns) == 0);
   static constexpr int kSlabTokens = [] {
     if (kSlabPanels > 1) return 6;
     if (S::kRuns > 1) return kTileTokens;                            // each output takes two registers
@@ -97,8 +99,8 @@ struct Tiles {
   template <class Block>
   LLAMACORE_INLINE static U32 stepped(const Block& w, int run, int v, const InputBlock<S>& x, int skipped) {
     if constexpr (!S::kNested) return w.run_scale(run, v);
-    const uint32_t shift =
-        x.shifts[skipped / (kSpan / S::kRun) + static_cast<unsigned>(run) / (kSpan / S::kRun)];
+    constexpr unsigned kSpanRuns = kSpan / S::kRun;
+    const uint32_t shift = x.shifts[skipped / kSpanRuns + run / kSpanRuns];
     if constexpr (requires { requires Block::kSteps > 1; }) {
       const U32* scales = w.run_scales[run][0];
       size_t offset = shift * sizeof w.run_scales[run][0];
@@ -236,8 +238,8 @@ struct Tiles {
   template <int Tokens>
   __attribute__((noinline)) static void tile(Totals* __restrict out, const UnpackedBlock<S>* w,
                                              const InputSlab* x, int blocks, int tokens) {
+    constexpr bool kHolds = kDots == Dots::kSignedQuads && S::kRuns == 1;  // the totals, in registers
     Totals held[Tokens];
-    constexpr bool kHolds = kDots == Dots::kSignedQuads && S::kRuns == 1;
     LLAMACORE_UNROLL
     for (int i = 0; i < Tokens * kPanelVectors && kHolds; ++i)
       held[i / kPanelVectors][i % kPanelVectors] = out[i / kPanelVectors][i % kPanelVectors];
