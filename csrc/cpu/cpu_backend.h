@@ -2,6 +2,7 @@
 
 #include <array>
 #include <map>
+#include <unordered_map>
 #include <vector>
 
 #include "base/buffer.h"
@@ -107,6 +108,7 @@ class CpuBackend final : public Host {
     return kernels_.matmul(o.linear->weight->format->type(), rounded_);
   }
   void prepare(std::span<Task> tasks, Rows in);
+  void look_ahead(std::span<const Task> tasks);
   void run_tasks(std::span<const Task> tasks, const Activation* activation);
   void multiply_apart(std::span<Task> tasks, const Activation* activation,
                       const std::function<const float*(int)>& row_of);
@@ -123,6 +125,9 @@ class CpuBackend final : public Host {
   ThreadPool pool_;
   std::vector<ThreadScratch> scratch_;                  // one for each thread
   std::array<std::array<PrefetchTuner, 2>, 2> tuners_;  // by packed or mapped, and one token or a few
+  // Where each thread began on the matmul that followed a matrix's. A key may have ceased to exist.
+  std::unordered_map<const Matrix*, std::vector<Upcoming>> successors_;
+  const Matrix* previous_ = nullptr;
   std::array<Buffer, static_cast<size_t>(Scratch::kCount)> buffers_;
   Buffer inputs_, intermediate_;
   Routes routes_;

@@ -12,6 +12,10 @@ namespace {
 
 // Below this many bytes, a matmul is too short to time.
 constexpr size_t kTimedBytes = size_t{1} << 18;
+// For each thread, so as to stay in its second-level cache.
+constexpr size_t kLookAheadBytes = size_t{1} << 18;
+// Adapters come and go, so the matrices that were seen are forgotten now and then.
+constexpr size_t kMostSuccessors = size_t{1} << 14;
 
 int panels_of(const Linear& linear) { return ceil_div(linear.weight->rows, kPanelRows); }
 
@@ -24,11 +28,14 @@ void for_groups(int first, int end, PrefetchPattern pattern, const Visitor& visi
 
 // Moves results, [panel][token][kPanelRows], to their columns of `out`.
 void write_output(Rows out, int columns, Group group, const float* results, bool add) {
+  constexpr int kRowsAhead = 4;
   for (int token = 0; token < out.count; ++token) {
     for (int p = 0; p < group.count; ++p) {
       const int first = group.index(p) * kPanelRows;
       const float* from = results + (static_cast<size_t>(p) * out.count + token) * kPanelRows;
       float* __restrict to = out[token] + first;
+      // The rows are too far apart for the processor to see the next one coming.
+      if (token + kRowsAhead < out.count) __builtin_prefetch(out[token + kRowsAhead] + first, 1);
       const auto move = [&](auto count) {
         for (int i = 0; i < count; ++i) to[i] = add ? to[i] + from[i] : from[i];
       };
@@ -76,6 +83,31 @@ void CpuBackend::multiply(float* out, const Operand& operand, Group group, int t
       for (int i = 0; i < kPanelRows; ++i) out[i] += padded[i];
     }
   }
+}
+
+// Between two matmuls of a step, the memory would stand idle. But each step does them in the same order, so a
+// worker can spend that time on the start of its next share.
+void CpuBackend::look_ahead(std::span<const Task> tasks) {
+  if (tasks.empty() || tasks[0].out.count > kFewTokens) return;
+  if (successors_.size() > kMostSuccessors) successors_.clear();
+  if (std::vector<Upcoming>& starts = successors_[previous_]; starts.empty()) {
+    int total = 0;
+    for (const Task& task : tasks) total += panels_of(*task.first.linear);
+    const int64_t threads = pool_.threads();
+    for (int thread = 0; thread < threads; ++thread) {
+      int64_t panel = int64_t{total} * thread / threads;
+      const Task* task = tasks.data();
+      for (; task != &tasks.back() && panel >= panels_of(*task->first.linear); ++task)
+        panel -= panels_of(*task->first.linear);
+      const Matrix& matrix = *task->first.linear->weight;
+      const auto base = reinterpret_cast<uintptr_t>(matrix.packed != nullptr ? matrix.packed : matrix.source);
+      const size_t bytes = kPanelRows * matrix.row_bytes(), first = panel * bytes;
+      const size_t most = std::min<size_t>(total / threads * bytes, kLookAheadBytes);
+      starts.push_back({base + first, base + std::min(first + most, matrix.bytes())});
+    }
+  }
+  previous_ = tasks[0].first.linear->weight;
+  pool_.expect(successors_[previous_]);
 }
 
 void CpuBackend::run_tasks(std::span<const Task> tasks, const Activation* activation) {
@@ -160,6 +192,7 @@ void CpuBackend::linear(std::initializer_list<Matmul> matmuls, Input in) {
     if (matmul.linear) tasks.push_back({matmul.out, {&matmul.linear}, {}, matmul.add});
   }
   prepare(tasks, normed(in));
+  look_ahead(tasks);
   run_tasks(tasks, nullptr);
 }
 
@@ -178,6 +211,7 @@ void CpuBackend::linear_heads(Rows out, std::span<const Linear> heads, Rows in) 
 void CpuBackend::glu(Rows out, const FeedForward& ffn, Activation activation, Input in) {
   std::array tasks{Task{out, {&ffn.gate}, {ffn.up ? &ffn.up : nullptr}}};
   prepare(tasks, normed(in));
+  look_ahead(tasks);
   run_tasks(tasks, &activation);
 }
 

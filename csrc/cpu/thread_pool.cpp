@@ -80,11 +80,34 @@ class alignas(128) Share {
   std::atomic<Range> range_{Range{0, 0}};
 };
 
+// A worker's Upcoming. A torn one costs only time.
+class alignas(128) Forecast {
+ public:
+  void post(Upcoming range) {
+    start_.store(range.start, std::memory_order_relaxed);
+    end_.store(range.end, std::memory_order_relaxed);
+  }
+
+  void collect(Upcoming& range) {
+    if (const uintptr_t end = end_.exchange(0, std::memory_order_relaxed))
+      range = {start_.load(std::memory_order_relaxed), end};
+  }
+
+ private:
+  std::atomic<uintptr_t> start_ = 0, end_ = 0;
+};
+
+// About as much as the memory delivers during one `relax`.
+void prefetch_some(Upcoming& range) {
+  for (int line = 0; line < 4 && range.start < range.end; ++line, range.start += 64)
+    __builtin_prefetch(reinterpret_cast<const void*>(range.start));  // NOLINT(performance-no-int-to-ptr)
+}
+
 }  // namespace
 
 class ThreadPool::Workers {
  public:
-  explicit Workers(int threads) : shares_(threads) {
+  explicit Workers(int threads) : shares_(threads), forecasts_(threads) {
     threads_.reserve(threads);
     try {
       for (int thread = 1; thread < threads; ++thread)
@@ -111,6 +134,10 @@ class ThreadPool::Workers {
     if (error_) std::rethrow_exception(std::exchange(error_, nullptr));
   }
 
+  void expect(std::span<const Upcoming> by_thread) {
+    for (size_t thread = 1; thread < by_thread.size(); ++thread) forecasts_[thread].post(by_thread[thread]);
+  }
+
  private:
   void stop() {
     stopping_ = true;
@@ -121,8 +148,14 @@ class ThreadPool::Workers {
 
   void serve(int thread) {
     const FloatMode mode;
+    Upcoming upcoming;
     for (uint64_t seen = 0;; help(thread)) {
-      posted_.wait([&] { return job_ != seen; });
+      forecasts_[thread].collect(upcoming);
+      posted_.wait([&] {
+        if (job_ != seen) return true;
+        prefetch_some(upcoming);
+        return false;
+      });
       seen = job_;
       if (stopping_) return;
     }
@@ -146,6 +179,7 @@ class ThreadPool::Workers {
   }
 
   std::vector<Share> shares_;
+  std::vector<Forecast> forecasts_;
   std::vector<std::thread> threads_;
   const void* work_ = nullptr;
   Call call_ = nullptr;
@@ -167,6 +201,10 @@ ThreadPool::~ThreadPool() { abandon_inherited_workers(); }
 void ThreadPool::abandon_inherited_workers() {
   const int64_t process = process_id();
   if (std::exchange(process_, process) != process) std::ignore = workers_.release();
+}
+
+void ThreadPool::expect(std::span<const Upcoming> by_thread) {
+  if (workers_) workers_->expect(by_thread);
 }
 
 void ThreadPool::dispatch(int count, const void* work, Call call) {

@@ -2,8 +2,14 @@
 
 #include <cstdint>
 #include <memory>
+#include <span>
 
 namespace llamacore {
+
+// Memory that a thread will probably read soon. It is only prefetched, so it need not exist any more.
+struct Upcoming {
+  uintptr_t start = 0, end = 0;
+};
 
 // Persistent workers for one caller at a time. They spin briefly between jobs, and then sleep.
 class ThreadPool {
@@ -32,6 +38,9 @@ class ThreadPool {
       for (int item = first; item < end; ++item) work(item, thread);
     });
   }
+
+  // After the next job, each worker prefetches its own range while it waits.
+  void expect(std::span<const Upcoming> by_thread);
 
  private:
   using Call = void (*)(const void* work, int first, int end, int thread);
