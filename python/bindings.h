@@ -19,9 +19,25 @@ namespace py = pybind11;
 using Floats = py::array_t<float, py::array::c_style>;
 using Bytes = py::array_t<uint8_t, py::array::c_style>;
 
+inline void require(bool condition, const char* message) {
+  if (!condition) throw std::invalid_argument(message);
+}
+
+inline int extent(const py::array& array, int axis) {
+  require(array.ndim() == 2, "the array must have two dimensions");
+  require(array.shape(axis) <= 1 << 24, "the array is longer than 16,777,216 on one side");
+  return static_cast<int>(array.shape(axis));
+}
+
+// The back end writes only to its outputs.
+inline Rows rows_of(const Floats& array) {
+  return {const_cast<float*>(array.data()), extent(array, 0), extent(array, 1)};
+}
+
 py::class_<Gpu> bind_devices(py::module_& module);
 void bind_gguf(py::module_& module);
 void bind_engine(py::module_& module);
+void bind_calibration(py::module_& module);
 void bind_vision(py::module_& module);
 void bind_sampler(py::module_& module);
 void bind_kernels(py::module_& module, py::class_<Gpu>& gpu);

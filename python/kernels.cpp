@@ -12,21 +12,6 @@
 namespace llamacore {
 namespace {
 
-void require(bool condition, const char* message) {
-  if (!condition) throw std::invalid_argument(message);
-}
-
-int extent(const py::array& array, int axis) {
-  require(array.ndim() == 2, "the array must have two dimensions");
-  require(array.shape(axis) <= 1 << 24, "the array is longer than 16,777,216 on one side");
-  return static_cast<int>(array.shape(axis));
-}
-
-// The back end writes only to its outputs.
-Rows rows_of(const Floats& array) {
-  return {const_cast<float*>(array.data()), extent(array, 0), extent(array, 1)};
-}
-
 Matrix matrix_of(const Bytes& raw, const std::string& name) {
   const Format& format = format_named(name);
   if (extent(raw, 1) % format.block_bytes != 0) {

@@ -41,4 +41,5 @@ PYBIND11_MODULE(_core, module) {
   llamacore::bind_vision(module);
   llamacore::bind_engine(module);
   llamacore::bind_kernels(module, gpu);
+  llamacore::bind_calibration(module);
 }

@@ -75,6 +75,9 @@ class CpuBackend final : public Host {
   void quantize(uint8_t* out, const Format& format, Rows in, std::span<const float> importance,
                 std::span<const float> means);
   void dequantize(Rows out, const Matrix& matrix);
+  // For feedback.cpp.
+  const KernelSet& kernels() const { return kernels_; }
+  ThreadPool& pool() { return pool_; }
 
  private:
   struct alignas(128) ThreadScratch {

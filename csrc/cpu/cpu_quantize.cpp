@@ -14,20 +14,6 @@
 namespace llamacore {
 namespace {
 
-void check_range(const Format& format, const float* values, size_t count) {
-  int32_t largest = 0;  // as bits, so that a NaN is the largest
-  for (size_t i = 0; i < count; ++i)
-    largest = std::max(largest, std::bit_cast<int32_t>(values[i]) & INT32_MAX);
-  if (largest >= 0x7F800000) fail<std::invalid_argument>("the values hold a NaN or an infinity");
-  const float limit = format.type() == Type::kF32    ? 0x1.FFFFFEp127F
-                      : format.type() == Type::kBF16 ? 0x1.FEp127F
-                                                     : 65504;
-  if (std::bit_cast<float>(largest) > limit) {
-    fail<std::invalid_argument>("a value of size ", std::bit_cast<float>(largest), " is too large for ",
-                                format.name);
-  }
-}
-
 void round_floats(const KernelSet& kernels, Type type, uint8_t* out, const float* values, size_t count) {
   if (type == Type::kF32) {
     std::memcpy(out, values, sizeof(float) * count);

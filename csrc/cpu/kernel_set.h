@@ -152,6 +152,8 @@ struct KernelSet {
   // Quantizes one block of each of kPanelRows rows. `drifts` starts at 0, and carries over along the rows.
   void (*fit)(QuantBlock* out, const Grid& grid, const float* const* rows, const Column* columns,
               float* drifts);
+  // The same with error feedback, for the block that starts at column `first` of the run.
+  void (*fit_with_feedback)(QuantBlock* out, const Grid& grid, const FeedbackRun& run, int first);
 };
 
 extern const KernelSet kScalarKernels;

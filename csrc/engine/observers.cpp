@@ -1,7 +1,6 @@
 #include "engine/observers.h"
 
 #include <chrono>
-#include <set>
 
 namespace llamacore {
 namespace {
@@ -23,9 +22,17 @@ std::string roles(const std::set<std::string>& tensors) {
   return out;
 }
 
+void catch_inputs(Trap& trap, std::set<std::string> matrices, Rows in) {
+  std::erase_if(matrices, [&](const std::string& name) { return !trap.wanted.contains(tensor_of(name)); });
+  if (matrices.empty()) return;
+  std::vector<float>& rows = trap.inputs[matrices];
+  rows.insert(rows.end(), in.data, in.data + in.size());
+}
+
 class ObservedOps final : public Ops {
   template <class Work>
   void time(const std::string& name, const Work& work) {
+    if (seen_.trap != nullptr && !seen_.trap->inputs.empty()) throw Trap::Sprung();
     const auto start = std::chrono::steady_clock::now();
     work();
     inner_.wait();
@@ -43,6 +50,7 @@ class ObservedOps final : public Ops {
   void note_inputs(const std::set<std::string>& tensors, Rows in) {
     if (!seen_.wants_inputs) return;
     in = on_the_host(in);
+    if (seen_.trap != nullptr) return catch_inputs(*seen_.trap, tensors, in);
     for (const std::string& tensor : tensors) {
       Observations::Inputs& inputs = seen_.inputs[tensor];
       inputs.sums.resize(in.width);

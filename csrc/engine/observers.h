@@ -1,11 +1,26 @@
 // What profiles and importance matrices record of a step.
 #pragma once
 
+#include <exception>
 #include <map>
+#include <set>
 
 #include "model/backend.h"
 
 namespace llamacore {
+
+// "NAME" for "NAME#e", which is matrix e of a stack.
+inline std::string tensor_of(const std::string& matrix) { return matrix.substr(0, matrix.find('#')); }
+
+// Ends a pass before the first operation that multiplies by one of the `wanted` tensors, by throwing Sprung.
+struct Trap {
+  struct Sprung : std::exception {};
+  // The rows that some matrices share as their input, by the names of those. An expert may have none.
+  using Inputs = std::map<std::set<std::string>, std::vector<float>>;
+
+  const std::set<std::string>& wanted;
+  Inputs inputs;
+};
 
 struct Observations {
   // What a matrix has been multiplied with: each input column and its squares, summed over `count` tokens.
@@ -17,6 +32,7 @@ struct Observations {
   bool wants_inputs = false;
   std::map<std::string, Inputs> inputs;   // by tensor, or NAME#e for an expert
   std::map<std::string, double> seconds;  // by operation; a matmul goes under the roles of its matrices
+  Trap* trap = nullptr;                   // gets the inputs in place of `inputs`
 };
 
 // Operations that pass each call on to `inner`, and record it. They wait for each, so a GPU is slower under

@@ -7,12 +7,13 @@ namespace llamacore {
 // A pass of more tokens may take a slow GPU seconds, so the host stays near it and can still be interrupted.
 constexpr size_t kBriefTokens = 64;
 
-void Pass::run(const std::function<void()>& poll) {
+void Pass::run(const std::function<void()>& poll, int first, int end) {
   for (const auto& each : spec_.blocks) {
     if (each->owns_kv_cache() || each->recurrent()) last_writer_ = each->index;
   }
   if (batch.final_states.count > 0) last_writer_ = spec_.blocks.back()->index;
-  for (int layer = -1; index_ < std::ssize(spec_.blocks); ++index_) {
+  index_ = first;
+  for (int layer = -1; index_ < end && index_ < std::ssize(spec_.blocks); ++index_) {
     move_to(*backends_[index_]);
     if (std::exchange(layer, block().layer) != block().layer && slots.size() > kBriefTokens) op->pace();
     poll();

@@ -13,7 +13,8 @@ class Pass {
       : batch(tokens), host(cpu), slots(tokens.slots), spec_(spec), backends_(backends) {}
 
   // Fills the KV cache and the batch's results. `poll` is called before each block, and may throw.
-  void run(const std::function<void()>& poll);
+  // A pass that starts after the first block needs the `x` and `layer_inputs` that the earlier ones left.
+  void run(const std::function<void()>& poll, int first = 0, int end = INT_MAX);
 
   // A scratch buffer with a row for each token.
   Rows rows(Scratch which, int width) const { return op->rows(which, static_cast<int>(slots.size()), width); }

@@ -26,6 +26,17 @@ struct Column {
   float feedback = 0;  // how much of the error in the product with the means this column should take up
 };
 
+// A run of columns of kPanelRows rows, in the order in which error feedback rounds them (cpu/feedback.h).
+// With errors e, column j costs variances[j] (pulls[j] + e[j] + Σ factors[j][i] e[i])², summed over i < j.
+struct FeedbackRun {
+  int count;
+  float* values;           // [count][kPanelRows]: the weights, each of which becomes its error
+  const float* pulls;      // likewise: what the errors before this run add
+  const float* factors;    // [count][count], with zeros from the diagonal on
+  const float* variances;  // [count]
+  float* costs;            // [kPanelRows], added to
+};
+
 struct QuantBlock {
   uint16_t d, min;  // float16
   int scales[kMaxSubBlocks], sub_mins[kMaxSubBlocks];

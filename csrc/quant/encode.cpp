@@ -1,9 +1,12 @@
 #include "quant/encode.h"
 
+#include <algorithm>
 #include <array>
+#include <bit>
 #include <utility>
 
 #include "base/bits.h"
+#include "base/error.h"
 #include "quant/levels.h"
 
 namespace llamacore {
@@ -111,6 +114,20 @@ constexpr auto kEncoders = std::to_array<std::pair<Type, Encoder>>({
 });
 
 }  // namespace
+
+void check_range(const Format& format, const float* values, size_t count) {
+  int32_t largest = 0;  // as bits, so that a NaN is the largest
+  for (size_t i = 0; i < count; ++i)
+    largest = std::max(largest, std::bit_cast<int32_t>(values[i]) & INT32_MAX);
+  if (largest >= 0x7F800000) fail<std::invalid_argument>("the values hold a NaN or an infinity");
+  const float limit = format.type() == Type::kF32    ? 0x1.FFFFFEp127F
+                      : format.type() == Type::kBF16 ? 0x1.FEp127F
+                                                     : 65504;
+  if (std::bit_cast<float>(largest) > limit) {
+    fail<std::invalid_argument>("a value of size ", std::bit_cast<float>(largest), " is too large for ",
+                                format.name);
+  }
+}
 
 const Encoder* find_encoder(Type type) {
   for (const auto& [known, encoder] : kEncoders) {

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "quant/block.h"
-#include "quant/type.h"
+#include "quant/format.h"
 
 namespace llamacore {
 
@@ -13,5 +13,8 @@ struct Encoder {
 
 // Null for a float format, or one that can only be read.
 const Encoder* find_encoder(Type type);
+
+// Throws std::invalid_argument for a value that the format cannot hold.
+void check_range(const Format& format, const float* values, size_t count);
 
 }  // namespace llamacore

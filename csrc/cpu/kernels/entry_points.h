@@ -24,6 +24,7 @@ void add_scaled(float* out, const float* in, float scale, int count);
 void to_halves(uint8_t* out, const float* in, int count);
 void from_halves(float* out, const uint8_t* in, int count);
 void fit(QuantBlock* out, const Grid& grid, const float* const* rows, const Column* columns, float* drifts);
+void fit_with_feedback(QuantBlock* out, const Grid& grid, const FeedbackRun& run, int first);
 }  // namespace LLAMACORE_FLOAT_ISA
 
 // Each gives null for a format that is in another's file.

@@ -17,7 +17,7 @@ template <bool Amx>
 constexpr KernelSet kernel_set(const char* name) noexcept {
   using namespace LLAMACORE_FLOAT_ISA;
   return {name,     matmul<Amx>, packer,   attend,     to_cache_blocks, delta_rule,  scan, convolve,
-          rms_norm, center,      activate, add_scaled, to_halves,       from_halves, fit};
+          rms_norm, center,      activate, add_scaled, to_halves,       from_halves, fit,  fit_with_feedback};
 }
 
 }  // namespace

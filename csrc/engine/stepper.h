@@ -1,0 +1,60 @@
+// Runs texts through a model a block at a time, while its tensors are replaced: what calibration needs.
+#pragma once
+
+#include "engine/observers.h"
+#include "gguf/gguf.h"
+#include "model/batch.h"
+
+namespace llamacore {
+
+// The weights stay in the file, and are read as they are used. Not thread-safe.
+class Stepper {
+ public:
+  // A text on its way through the model.
+  struct Text {
+    struct State {
+      int block = 0;  // the next to run
+      std::vector<float> x, layer_inputs;
+    };
+
+    const Stepper* owner;
+    std::unique_ptr<Sequence> sequence;
+    Batch batch;
+    State state;
+  };
+
+  Stepper(const Gguf& file, std::unique_ptr<Host> host);
+
+  const Spec& spec() const { return *spec_; }
+  // Those that `replace` takes.
+  std::set<std::string> tensors() const;
+  // What a text of so many tokens holds.
+  size_t bytes_for(int tokens) const;
+
+  std::unique_ptr<Text> start(std::span<const int32_t> tokens) const;
+  // Runs the text up to the first operation that multiplies by a wanted tensor, and returns what that would
+  // have multiplied, or nothing if there is none. The text stays at the start of that operation's block.
+  Trap::Inputs advance(Text& text, const std::set<std::string>& wanted, const std::function<void()>& poll);
+  // The logits of all its tokens, from where it stands. It stays there.
+  void finish(float* logits, Text& text, const std::function<void()>& poll);
+
+  // Computes with a copy of these bytes in place of the tensor's own, until `restore`.
+  void replace(const std::string& tensor, const Format& format, std::span<const uint8_t> bytes);
+  void restore(const std::string& tensor);
+
+ private:
+  struct Replacement {
+    std::vector<std::pair<Matrix*, Matrix>> originals;
+    Memory packed;
+  };
+
+  Text::State run(Text& text, int end, Ops& ops, const std::function<void()>& poll);
+
+  std::unique_ptr<Spec> spec_;
+  std::unique_ptr<Host> host_;
+  CacheLayout layout_;
+  std::set<std::shared_ptr<const File>> files_;
+  std::map<std::string, Replacement> replacements_;
+};
+
+}  // namespace llamacore
