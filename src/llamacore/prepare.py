@@ -19,7 +19,9 @@ def convert(
     source: str | os.PathLike[str],
     out: str | os.PathLike[str],
     *,
-    quantize: str = "F16",
+    quantize: str | None = None,
+    size: int | None = None,
+    calibration: str | os.PathLike[str] | None = None,
     revision: str | None = None,
     imatrix: str | os.PathLike[str] | None = None,
     overrides: Mapping[str, str] | None = None,
@@ -29,16 +31,18 @@ def convert(
 ) -> Path:
     """Convert a safetensors checkpoint, a folder or a Hub id, to the GGUF file `out`, and return its path.
 
-    `quantize` is a mix, such as "Q4_K_M" or "BF16". `imatrix` and `overrides` are as in `llamacore.quantize`.
-    The file appears whole or not at all. An image encoder goes in F16 to the file `mmproj`, which by default
-    is beside `out` with `mmproj-` before its name. None leaves it out.
+    `quantize` is a mix, such as "Q4_K_M" or "BF16", and by default "F16". `size`, `calibration`, `imatrix`
+    and `overrides` are as in `llamacore.quantize`. The file appears whole or not at all. An image encoder
+    goes in F16 to the file `mmproj`, which by default is beside `out` with `mmproj-` before its name. None
+    leaves it out.
     """
     # Imported here so that `from llamacore import *` does not pay for gguf and safetensors.
     from llamacore.conversion.checkpoint import convert_folder
     from llamacore.conversion.vision import convert_encoder, has_encoder
     from llamacore.quantizing.recipe import Recipe
 
-    recipe = Recipe(quantize, imatrix, overrides, threads)
+    mix = "F16" if quantize is None and size is None else quantize
+    recipe = Recipe(mix, imatrix, overrides, threads, calibration, size)
     target = user_path(out)
     check_target(target, *recipe.files)
     encoder = (
@@ -74,8 +78,10 @@ def convert(
 def quantize(
     source: str | os.PathLike[str],
     out: str | os.PathLike[str],
-    mix: str,
+    mix: str | None = None,
     *,
+    size: int | None = None,
+    calibration: str | os.PathLike[str] | None = None,
     imatrix: str | os.PathLike[str] | None = None,
     overrides: Mapping[str, str] | None = None,
     requantize: bool = False,
@@ -83,6 +89,10 @@ def quantize(
     progress: Progress = None,
 ) -> Path:
     """Write the GGUF model `source` to `out` in a mix such as "Q4_K_M", and return its path.
+
+    In place of a mix, `size` is the most bytes that the file may have, and each matrix's type is then chosen
+    by measurement. `calibration` is a text, or the `Path` of one, on which the model is run so that its
+    rounding errors cancel. That takes minutes, and loses the least.
 
     `imatrix` is a file of importance, from `llamacore.imatrix` or llama.cpp. `overrides` maps regular
     expressions to types, as in `{"attn_v": "Q8_0"}`; a matrix gets the first that is found in its name.
@@ -93,7 +103,7 @@ def quantize(
     from llamacore.quantizing.mixes import FLOATS, is_matrix
     from llamacore.quantizing.recipe import Recipe
 
-    recipe = Recipe(mix, imatrix, overrides, threads)
+    recipe = Recipe(mix, imatrix, overrides, threads, calibration, size)
     target = user_path(out)
     check_target(target)
     place = locate(source, None)
@@ -114,6 +124,7 @@ def quantize(
             f"{path} is already quantized ({rounded.name} is {rounded.format}), and rounding twice loses "
             "quality; start from an F16 or BF16 file, or pass requantize=True (--allow-requantize)"
         )
-    kept = {key: value for key, value in keys.items() if not key.startswith(("split.", "quantize.imatrix."))}
-    write_model(target, kept, tensors, recipe, progress)
+    outdated = ("split.", "quantize.imatrix.", "quantize.calibration.")
+    kept = {key: value for key, value in keys.items() if not key.startswith(outdated)}
+    write_model(target, kept, tensors, recipe, progress, source=path)
     return target

@@ -12,6 +12,7 @@ from typing import Any, TypeAlias
 Progress: TypeAlias = bool | Callable[[int, int], object] | None
 
 _PATIENCE = 0.5  # seconds
+_SHARE_ONLY = {"bar_format": "{l_bar}{bar}| [{elapsed}<{remaining}]", "smoothing": 0, "miniters": 0}
 
 
 @contextmanager
@@ -20,11 +21,13 @@ def report(progress: Progress, total: int, description: str, unit: str) -> Itera
 
     `None` shows a bar on a terminal or in a notebook only, `True` always and `False` never.
     A function is called with `(done, total)`, starting at zero. The unit "B" is shown as kB, MB or GB.
+    Without a unit, the bar shows only the share that is done, and the time left at the mean pace so far.
     """
     if callable(progress):
         yield _counter(progress, total)
     elif _wants_bar(progress):
-        with _bar(total=total, desc=description, unit=unit, unit_scale=unit == "B") as bar:
+        style = {"unit": unit, "unit_scale": unit == "B"} if unit else _SHARE_ONLY
+        with _bar(total=total, desc=description, **style) as bar:
             yield _counter(lambda done, _: bar.update(done - bar.n), total)
     else:
         yield lambda n: None

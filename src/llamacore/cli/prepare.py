@@ -1,6 +1,7 @@
 """`convert` and `quantize`."""
 
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from pathlib import Path
 from typing import Any
 
 import llamacore
@@ -17,6 +18,8 @@ def convert(args: Namespace) -> None:
 
 def quantize(args: Namespace) -> None:
     """Write a GGUF model in a smaller mix."""
+    if args.mix is None and args.size is None:
+        raise ValueError("give a MIX, such as Q4_K_M, or --size")
     recipe = _recipe(args)
     print(llamacore.quantize(args.source, args.out, args.mix, requantize=args.allow_requantize, **recipe))
 
@@ -28,7 +31,8 @@ def _recipe(args: Namespace) -> dict[str, Any]:
         if pattern in overrides:
             raise ValueError(f"the pattern '{pattern}' is given a type twice")
         overrides[pattern] = format
-    return {"imatrix": args.imatrix, "overrides": overrides, "threads": flags.threads(args.threads)}
+    given = {name: getattr(args, name) for name in ("size", "calibration", "imatrix")}
+    return given | {"overrides": overrides, "threads": flags.threads(args.threads)}
 
 
 def _override(text: str) -> tuple[str, str]:
@@ -39,6 +43,15 @@ def _override(text: str) -> tuple[str, str]:
 
 
 def _add_recipe(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--size",
+        type=flags.byte_count,
+        metavar="BYTES",
+        help="in place of a mix: the largest file, such as 4.5G",
+    )
+    parser.add_argument(
+        "--calibration", type=Path, metavar="FILE", help="a text to calibrate on: slower, and loses less"
+    )
     parser.add_argument("--imatrix", metavar="FILE", help="importance, from `llamacore imatrix` or llama.cpp")
     parser.add_argument(
         "--tensor-type",
@@ -56,7 +69,7 @@ def _add_recipe(parser: ArgumentParser) -> None:
 def _convert_flags(parser: ArgumentParser) -> None:
     parser.add_argument("source", metavar="IN", help="a checkpoint folder, or a Hub id")
     parser.add_argument("out", metavar="OUT", help="the GGUF file to write")
-    parser.add_argument("--quantize", "--outtype", default="F16", metavar="MIX", help=f"{_MIX_HELP} (F16)")
+    parser.add_argument("--quantize", "--outtype", metavar="MIX", help=f"{_MIX_HELP} (F16)")
     parser.add_argument("--revision", help=flags.REVISION_HELP)
     flags.add_mmproj(parser, "where to write the image encoder; default: mmproj-OUT")
     _add_recipe(parser)
@@ -65,7 +78,7 @@ def _convert_flags(parser: ArgumentParser) -> None:
 def _quantize_flags(parser: ArgumentParser) -> None:
     parser.add_argument("source", metavar="IN", help="a GGUF file in F32, F16 or BF16")
     parser.add_argument("out", metavar="OUT", help="the GGUF file to write")
-    parser.add_argument("mix", metavar="MIX", help=_MIX_HELP)
+    parser.add_argument("mix", nargs="?", metavar="MIX", help=_MIX_HELP)
     parser.add_argument(
         "--allow-requantize", action="store_true", help="take a file that is already quantized"
     )

@@ -30,11 +30,9 @@ def check_target(target: Path, *inputs: Path | None) -> None:
         )
 
 
-@contextmanager
-def replacing(target: Path, size: int) -> Iterator[Path]:
-    """Yield a path to write about `size` bytes to. It becomes `target` if the block ends normally."""
-    target = target.resolve()  # a link stays a link, and we write on the disk of the real file
-    check_target(target)
+def check_room(target: Path, size: int) -> None:
+    """Raise if the disk of `target` has no room for `size` bytes."""
+    target = target.resolve()
     _remove_abandoned_files(target)
     free = shutil.disk_usage(target.parent).free
     if free < size:
@@ -43,7 +41,15 @@ def replacing(target: Path, size: int) -> Iterator[Path]:
             f"Cannot write {target}: it needs {size:,} bytes and the disk has {free:,} free; "
             "make room or choose another disk",
         )
-    partial = target.with_name(f".{target.name[:_NAME_LENGTH]}.{os.urandom(6).hex()}.partial")
+
+
+@contextmanager
+def replacing(target: Path, size: int) -> Iterator[Path]:
+    """Yield a path to write about `size` bytes to. It becomes `target` if the block ends normally."""
+    target = target.resolve()  # a link stays a link, and we write on the disk of the real file
+    check_target(target)
+    check_room(target, size)
+    partial = _partial_name(target)
     try:
         with _synced(partial) as path:
             yield path
@@ -57,6 +63,21 @@ def replacing(target: Path, size: int) -> Iterator[Path]:
         raise
     finally:
         partial.unlink(missing_ok=True)
+
+
+@contextmanager
+def scratch_file(target: Path) -> Iterator[Path]:
+    """Yield a free path beside `target`, for a step on the way to it. The file is removed after the block."""
+    path = _partial_name(target.resolve())
+    try:
+        yield path
+    finally:
+        with suppress(OSError):  # Windows refuses while a traceback keeps it open; a later run removes it
+            path.unlink()
+
+
+def _partial_name(target: Path) -> Path:
+    return target.with_name(f".{target.name[:_NAME_LENGTH]}.{os.urandom(6).hex()}.partial")
 
 
 @contextmanager

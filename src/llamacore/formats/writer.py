@@ -41,6 +41,9 @@ class Tensor:
         values, size = GGML_QUANT_SIZES[GGMLQuantizationType[self.format]]
         return math.prod(self.shape) // values * size
 
+    def padded_bytes(self, alignment: int) -> int:
+        return self.nbytes + -self.nbytes % alignment
+
 
 def write_gguf(
     out: Path,
@@ -50,19 +53,9 @@ def write_gguf(
     description: str = "",
 ) -> None:
     """Write the file whole or not at all."""
-    alignment = keys["general.alignment"].value if "general.alignment" in keys else 32
-    header = bytearray(struct.pack("<4sIQQ", b"GGUF", _VERSION, len(tensors), len(keys)))
-    for key, value in keys.items():
-        header += _string(key) + encode_value(value)
-    offset = 0
-    for tensor in tensors:
-        rank, kind = len(tensor.shape), GGMLQuantizationType[tensor.format]
-        header += _string(tensor.name) + struct.pack(f"<I{rank}QIQ", rank, *tensor.shape[::-1], kind, offset)
-        offset += tensor.nbytes + -tensor.nbytes % alignment
-    header += bytes(-len(header) % alignment)
-
+    header, alignment = _header(keys, tensors), alignment_of(keys)
     with (
-        replacing(out, len(header) + offset) as partial,
+        replacing(out, len(header) + sum(t.padded_bytes(alignment) for t in tensors)) as partial,
         report(progress, sum(tensor.nbytes for tensor in tensors), description, "B") as advance,
         partial.open("wb") as file,
     ):
@@ -71,6 +64,27 @@ def write_gguf(
             for rows in tensor.chunks():
                 advance(file.write(np.ascontiguousarray(rows).data))
             file.write(bytes(-tensor.nbytes % alignment))
+
+
+def alignment_of(keys: Mapping[str, GGUFValue]) -> int:
+    return int(keys["general.alignment"].value) if "general.alignment" in keys else 32
+
+
+def file_size(keys: Mapping[str, GGUFValue], tensors: Sequence[Tensor]) -> int:
+    return len(_header(keys, tensors)) + sum(t.padded_bytes(alignment_of(keys)) for t in tensors)
+
+
+def _header(keys: Mapping[str, GGUFValue], tensors: Sequence[Tensor]) -> bytes:
+    alignment = alignment_of(keys)
+    header = bytearray(struct.pack("<4sIQQ", b"GGUF", _VERSION, len(tensors), len(keys)))
+    for key, value in keys.items():
+        header += _string(key) + encode_value(value)
+    offset = 0
+    for tensor in tensors:
+        rank, kind = len(tensor.shape), GGMLQuantizationType[tensor.format]
+        header += _string(tensor.name) + struct.pack(f"<I{rank}QIQ", rank, *tensor.shape[::-1], kind, offset)
+        offset += tensor.padded_bytes(alignment)
+    return bytes(header) + bytes(-len(header) % alignment)
 
 
 def encode_value(value: GGUFValue) -> bytes:

@@ -8,9 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from llamacore import _core
-from llamacore.arguments import integer, user_path
-from llamacore.formats.text_file import read_text
+from llamacore.arguments import integer
 from llamacore.model import Model
+from llamacore.quantizing.text import Text
 from llamacore.runtime.loaded import generator_of
 from llamacore.runtime.sequence import CacheConfig, SequenceState
 
@@ -23,26 +23,14 @@ def cut(model: Model, text: str | os.PathLike[str], context: int, limit: int | N
     generator_of("model", model)
     context = integer("context", context, _SHORTEST_CONTEXT)
     limit = None if limit is None else integer("chunks", limit, 1)
-    if not isinstance(text, str | os.PathLike):
-        raise TypeError(f"text must be a str, or the Path of a file, not {type(text).__name__}")
-    content = text if isinstance(text, str) else read_text(user_path(text))
-    tokenizer = model.tokenizer
-    tokens = tokenizer.encode(content.removesuffix("\n"), parse_special=False)
-    if len(tokens) < context:
-        hint = ". A str is the text itself, and a file needs a Path" if isinstance(text, str) else ""
-        raise ValueError(
-            f"the text has {len(tokens)} tokens, and one chunk takes {context}. "
-            f"Use a longer text or a smaller context{hint}"
-        )
+    chunks = Text("text", text).chunks(model.tokenizer, context, "Use a longer text or a smaller context")
     if context > model.context_length:
         logging.getLogger("llamacore").warning(
             "chunks of %d tokens are longer than the %d that the model was trained for",
             context,
             model.context_length,
         )
-    bos = [token for token in tokenizer.encode("")[:1] if token == tokenizer.bos]
-    starts = range(0, len(tokens) - context + 1, context)[:limit]
-    return [bos + tokens[start + len(bos) : start + context] for start in starts]
+    return chunks[:limit]
 
 
 def logits_from(

@@ -1,23 +1,30 @@
-"""Writing a model in the formats that a recipe asks for, a few rows at a time."""
+"""Writing a model in the formats that a recipe asks for."""
 
-from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
+import math
+from collections import Counter
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from tempfile import TemporaryFile
+from typing import Any, BinaryIO
 
 import numpy as np
 from gguf import GGML_QUANT_VERSION, GGUFValue, GGUFValueType
 
 from llamacore import _core
-from llamacore.errors import ModelFileError, UnsupportedModelError
-from llamacore.formats.writer import Rows, Tensor, write_gguf
-from llamacore.progress import Progress
-from llamacore.quantizing.mixes import EMBEDDINGS, FLOATS, FORMATS, file_type, head_of
+from llamacore.errors import OutOfMemoryError, UnsupportedModelError
+from llamacore.formats.atomic import check_room, scratch_file
+from llamacore.formats.writer import CHUNK_VALUES, Rows, Tensor, alignment_of, file_size, write_gguf
+from llamacore.hardware import memory
+from llamacore.progress import Progress, report
+from llamacore.quantizing.calibration import Calibration, Work, calibration_chunks
+from llamacore.quantizing.mixes import FORMATS, file_type, find_mix, head_of, is_matrix
 from llamacore.quantizing.recipe import Recipe
-
-# For estimated importance. Chosen on SmolLM2-1.7B against its real imatrix; powers of 2 to 4 do as well.
-_POWER = 3
-_FARTHEST = 10
+from llamacore.quantizing.rounding import Rounder
+from llamacore.quantizing.sizing import Survey, choose_within, options_of
+from llamacore.text.tokenizer import Tokenizer
 
 
 def write_model(
@@ -27,88 +34,162 @@ def write_model(
     recipe: Recipe,
     progress: Progress,
     kept: Container[str] = (),
+    source: Path | None = None,
 ) -> None:
-    """Write the keys and the tensors to `out`, whole or not at all. The `kept` ones keep their format."""
-    plain = {key: value.value for key, value in keys.items()}
-    formats = recipe.formats(plain, [tensor for tensor in tensors if tensor.name not in kept])
-    importance = recipe.imatrix.for_model(plain, tensors) if recipe.imatrix else {}
-    cpu = recipe.cpu()
-    encoded = []
-    for tensor in tensors:
-        format = formats.get(tensor.name, tensor.format)
-        if format != tensor.format and tensor.format not in FORMATS:
-            raise UnsupportedModelError(
-                f"{tensor.origin} is {tensor.format}, which llamacore cannot decode; start from an F16 file"
-            )
-        inputs = [] if format in FLOATS else importance.get(tensor.name, [])
-        # Q8_0 loses too little to be worth a second pass, and a table that is only looked up has no inputs.
-        looked_up = tensor.name.endswith(EMBEDDINGS) and tensor.name != head_of(tensors)
-        estimate = format not in (*FLOATS, "Q8_0") and not looked_up
-        chunks = partial(_encode, cpu, tensor, format, inputs, estimate)
-        encoded.append(replace(tensor, format=format, chunks=chunks))
+    """Write the keys and the tensors to `out`, whole or not at all. The `kept` ones keep their format.
 
-    labels = {
-        "general.file_type": GGUFValue(file_type(recipe.mix), GGUFValueType.UINT32),
-        "general.quantization_version": GGUFValue(GGML_QUANT_VERSION, GGUFValueType.UINT32),
-    }
-    if recipe.imatrix:
-        labels["quantize.imatrix.file"] = GGUFValue(recipe.imatrix.path.name, GGUFValueType.STRING)
-        labels["quantize.imatrix.entries_count"] = GGUFValue(len(importance), GGUFValueType.UINT32)
-    write_gguf(out, {**keys, **labels}, encoded, progress, f"Converting to {recipe.mix}")
-
-
-def _encode(
-    cpu: _core.Cpu, tensor: Tensor, format: str, inputs: list[Rows], estimate: bool
-) -> Iterator[Rows]:
-    """The tensor's chunks in `format`. `inputs` is what an imatrix knows, with a row for each expert."""
-    if tensor.format not in FORMATS:
-        yield from tensor.chunks()
-        return
-
-    def decode(rows: Rows) -> Rows:
-        return rows if tensor.format == "F32" else cpu.dequantize(rows, tensor.format)
-
-    if not inputs and estimate and format != tensor.format and tensor.nbytes:
-        inputs = [_estimate_importance(map(decode, tensor.chunks()), tensor.shape[-2])]
-    done = 0
-    for rows in tensor.chunks():
-        values = decode(rows)
-        if format == tensor.format:
-            _require_finite(values, tensor)
-            yield rows
-            continue
-        by_column = [known[done // tensor.shape[-2]] for known in inputs]
-        done += len(rows)
-        try:
-            blocks = cpu.quantize(values, format, *by_column)
-        except ValueError as error:
-            _require_finite(values, tensor)
-            raise UnsupportedModelError(
-                f"{tensor.origin} holds a weight of {np.abs(values).max():g}, too large for {format}; "
-                "convert to BF16 or F32"
-            ) from error
-        yield blocks
-
-
-def _require_finite(values: Rows, tensor: Tensor) -> None:
-    if not np.isfinite(values).all():
-        raise ModelFileError(f"{tensor.origin} holds NaN or infinite weights; get a sound copy of the model")
-
-
-def _estimate_importance(chunks: Iterable[Rows], height: int) -> Rows:
-    """Importance without an imatrix, as `float32[matrices, columns]`, for matrices of `height` rows.
-
-    Training treats a column with unusual inputs unusually: its weights end up much larger or smaller than
-    the others. So a column counts for more the further its mean square is from the median, either way.
+    `source` is a GGUF file with these tensors, if there is one.
     """
-    sums: list[Rows] = []
-    done = 0
-    with np.errstate(all="ignore"):  # weights that are not finite get their error from the quantizer
-        for rows in chunks:
-            if done % height == 0:
-                sums.append(np.zeros(rows.shape[1]))
-            sums[-1] += np.square(rows).sum(0, np.float64)
-            done += len(rows)
-        ratio = np.array(sums) / np.median(sums, axis=1, keepdims=True)
-        distance = np.nan_to_num(np.maximum(ratio, 1 / ratio), nan=1).clip(1, _FARTHEST)
-    return np.asarray(distance**_POWER, np.float32)
+    job = _Job(out, keys, tensors, recipe, kept)
+    if recipe.mix and not recipe.calibration:
+        job.write(job.rounder.chunks, progress)
+    else:
+        job.run_model_and_write(source, progress)
+
+
+class _Job:
+    def __init__(
+        self,
+        out: Path,
+        keys: Mapping[str, GGUFValue],
+        tensors: Sequence[Tensor],
+        recipe: Recipe,
+        kept: Container[str],
+    ) -> None:
+        self._out, self._tensors, self._recipe, self._kept = out, tensors, recipe, kept
+        self._plain = {key: value.value for key, value in keys.items()}
+        self._matrices = [tensor for tensor in tensors if is_matrix(tensor) and tensor.name not in kept]
+        self._formats = recipe.formats(self._plain, self._matrices)
+        importance = recipe.imatrix.for_model(self._plain, tensors) if recipe.imatrix else {}
+        self.rounder = Rounder(recipe.cpu(), importance, head_of(tensors))
+        for tensor in self._matrices:
+            if self._formats.get(tensor.name) != tensor.format and tensor.format not in FORMATS:
+                raise UnsupportedModelError(
+                    f"{tensor.origin} is {tensor.format}, which llamacore cannot decode; "
+                    "start from an F16 file"
+                )
+        self._keys = dict(keys)
+        self._label("general.file_type", file_type(recipe.mix or "F16"))
+        self._label("general.quantization_version", GGML_QUANT_VERSION)
+        if recipe.imatrix:
+            self._label("quantize.imatrix.file", recipe.imatrix.path.name)
+            self._label("quantize.imatrix.entries_count", len(importance))
+
+    def write(self, chunks: Callable[[Tensor, str], Iterable[Rows]], progress: Progress) -> None:
+        pairs = zip(self._tensors, self._in_formats(self._formats), strict=True)
+        encoded = [replace(new, chunks=partial(chunks, old, new.format)) for old, new in pairs]
+        write_gguf(self._out, self._keys, encoded, progress, f"Converting to {self._recipe.mix}")
+
+    def run_model_and_write(self, source: Path | None, progress: Progress) -> None:
+        """For a calibration or a size. All that can be refused is refused first."""
+        recipe, tokenizer = self._recipe, self._tokenizer()
+        chunks = calibration_chunks(recipe.calibration, tokenizer, self._plain) if recipe.calibration else []
+        if chunks:
+            self._label("quantize.calibration.tokens", sum(map(len, chunks)))
+        free = [tensor for tensor in self._matrices if tensor.name not in self._formats]
+        options = {tensor.name: options_of(tensor, alignment_of(self._keys)) for tensor in free}
+        smallest = {name: min(sizes, key=sizes.__getitem__) for name, sizes in options.items()}
+        least = file_size(self._keys, self._in_formats(self._formats | smallest))
+        if recipe.size is not None and recipe.size < least:
+            raise ValueError(
+                f"size is {recipe.size:,} bytes, and the least that this model can take is {least:,} bytes"
+            )
+        size = min(recipe.size or least, least + sum(max(sizes.values()) for sizes in options.values()))
+        check_room(self._out, 2 * size if chunks else size)
+
+        work = Work(self._plain, self.rounder.head)
+        survey = Survey(self.rounder, work, free, tokenizer, chunks) if free else None
+        total = sum(work.of(tensor, sum(map(len, chunks))) for tensor in self._tensors)
+        total += (survey.total if survey else 0) + (0 if source else sum(map(work.copying, self._tensors)))
+        with ExitStack() as stack:
+            advance = stack.enter_context(report(progress, total, "Quantizing", ""))
+            source = source or self._write_floats(stack.enter_context(scratch_file(self._out)), advance)
+            stepper = recipe.stepper(source)
+            _require_runnable(stepper, chunks)
+            if survey:
+                self._formats |= choose_within(
+                    options, survey.losses(stepper, options, advance), size - least
+                )
+            if not recipe.mix:
+                self._label("general.file_type", file_type(self._nearest_mix()))
+            spool = _Spool(stack.enter_context(TemporaryFile(dir=self._out.resolve().parent)))
+            calibration = Calibration(stepper, self.rounder, chunks)
+            for tensor, blocks in calibration.quantize(self._matrices, self._formats):
+                spool.add(tensor.name, blocks)
+                advance(work.of(tensor, sum(map(len, chunks))))
+            del calibration, stepper
+
+            def stored(tensor: Tensor, format: str) -> Iterator[Rows]:
+                if tensor.name in spool:
+                    yield from spool.chunks(tensor.name)
+                else:
+                    yield from self.rounder.chunks(tensor, format)
+                    advance(work.of(tensor, sum(map(len, chunks))))
+
+            self.write(stored, progress=False)
+
+    def _tokenizer(self) -> Tokenizer:
+        """The keys go through a file, since a converter's values do not yet have the types that are read."""
+        with scratch_file(self._out) as path:
+            write_gguf(path, self._keys, [])
+            return Tokenizer.load(path)
+
+    def _write_floats(self, path: Path, advance: Callable[[int], None]) -> Path:
+        """A file that the engine can run, for tensors that come from a checkpoint."""
+
+        def chunks(tensor: Tensor, format: str) -> Iterator[Rows]:
+            yield from self.rounder.chunks(tensor, format)
+            advance(Work.copying(tensor))
+
+        _Job(path, self._keys, self._tensors, Recipe("F16"), self._kept).write(chunks, progress=False)
+        return path
+
+    def _label(self, key: str, value: Any) -> None:
+        self._keys[key] = GGUFValue(
+            value, GGUFValueType.STRING if isinstance(value, str) else GGUFValueType.UINT32
+        )
+
+    def _in_formats(self, formats: Mapping[str, str]) -> list[Tensor]:
+        return [replace(tensor, format=formats.get(tensor.name, tensor.format)) for tensor in self._tensors]
+
+    def _nearest_mix(self) -> str:
+        """The one that is named after the format with the most weights."""
+        weights: Counter[str] = Counter()
+        for tensor in self._matrices:
+            weights[self._formats[tensor.name]] += math.prod(tensor.shape)
+        return find_mix(weights.most_common(1)[0][0])
+
+
+def _require_runnable(stepper: _core.Stepper, chunks: list[list[int]]) -> None:
+    if not stepper.generates:
+        raise UnsupportedModelError(
+            "A calibration or a size needs a model that predicts tokens, and this is an encoder; "
+            "give only a mix"
+        )
+    needed, free = sum(stepper.bytes_for(len(chunk)) for chunk in chunks), memory.HOST.free()
+    if needed > memory.SHARE * free:
+        raise OutOfMemoryError(
+            f"The calibration's {sum(map(len, chunks)):,} tokens take {needed:,} bytes, "
+            f"and {free:,} are free; use a shorter text"
+        )
+
+
+class _Spool:
+    """Finished tensors, on disk. They come in the order of the model's pass, and not of the file."""
+
+    def __init__(self, file: BinaryIO) -> None:
+        self._file = file
+        self._places: dict[str, range] = {}
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._places
+
+    def add(self, name: str, blocks: Rows) -> None:
+        start = self._file.tell()
+        self._places[name] = range(start, start + self._file.write(blocks.data), CHUNK_VALUES)
+
+    def chunks(self, name: str) -> Iterator[Rows]:
+        place = self._places[name]
+        self._file.seek(place.start)
+        for start in place:
+            yield np.frombuffer(self._file.read(min(place.step, place.stop - start)), np.uint8)

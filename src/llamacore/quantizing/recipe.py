@@ -1,16 +1,18 @@
-"""What a user asks of a model file: a mix, exceptions to it, and an imatrix."""
+"""What a user asks of a model file: a mix or a size, exceptions to it, and an imatrix or a calibration."""
 
 import os
 import re
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from llamacore import _core
-from llamacore.arguments import user_path
+from llamacore.arguments import integer, user_path
 from llamacore.formats.writer import Tensor
 from llamacore.hardware.resources import instruction_set, thread_count
 from llamacore.quantizing import mixes
 from llamacore.quantizing.imatrix import ImportanceFile
+from llamacore.quantizing.text import Text
 
 
 class Recipe:
@@ -18,31 +20,44 @@ class Recipe:
 
     def __init__(
         self,
-        mix: str,
+        mix: str | None,
         imatrix: str | os.PathLike[str] | None = None,
         overrides: Mapping[str, str] | None = None,
         threads: int | None = None,
+        calibration: str | os.PathLike[str] | None = None,
+        size: int | None = None,
     ) -> None:
-        self.mix = mixes.find_mix(mix)
+        if mix is not None and size is not None:
+            raise ValueError(f"size chooses the mix, so it cannot be combined with {mix!r}; leave one out")
+        if mix is None and size is None:
+            raise TypeError("A mix such as 'Q4_K_M' is needed, or a size in its place")
+        if imatrix is not None and calibration is not None:
+            raise ValueError("A calibration measures all that an imatrix holds; leave the imatrix out")
+        self.mix = None if mix is None else mixes.find_mix(mix)
+        self.size = None if size is None else integer("size", size, 0, 2**63 - 1)
         if overrides is not None and not isinstance(overrides, Mapping):
             raise TypeError(f"overrides must be a mapping such as {{'attn_v': 'Q8_0'}}, not {overrides!r}")
         self._overrides = [_override(*item) for item in (overrides or {}).items()]
         self._threads = thread_count(threads)
         self.imatrix = None if imatrix is None else ImportanceFile(user_path(imatrix))
-        self.files = [self.imatrix.path] if self.imatrix else []
+        self.calibration = None if calibration is None else Text("calibration", calibration)
+        self.files = [self.imatrix and self.imatrix.path, self.calibration and self.calibration.file]
 
     def cpu(self) -> _core.Cpu:
         return _core.Cpu(instruction_set(), self._threads)
 
-    def formats(self, keys: Mapping[str, Any], tensors: Sequence[Tensor]) -> dict[str, str]:
-        """The format of each matrix, by name."""
-        matrices = list(filter(mixes.is_matrix, tensors))
-        formats = mixes.choose_formats(self.mix, keys, matrices, calibrated=self.imatrix is not None)
+    def stepper(self, path: Path) -> _core.Stepper:
+        return _core.Stepper(_core.Gguf(os.fsencode(path)), instruction_set(), self._threads)
+
+    def formats(self, keys: Mapping[str, Any], matrices: Sequence[Tensor]) -> dict[str, str]:
+        """The format of each matrix, by name. With a size, only of those that have an override."""
+        if self.mix is None:
+            return self._overridden(matrices)
+        aid = "An imatrix" if self.imatrix else "A calibration" if self.calibration else None
+        formats = mixes.choose_formats(self.mix, keys, matrices, calibrated=aid is not None)
         formats |= self._overridden(matrices)
-        if self.imatrix and set(formats.values()) <= set(mixes.FLOATS):
-            raise ValueError(
-                f"An imatrix has no effect here, since {self.mix} quantizes no tensor; leave it out"
-            )
+        if aid and set(formats.values()) <= set(mixes.FLOATS):
+            raise ValueError(f"{aid} has no effect here, since {self.mix} quantizes no tensor; leave it out")
         return formats
 
     def _overridden(self, matrices: Sequence[Tensor]) -> dict[str, str]:

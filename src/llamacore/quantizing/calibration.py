@@ -1,0 +1,174 @@
+"""Calibrated quantizing (GPTQ): each matrix is rounded against the covariance of its inputs on a text.
+
+All chunks of the text go through the model together, and stop before each matrix that is not yet quantized.
+So the inputs of a matrix come through the quantized form of all that precedes it.
+"""
+
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from llamacore import _core
+from llamacore.errors import ModelFileError
+from llamacore.formats.writer import Rows, Tensor
+from llamacore.quantizing.mixes import FLOATS, is_matrix, layer_of, setting
+from llamacore.quantizing.rounding import ByImportance, Rounder, Rounding, WithFeedback, rounded
+from llamacore.quantizing.text import Text, cut
+from llamacore.quantizing.varied import VARIED
+from llamacore.text.tokenizer import Tokenizer
+
+_CHUNK_TOKENS = 512
+_FEWEST_INPUTS = 32  # an expert with fewer says nothing of how its columns go together
+_LONGEST_INPUT = 10  # as a multiple of the median
+_VALUES_AT_ONCE = 1 << 23
+
+
+def calibration_chunks(text: Text, tokenizer: Tokenizer, keys: Mapping[str, Any]) -> list[list[int]]:
+    """The user's text, and up to a seventh as much of other kinds."""
+    length = min(_CHUNK_TOKENS, max(1, setting(keys, "context_length", _CHUNK_TOKENS)))
+    chunks = text.chunks(tokenizer, length, "Use a longer text, of about 16,000 tokens")
+    varied = tokenizer.encode(VARIED, parse_special=False)
+    return chunks + cut(tokenizer, varied, min(length, len(varied)))[: -(-len(chunks) // 7)]
+
+
+class Covariance:
+    """The lower triangle of xᵀx, for `count` inputs x."""
+
+    def __init__(self, width: int) -> None:
+        self.sums, self.count = np.zeros((width, width), np.float32), 0
+
+    def add(self, cpu: _core.Cpu, x: Rows) -> None:
+        """A token with massive activations is scaled down, as the next norm will do to its errors.
+
+        Otherwise it would outweigh all other tokens together.
+        """
+        if not len(x):
+            return
+        with np.errstate(all="ignore"):  # inputs that are not finite stay so
+            lengths = np.sqrt(np.einsum("ij,ij->i", x, x))
+            longest = _LONGEST_INPUT * np.median(lengths)
+            if 0 < longest < lengths.max():
+                x = x * np.minimum(1, longest / lengths[:, None], dtype=np.float32)
+        _core.add_covariance(cpu, self.sums, x)
+        self.count += len(x)
+
+    def damping(self) -> Rows:
+        """What is added to the diagonal. The fewer the inputs for each column, the more of xᵀx is chance.
+
+        The numbers were chosen on held-out text in SmolLM2-135M, and half or twice does almost as well. The
+        median is used since a few large columns can make up most of the mean.
+        """
+        squares = self.sums.diagonal()
+        typical = np.median(squares) or squares.mean() or 1
+        share = min(0.1 + 3 * len(squares) / max(self.count, 1), 4)
+        return np.asarray(share * (typical + 0.15 * squares), np.float32)
+
+    def rounding(self, cpu: _core.Cpu) -> Rounding:
+        if self.count < _FEWEST_INPUTS:
+            return ByImportance(cpu, (self.sums.diagonal() + self.damping(),))
+        return WithFeedback(cpu, _core.Feedback(cpu, self.sums, self.damping().tolist()))
+
+
+@dataclass
+class Stage:
+    """Tensors that share their input. A stack has a covariance for each of its matrices."""
+
+    tensors: list[Tensor]
+    covariances: dict[int, Covariance] = field(default_factory=dict)
+
+    def quantize(self, rounder: Rounder, formats: Sequence[str]) -> tuple[list[Rows], Rounding]:
+        """The tensors' bytes, and how the last matrices were rounded. This uses up the covariances."""
+        pieces: list[list[Rows]] = [[] for _ in self.tensors]
+        for index, matrices in enumerate(zip(*map(rounder.matrices, self.tensors), strict=True)):
+            if index in self.covariances:
+                rounding = self.covariances.pop(index).rounding(rounder.cpu)
+            for tensor, format, matrix, own in zip(self.tensors, formats, matrices, pieces, strict=True):
+                own += (rounded(rounding, values, format, tensor) for values in _joined(matrix))
+        return [np.concatenate(own) for own in pieces], rounding
+
+
+class Calibration:
+    """The chunks of a text, on their way through a model."""
+
+    def __init__(self, stepper: _core.Stepper, rounder: Rounder, chunks: list[list[int]]) -> None:
+        self._stepper, self._rounder = stepper, rounder
+        self._texts = [stepper.start(chunk) for chunk in chunks]
+
+    def next_stage(self, wanted: Mapping[str, Tensor]) -> Stage | None:
+        """Runs the text up to the next of the wanted tensors, if the model multiplies by any more of them."""
+        stage = None
+        for text in self._texts:
+            for matrices, values in self._stepper.advance(text, set(wanted)):
+                stage = stage or Stage([wanted[name.partition("#")[0]] for name in matrices])
+                index, width = int(matrices[0].partition("#")[2] or 0), stage.tensors[0].shape[-1]
+                if index not in stage.covariances:
+                    stage.covariances[index] = Covariance(width)
+                stage.covariances[index].add(self._rounder.cpu, values.reshape(-1, width))
+        if stage and not all(np.isfinite(each.sums.diagonal()).all() for each in stage.covariances.values()):
+            raise ModelFileError(
+                f"{stage.tensors[0].origin} gets NaN or infinite inputs; get a sound copy of the model"
+            )
+        return stage
+
+    def quantize(
+        self, tensors: Iterable[Tensor], formats: Mapping[str, str]
+    ) -> Iterator[tuple[Tensor, Rows]]:
+        """The bytes of each tensor that is to be rounded to a quantized format, and that the text reaches."""
+        wanted = {t.name: t for t in tensors if formats[t.name] not in (*FLOATS, t.format)}
+        in_use: dict[str, int] = {}  # the block of each tensor that the model has in its quantized form
+        while wanted and (stage := self.next_stage(wanted)):
+            block = self._texts[0].block
+            for name in [name for name in in_use if in_use[name] < block]:
+                self._stepper.restore(name)
+                del in_use[name]
+            done = stage.quantize(self._rounder, [formats[tensor.name] for tensor in stage.tensors])[0]
+            for tensor, blocks in zip(stage.tensors, done, strict=True):
+                del wanted[tensor.name]
+                self._stepper.replace(tensor.name, formats[tensor.name], blocks)
+                in_use[tensor.name] = block
+                yield tensor, blocks
+
+
+class Work:
+    """Estimates of the time that steps take, for the progress bar, in units of one float multiply-add."""
+
+    def __init__(self, keys: Mapping[str, Any], head: str) -> None:
+        self._head = head
+        self._routed = setting(keys, "expert_used_count", 1) / (setting(keys, "expert_count", 0) or 1)
+        self.layers = setting(keys, "block_count", 1)
+
+    @staticmethod
+    def copying(tensor: Tensor) -> int:
+        return 200 * math.prod(tensor.shape)
+
+    def per_token(self, tensor: Tensor) -> int:
+        """Of the forward pass."""
+        used = is_matrix(tensor) and (layer_of(tensor.name) >= 0 or tensor.name == self._head)
+        return round(used * math.prod(tensor.shape) * (self._routed if "_exps." in tensor.name else 1))
+
+    def of(self, tensor: Tensor, tokens: int, forward: float = 0.8) -> int:
+        """Of quantizing a tensor on a calibration of so many tokens, which may be none."""
+        weights = math.prod(tensor.shape)
+        if not is_matrix(tensor) or not tokens or not self.per_token(tensor):
+            return 2000 * weights
+        rows, columns = tensor.shape[-2:]
+        covariance = columns / rows * (0.55 if rows < columns else 0.3)  # the other matrices share theirs
+        passes = covariance + (0 if tensor.name == self._head else forward)
+        return round(
+            tokens * self.per_token(tensor) * passes + weights * (5000 + columns * (0.6 + covariance / 2))
+        )
+
+
+def _joined(chunks: Iterable[Rows]) -> Iterator[Rows]:
+    """Larger chunks, which have work for many threads."""
+    held: list[Rows] = []
+    for rows in chunks:
+        held.append(rows)
+        if sum(each.size for each in held) >= _VALUES_AT_ONCE:
+            yield np.concatenate(held)
+            held = []
+    if held:
+        yield np.concatenate(held)

@@ -1,0 +1,168 @@
+"""The best mix for a size: what each tensor loses in each format, and the choice that loses the least.
+
+Small errors add up in the KL divergence of a model's predictions, and each counts by its square. So the
+divergence is measured with one tensor at a time in a trial format. The squared errors of a few rows then say
+what it would be in the other formats.
+"""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from llamacore import _core
+from llamacore.errors import ModelFileError
+from llamacore.formats.writer import Rows, Tensor
+from llamacore.quantizing.calibration import Calibration, Work
+from llamacore.quantizing.mixes import FLOATS, FORMATS, fits, layer_of
+from llamacore.quantizing.rounding import Rounder, Rounding
+from llamacore.quantizing.varied import VARIED
+from llamacore.text.tokenizer import Tokenizer
+
+_PROBE_TOKENS = 128
+_SURVEY_CHUNKS = 4  # of the calibration, for the covariances
+_SAMPLE_ROWS = 32
+_STEPS = 1 << 17  # of size, that the choice tells apart
+
+
+def options_of(tensor: Tensor, alignment: int) -> dict[str, int]:
+    """The formats that a tensor may get, with the bytes that it takes in each."""
+    exact = "BF16" if tensor.format == "BF16" else "F16"
+    formats = [format for format in FORMATS if format not in FLOATS and fits(tensor, format)]
+    return {format: replace(tensor, format=format).padded_bytes(alignment) for format in (*formats, exact)}
+
+
+class Survey:
+    """Measures what the tensors lose. `chunks` are those of the calibration, if there is one."""
+
+    def __init__(
+        self,
+        rounder: Rounder,
+        work: Work,
+        tensors: Sequence[Tensor],
+        tokenizer: Tokenizer,
+        chunks: list[list[int]],
+    ) -> None:
+        self._rounder, self._tensors = rounder, tensors
+        # The divergence is measured on other tokens than the covariances.
+        self._probe = (chunks[0] if chunks else tokenizer.encode(VARIED))[:_PROBE_TOKENS]
+        rest = chunks[1:]
+        self._chunks = rest[:: max(1, len(rest) // _SURVEY_CHUNKS)][:_SURVEY_CHUNKS]
+        layers = sum(work.per_token(tensor) for tensor in tensors if tensor.name != rounder.head)
+        head = sum(map(work.per_token, tensors)) - layers
+        self._work = {}
+        for tensor in tensors:
+            later = 1 - max(0, layer_of(tensor.name)) / work.layers
+            probing = len(self._probe) * (1.5 * head + 1.2 * layers * later)
+            self._work[tensor.name] = round(probing) + work.of(tensor, sum(map(len, self._chunks)), forward=2)
+        self.total = sum(self._work.values())
+
+    def losses(
+        self, stepper: _core.Stepper, options: Mapping[str, Mapping[str, int]], advance: Callable[[int], None]
+    ) -> dict[str, dict[str, float]]:
+        """The KL divergence that each tensor causes in each of its formats."""
+        rounder, text = self._rounder, stepper.start(self._probe)
+        reference = _log_softmax(stepper.finish(text))
+        if not np.isfinite(reference).all():
+            raise ModelFileError("The model gives NaN or infinite logits; get a sound copy of it")
+        chances = np.exp(reference)
+        errors: dict[str, dict[str, float]] = {tensor.name: {} for tensor in self._tensors}
+        divergences: dict[str, float] = {}
+
+        def measure(tensor: Tensor, blocks: Rows | None, rounding: Rounding) -> None:
+            errors[tensor.name] = _relative_errors(rounder, tensor, rounding, options[tensor.name])
+            if blocks is not None:
+                stepper.replace(tensor.name, _trial_format(tensor), blocks)
+                logits = stepper.finish(stepper.start(self._probe) if layer_of(tensor.name) < 0 else text)
+                stepper.restore(tensor.name)
+                divergences[tensor.name] = _divergence(reference, chances, logits)
+            advance(self._work[tensor.name])
+
+        def measure_plainly(tensor: Tensor) -> None:
+            format = _trial_format(tensor)
+            blocks = np.concatenate(list(rounder.chunks(tensor, format))) if tensor.name in runs else None
+            measure(tensor, blocks, rounder.first_rounding(tensor, format))
+
+        runs = stepper.tensors
+        wanted = {tensor.name: tensor for tensor in self._tensors if len(options[tensor.name]) > 1}
+        advance(sum(work for name, work in self._work.items() if name not in wanted))
+        calibration = Calibration(stepper, rounder, self._chunks)
+        while inputs := stepper.advance(text, set(wanted)):
+            stage = calibration.next_stage(wanted)
+            tensors = [wanted.pop(name.partition("#")[0]) for name in inputs[0][0]]
+            if stage:
+                done, rounding = stage.quantize(rounder, list(map(_trial_format, stage.tensors)))
+                for tensor, blocks in zip(stage.tensors, done, strict=True):
+                    measure(tensor, blocks, rounding)
+            else:
+                for tensor in tensors:
+                    measure_plainly(tensor)
+        for tensor in wanted.values():  # tables, and what the pass does not use
+            measure_plainly(tensor)
+
+        # A tensor that could not be tried, such as a draft head's, counts as typical for its size.
+        weights = {tensor.name: math.prod(tensor.shape) for tensor in self._tensors}
+        typical = float(np.median([kl / weights[name] for name, kl in divergences.items()] or [1]))
+        return {
+            name: {
+                f: divergences.get(name, typical * weights[name]) * relative.get(f, 0) for f in options[name]
+            }
+            for name, relative in errors.items()
+        }
+
+
+def choose_within(
+    options: Mapping[str, Mapping[str, int]], losses: Mapping[str, Mapping[str, float]], spare: int
+) -> dict[str, str]:
+    """The formats with the least sum of losses, that take at most `spare` bytes more than the smallest do.
+
+    This is a knapsack problem, solved for every budget up to `spare`, in steps that sizes are rounded up to.
+    """
+    extras = {
+        name: {f: size - min(sizes.values()) for f, size in sizes.items()} for name, sizes in options.items()
+    }
+    common = math.gcd(*(extra for each in extras.values() for extra in each.values()))
+    step = max(common, -(-spare // _STEPS), 1)
+    counts = {name: [-(-extra // step) for extra in each.values()] for name, each in extras.items()}
+    best, picks = np.zeros(spare // step + 1), {}
+    for name, formats in options.items():
+        totals = np.full((len(formats), len(best)), np.inf)
+        for row, format, count in zip(totals, formats, counts[name], strict=True):
+            row[count:] = best[: max(0, len(best) - count)] + losses[name][format]
+        best, picks[name] = totals.min(0), totals.argmin(0).astype(np.uint8)
+    chosen, left = {}, len(best) - 1
+    for name in reversed(picks):
+        chosen[name] = list(options[name])[picks[name][left]]
+        left -= counts[name][picks[name][left]]
+    return chosen
+
+
+def _trial_format(tensor: Tensor) -> str:
+    return "IQ4_NL" if tensor.format == "Q4_0" else "Q4_0"
+
+
+def _relative_errors(
+    rounder: Rounder, tensor: Tensor, rounding: Rounding, formats: Mapping[str, int]
+) -> dict[str, float]:
+    """The squared error of some rows in each format that changes them, over that in the trial format."""
+    rows = next(next(rounder.matrices(tensor)))
+    rows = np.ascontiguousarray(rows[:: max(1, len(rows) // _SAMPLE_ROWS)][:_SAMPLE_ROWS])
+    costs = {f: rounding.cost(rows, f) for f in formats if f not in (*FLOATS, tensor.format)}
+    return {format: cost / (costs[_trial_format(tensor)] or 1) for format, cost in costs.items()}
+
+
+def _log_softmax(logits: Rows) -> Rows:
+    logits -= logits.max(1, keepdims=True)
+    logits -= np.log(np.exp(logits).sum(1, keepdims=True))
+    return logits
+
+
+def _divergence(reference: Rows, chances: Rows, logits: Rows) -> float:
+    """The mean KL divergence to second order: half the variance of the logits' change."""
+    total = 0.0
+    for change, old, weights in zip(logits, reference, chances, strict=True):
+        change -= old
+        change -= (weights * change).sum()
+        total += float((weights * change * change).sum())
+    return total / (2 * len(logits))
