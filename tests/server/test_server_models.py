@@ -8,13 +8,14 @@ import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from loopback import CHAT, ENDLESS, HELLO, SHIFTS, TEXT, finish, serving, until
 from tiny_model import TinyModel
 
-from llamacore import Model
+from llamacore import DeviceError, Model
 from llamacore.server import Limits, OnDemand, create_app, models
 
 GREEDY = {"temperature": 0, "max_tokens": 8}
@@ -173,6 +174,65 @@ def test_a_busy_model_takes_no_new_request_while_another_waits_for_its_room(file
         for name, connection in waiting.items():
             assert finish(connection).json["choices"][0]["text"] == texts[name]
         assert peer.metric("loads_total", model="a") == 2
+
+
+@pytest.mark.parametrize("asked", [(TEXT, {"model": "b", "prompt": "hi"}), ("/props?model=b",)])
+def test_a_load_whose_clients_have_left_holds_back_and_unloads_nothing(files, texts, caplog, asked):
+    caplog.set_level("INFO", "llamacore")
+    with serving(on_demand(files), defaults=SHIFTS, limits=Limits(models=1)) as peer:
+        with closing(peer.stalled({"model": "a", "prompt": "a", **ENDLESS})):
+            until(lambda: peer.metric("completion_tokens_total") > 0)
+            with closing(peer.start(*asked)):
+                until(lambda: "waiting for a to become idle" in caplog.text)
+            assert text(peer, "a") == texts["a"]
+            assert peer.metric("replies_total", finish_reason="cancelled") == 0
+        assert (loaded(peer), peer.metric("loads_total")) == ("a", 1)
+
+
+@pytest.fixture
+def small_gpu(monkeypatch):
+    """It holds one model. Another runs on the CPU, or fails if it names the device. Returns the open ones."""
+    alive = {}
+
+    class Placed(Model):
+        def __init__(self, source, *, device="auto", gpu_layers=None, **arguments):
+            fits = not any(alive.values())
+            if device == "cuda" and not fits:
+                raise DeviceError("no room")
+            super().__init__(source, device="cpu", **arguments)
+            self._device = SimpleNamespace(gpu_layers=int(fits), on_cpu={} if fits else {0: "no room"})
+            alive[self] = fits
+
+        def close(self):
+            super().close()
+            alive.pop(self, None)
+
+    monkeypatch.setattr(models, "Model", Placed)
+    return alive
+
+
+@pytest.mark.parametrize(
+    ("arguments", "chat", "embedder"),
+    [({}, "b", "be"), ({"device": "cuda"}, "b", "e"), ({"gpu_layers": 1}, "ab", "abe")],
+)
+def test_idle_models_give_way_on_a_full_gpu(files, texts, family, small_gpu, arguments, chat, embedder):
+    with serving(on_demand(files | {"e": family("bert-sentence").path}, **arguments)) as peer:
+        for name in "ab":
+            assert text(peer, name) == texts[name]
+            until(lambda: peer.metric("queue") == 0)
+        assert loaded(peer) == chat
+        assert peer.ask("/v1/embeddings", {"input": "a"}).status == 200
+        assert (loaded(peer), len(small_gpu), sum(small_gpu.values())) == (embedder, len(embedder), 1)
+    assert not small_gpu
+
+
+def test_a_busy_model_keeps_the_gpu(files, texts, small_gpu):
+    with (
+        serving(on_demand(files), defaults=SHIFTS) as peer,
+        closing(peer.stalled({"model": "a", "prompt": "a", **ENDLESS})),
+    ):
+        until(lambda: peer.metric("completion_tokens_total") > 0)
+        assert (text(peer, "b"), loaded(peer)) == (texts["b"], "ab")
 
 
 def test_many_clients_take_turns_at_room_for_one_model(files, texts):

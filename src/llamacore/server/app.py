@@ -110,10 +110,13 @@ def _gets(models: Models, shared: Shared) -> dict[tuple[str, str], Callable[...,
     async def card(name: str) -> Json:
         return models.card(name)
 
-    async def properties(model: str | None = None) -> Json:
-        with shared.places(1):
-            async with models.lease(models.choose(model, "generate")) as service:
-                return props.props(service)
+    async def properties(model: str | None = None) -> Response:
+        async def work(emit: Emit) -> Answer:
+            with shared.places(1):
+                async with models.lease(models.choose(model, "generate")) as service:
+                    return props.props(service)
+
+        return Exchange(work, shared.limits.stall_seconds)
 
     async def metrics() -> Response:
         return Response(generate_latest(shared.metrics.registry), media_type=CONTENT_TYPE_LATEST)

@@ -14,10 +14,10 @@ from typing import Any
 
 import anyio
 
-from llamacore import Model, system_info
+from llamacore import DeviceError, Model, OutOfMemoryError, system_info
 from llamacore.server.body import Json
 from llamacore.server.errors import ApiError
-from llamacore.server.on_demand import OnDemand, Task, task_of
+from llamacore.server.on_demand import OnDemand, Task, lacks_gpu_room, task_of
 from llamacore.server.service import Service, Shared
 
 _SHARE = 0.8  # of the free memory. `Model` packs weights only if they fit in this much.
@@ -42,7 +42,7 @@ class _Load:
         self._lock, self._ended = threading.Lock(), threading.Event()
 
     def open(self) -> Model:
-        """In a thread. It is interrupted by `end`."""
+        """In a thread. It is interrupted by `end`, and replaces the model of an earlier call."""
         ended = self._ended
 
         def check(*_: int) -> None:
@@ -51,6 +51,8 @@ class _Load:
 
         with self._lock:
             check()
+            if self._model is not None:
+                self._model.close()
             arguments: dict[str, Any] = self.source.arguments | {"progress": check}
             self._model = Model(self.source.source, **arguments)
             return self._model
@@ -166,10 +168,10 @@ class Models:
         """Load a model, and keep it until cancelled. After a failure, the next request tries again."""
         try:
             async with self._turn:
+                await self._make_room(load)
                 if not load.leases:  # its clients have left
                     return
-                await self._make_room(load.source.weight_bytes)
-                load.service = await asyncio.to_thread(lambda: self._serve(load.name, load.open()))
+                load.service = await self._open(load)
                 self._loaded.append(load)
                 self._note_loaded(load.name, True)
                 load.settled.set()
@@ -186,13 +188,39 @@ class Models:
             load.settled.set()
             await load.end()
 
-    async def _make_room(self, weight_bytes: int) -> None:
-        """The idle model that was used least recently goes first.
+    async def _open(self, load: _Load) -> Service:
+        """Only an attempt shows whether a GPU has room. If it has not, the idle models there give way.
+
+        A model that can run on the CPU displaces only those of its own task. Otherwise a chat model and an
+        embedding model that are used in turn would reload each other at every request.
+        """
+
+        def attempt() -> Service:
+            return self._serve(load.name, load.open())
+
+        try:
+            service = await asyncio.to_thread(attempt)
+            rivals = [each for each in self._idle_on_gpu() if each.source.task == load.source.task]
+            if not (rivals and lacks_gpu_room(service.model, load.source.arguments)):
+                return service
+        except (DeviceError, OutOfMemoryError):
+            if not (rivals := self._idle_on_gpu()):
+                raise
+        _log.info("the GPU's memory is short: loading %s again", load.name)
+        await self._unload(rivals)
+        return await asyncio.to_thread(attempt)
+
+    def _idle_on_gpu(self) -> list[_Load]:
+        idle = (load for load in self._loaded if not load.leases)
+        return [load for load in idle if load.service and load.service.model.device.gpu_layers]
+
+    async def _make_room(self, new: _Load) -> None:
+        """In the host's memory, for as long as a client waits. The idle model used least recently goes first.
 
         If all are busy, one takes no new requests for now, or a steady load could keep it busy for ever.
         """
         try:
-            while await asyncio.to_thread(self._is_short, weight_bytes) and self._loaded:
+            while await asyncio.to_thread(self._is_short, new) and self._loaded and new.leases:
                 oldest = min(self._loaded, key=lambda load: (load.leases > 0, load.last_used))
                 if oldest.leases:
                     self._held_back, self._went_idle = self._held_back or oldest.name, asyncio.Event()
@@ -200,16 +228,20 @@ class Models:
                     await self._went_idle.wait()
                 else:
                     self._held_back = None
-                    self._detach(oldest)
-                    oldest.task.cancel()
-                    await asyncio.wait([oldest.task])
+                    await self._unload([oldest])
         finally:
             self._held_back = None
 
-    def _is_short(self, weight_bytes: int) -> bool:
+    async def _unload(self, loads: list[_Load]) -> None:
+        for load in loads:
+            self._detach(load)
+            load.task.cancel()
+        await asyncio.wait([load.task for load in loads])
+
+    def _is_short(self, new: _Load) -> bool:
         most = self._shared.limits.models
         is_full = most is not None and len(self._loaded) >= most
-        return bool(is_full or weight_bytes > _SHARE * system_info()["available_memory"])
+        return bool(is_full or new.source.weight_bytes > _SHARE * system_info()["available_memory"])
 
     def _detach(self, load: _Load) -> None:
         if self._loads.get(load.name) is load:

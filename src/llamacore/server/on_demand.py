@@ -32,6 +32,14 @@ class OnDemand:
         self.weight_bytes = sum(tensor.nbytes for tensor in info.tensors)
 
 
+def lacks_gpu_room(model: Model, arguments: Mapping[str, Any]) -> bool:
+    """Whether layers or experts are on the CPU, although no argument limits the model's use of a GPU."""
+    is_limited = any(arguments.get(name) is not None for name in ("gpu_layers", "gpu_bytes"))
+    if is_limited or arguments.get("cpu_moe") or arguments.get("device") == "cpu":
+        return False
+    return bool(model.device.on_cpu.keys() - {"embedding", "head"})
+
+
 def task_of(metadata: Mapping[str, Any], tensors: Collection[str] = ()) -> Task:
     """What a model was made for. Older files of encoders do not say how they pool."""
     architecture = metadata.get("general.architecture")
