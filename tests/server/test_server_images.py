@@ -3,9 +3,11 @@
 import base64
 import subprocess
 import sys
+import threading
+from contextlib import closing
 
 import pytest
-from loopback import CHAT, serving
+from loopback import CHAT, finish, serving, until
 from pictures import picture, question, write_image_model
 from PIL import Image
 
@@ -56,6 +58,26 @@ def test_no_address_is_fetched_and_no_path_is_read(peer, photo):
     path = [{"role": "user", "content": [{"type": "image", "image": str(photo)}]}]
     assert peer.ask(CHAT, {"messages": path}).error(400)["param"] == "messages[0].content[0]"
     assert peer.ask("/v1/completions", {"prompt": path}).error(400)["param"].startswith("prompt")
+
+
+def test_images_are_decoded_one_request_at_a_time_even_if_a_client_leaves(peer, photo, monkeypatch):
+    calls, go_on, astream = [], threading.Event(), Model.astream
+
+    def slow(*arguments, **options):
+        calls.append(go_on.is_set())
+        assert go_on.wait(20)
+        return astream(*arguments, **options)
+
+    monkeypatch.setattr(Model, "astream", slow)
+    body = {"messages": asking(url_of(photo.read_bytes()))} | GREEDY
+    with closing(peer.start(CHAT, body)):
+        until(lambda: calls)
+    with closing(peer.start(CHAT, body)) as second:
+        until(lambda: peer.metric("queue") == 2 and peer.ask("/tokenize", {"content": "a"}).status == 200)
+        assert peer.metric("queue") == 2
+        go_on.set()
+        assert finish(second).status == 200
+    assert calls == [False, True]
 
 
 def test_a_text_model_refuses_images_and_large_bodies(tiny, photo):

@@ -125,6 +125,13 @@ def test_the_other_stop_reasons(reply):
     assert (cut.stop_reason, cut.content[-1].name, cut.content[-1].input) == ("max_tokens", "weather", {})
 
 
+def test_a_number_that_no_float_holds_does_not_fail_the_reply(messages):
+    call = '<tool_call>\n{"name": "f", "arguments": {"a": 1e999, "b": 1.5}}\n</tool_call>'
+    tools = [{"name": "f", "input_schema": {"type": "object"}}]
+    [block] = messages.create(**ASK, tools=tools, extra_body=forced(call)).content
+    assert block.input == {"a": None, "b": 1.5}
+
+
 def test_a_last_message_of_the_assistant_is_continued(reply, model):
     begun = [*HELLO, {"role": "assistant", "content": "Well"}]
     expected = model.generate(begun, continue_final_message=True, max_tokens=9, seed=1)

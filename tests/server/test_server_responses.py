@@ -1,14 +1,16 @@
 """The Responses API through OpenAI's client, against the library."""
 
 import json
+import threading
 import tracemalloc
+from contextlib import closing
 from itertools import groupby
 
 import openai
 import pydantic
 import pytest
 from cache import token_bytes
-from loopback import CHAT, ENDLESS, HELLO, forced, serving
+from loopback import CHAT, ENDLESS, HELLO, finish, forced, serving
 from openai.types.responses import Response, ResponseStreamEvent
 from pictures import question, write_image_model
 from scripted import CALLS, CITY, EVERYTHING, TOOLS, named_events, png, reasoner, record_prompts, round_trip
@@ -159,6 +161,23 @@ def test_a_response_is_kept_until_it_is_deleted_unless_store_is_false(responses)
         with pytest.raises(openai.BadRequestError, match=cause) as caught:
             responses.create(**OK, input="c", previous_response_id=previous.id)
         assert caught.value.code == "previous_response_not_found"
+
+
+def test_reading_a_stored_response_holds_up_no_other_request(server, responses, monkeypatch):
+    id, get = responses.create(**OK, input="a").id, Store.get
+    entered, answered = threading.Event(), threading.Event()
+
+    def slow(store, id):
+        entered.set()
+        assert answered.wait(20)
+        return get(store, id)
+
+    monkeypatch.setattr(Store, "get", slow)
+    with closing(server.start(f"{PATH}/{id}")) as connection:
+        assert entered.wait(20)
+        assert server.ask("/health").status == 200
+        answered.set()
+        assert finish(connection).json["id"] == id
 
 
 def test_no_id_becomes_a_label_of_the_metrics(server):

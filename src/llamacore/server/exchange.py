@@ -93,7 +93,7 @@ class Exchange(Response):
         """None if it was a stream."""
         try:
             if (answer := await self._work(emit)) is not None:
-                return Response(await asyncio.to_thread(_render, answer), media_type="application/json")
+                return await asyncio.to_thread(rendered, answer)
             await emit.end()
         except _Stalled:
             raise
@@ -123,11 +123,12 @@ def _framed(event: Json | str) -> str:
     return f"{name}data: {_encode(event)}\n\n"
 
 
-def _render(answer: Answer) -> bytes:
+def rendered(answer: Answer) -> Response:
+    """Call it in a thread, since an answer may be large."""
     body = io.BytesIO()
     for part in _parts(answer):
         body.write(part.encode())
-    return body.getvalue()
+    return Response(body.getvalue(), media_type="application/json")
 
 
 def _parts(value: Any) -> Iterator[str]:

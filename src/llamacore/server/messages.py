@@ -4,7 +4,7 @@ import asyncio
 import uuid
 from contextlib import suppress
 
-from pydantic_core import from_json
+from pydantic_core import from_json, to_json
 
 from llamacore import Completion, Reasoning, Text, Token, ToolCallDelta
 from llamacore.server import runner
@@ -89,6 +89,7 @@ def _content(block: Block, signature: str) -> Json:
             arguments = {}
             with suppress(ValueError):  # a call that was cut short has the arguments that are complete
                 arguments = from_json(block.text, allow_partial=True)
+            arguments = from_json(to_json(arguments, inf_nan_mode="null"))  # 1e999 has been read as infinity
             return {"type": "tool_use", "id": id, "name": name, "input": arguments}
     return {"type": "text", "text": block.text}
 

@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack
 from functools import partial
 from typing import Any, TypeAlias
 
@@ -76,8 +76,7 @@ async def run(
         for prompt in prompts:
             for index in range(n):
                 own = options if seed is None else options | {"seed": (seed + index) % 2**64}
-                async with service.decoding_images if _has_images(prompt) else nullcontext():
-                    stream = await asyncio.to_thread(service.model.astream, prompt, **own)
+                stream = await _stream(service, prompt, own)
                 replies.append(Reply(service, stream, start))
                 cleanup.callback(replies[-1].close)
         async with running(*map(listen or _drain, range(len(replies)), replies)) as tasks:
@@ -89,6 +88,13 @@ async def count_tokens(service: Service, prompt: Any, options: Json) -> int:
     """The length of the prompt that `run` would make. It may be far longer than the context."""
     limiter = service.decoding_images if _has_images(prompt) else service.tokenizing
     return await in_turn(limiter, partial(service.model.count_tokens, prompt, **options))
+
+
+async def _stream(service: Service, prompt: Any, options: Json) -> AsyncStream:
+    begin = partial(service.model.astream, prompt, **options)
+    if _has_images(prompt):
+        return await in_turn(service.decoding_images, begin)
+    return await asyncio.to_thread(begin)
 
 
 async def _drain(index: int, reply: Reply) -> None:
