@@ -29,7 +29,9 @@ int sample(const Span& span, Rows logits) {
         span.samples->all().back().token != draft[accepted])
       break;
   }
-  if (span.policy != nullptr) span.policy->learn(drafts_of(span), accepted, span.samples->all().back().token);
+  // A sampler that failed may have no token.
+  if (span.policy != nullptr && !span.samples->all().empty())
+    span.policy->learn(drafts_of(span), accepted, span.samples->all().back().token);
   return drafts_of(span) - accepted;
 }
 

@@ -149,6 +149,14 @@ def test_a_draft_that_is_not_verified_still_shows_that_the_head_is_right():
     assert (set(verified[5:50]), set(verified[-50:])) == ({0}, {1})
 
 
+def test_a_first_sample_that_fails_is_an_error(path, tmp_path):
+    def spoil(tensors):
+        tensors["output_norm.weight"] = tensors["output_norm.weight"] * np.nan
+
+    with pytest.raises(ModelFileError):
+        Model(rewrite(path, tmp_path / "nan.gguf", spoil)).generate(TOKENS[:9], **LONG)
+
+
 def test_timed_drafts_change_no_token(path):
     model = Model(path)
     assert model.generate(TOKENS[:9], **LONG) == model.generate(TOKENS[:9], draft=None, **LONG)
