@@ -23,7 +23,10 @@ os.environ["LLAMACORE_GPU"] = "0"  # most tests hold the CPU to its exact bits
 
 
 def pytest_collection_modifyitems(config, items):
-    """A back end that needs a driver or an emulator is tested when `-k` names it, and then never skips."""
+    """A back end that needs a driver or an emulator is tested when `-k` names it, and then never skips.
+
+    The same goes for the tests that are marked `clients`, with `-m`.
+    """
     unnamed = [
         name for name in ("cuda", "metal", "opencl", "wine", "neon") if name not in config.option.keyword
     ]
@@ -34,7 +37,12 @@ def pytest_collection_modifyitems(config, items):
     for item in items:
         if "smol_id" in item.fixturenames:
             item.add_marker("real_model")
-    others = [item for item in items if any(name in item.nodeid for name in unnamed)]
+    no_clients = "clients" not in config.option.markexpr
+    others = [
+        item
+        for item in items
+        if any(name in item.nodeid for name in unnamed) or (no_clients and item.get_closest_marker("clients"))
+    ]
     config.hook.pytest_deselected(items=others)
     items[:] = [item for item in items if item not in others]
 

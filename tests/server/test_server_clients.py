@@ -3,6 +3,7 @@
 import asyncio
 import json
 
+import anthropic
 import openai
 import pytest
 from loopback import serving
@@ -14,7 +15,7 @@ CAPITAL, WEATHER = "What is the capital of France?", "What is the weather in Osl
 SCHEMA = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
 TOOL = {"name": "get_weather", "description": "Get the weather in a city."}
 
-pytestmark = pytest.mark.real_model
+pytestmark = [pytest.mark.real_model, pytest.mark.clients]
 
 
 def get_weather(city: str) -> str:
@@ -67,7 +68,6 @@ def test_openai_s_responses():
 
 
 def test_anthropic():
-    anthropic = pytest.importorskip("anthropic")
     with anthropic.Anthropic() as client:
         fields = {"model": MODEL, "max_tokens": 48, "tools": [TOOL | {"input_schema": SCHEMA}]}
         first = client.messages.create(messages=[user(WEATHER)], **fields)
@@ -81,7 +81,7 @@ def test_anthropic():
 
 @pytest.mark.parametrize("provider", ["openai-chat", "openai-responses", "anthropic"])
 def test_pydantic_ai(provider):
-    pydantic_ai = pytest.importorskip("pydantic_ai")
+    import pydantic_ai
 
     async def ask():
         agent = pydantic_ai.Agent(f"{provider}:{MODEL}", tools=[get_weather])
@@ -92,7 +92,8 @@ def test_pydantic_ai(provider):
 
 
 def test_openai_agents():
-    agents = pytest.importorskip("agents")
+    import agents
+
     agents.set_tracing_disabled(True)
     agent = agents.Agent(name="forecaster", tools=[agents.function_tool(get_weather)])
 

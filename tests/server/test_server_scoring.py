@@ -4,7 +4,6 @@ import json
 import os
 import subprocess
 import sys
-from importlib.util import find_spec
 
 import numpy as np
 import pytest
@@ -76,7 +75,7 @@ def test_offsets_count_the_characters_of_the_echoed_text(server):
     assert offsets([97, END, 98]) == ("ab", [0, 1, 1])
 
 
-@pytest.mark.skipif(not (find_spec("lm_eval") and find_spec("transformers")), reason="it needs lm-eval")
+@pytest.mark.clients
 def test_lm_eval_scores_a_task_as_the_library_does(family, tmp_path):
     """This model always wants to end its text, and so generates no token after a prompt."""
     small = family("qwen3")

@@ -16,7 +16,7 @@ integration = pytest.importorskip("langchain_tests.integration_tests")
 
 from llamacore.langchain import ChatLlamacore, LlamacoreEmbeddings  # noqa: E402
 
-pytestmark = pytest.mark.anyio
+pytestmark = [pytest.mark.anyio, pytest.mark.clients]
 
 
 # With these four, the tests need none of the pytest plugins that come with them.

@@ -7,7 +7,6 @@ import subprocess
 import sys
 import urllib.request
 from contextlib import contextmanager
-from importlib.util import find_spec
 from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
@@ -32,11 +31,7 @@ SAYS = {
     "server.md": "blue",
     "schemas.md": "name='Ann' age=31",
 }
-# Packages beyond the `test` extra.
-NEEDS = {
-    "langchain.md": ["langchain_core"],
-    "recipes.md": ["agents", "anthropic", "langchain_openai", "lm_eval", "pydantic_ai", "transformers"],
-}
+FOR_CLIENTS = ("langchain.md", "recipes.md")
 NO_TELEMETRY = {
     "HF_DATASETS_OFFLINE": "1",
     "HF_HUB_DISABLE_TELEMETRY": "1",
@@ -81,12 +76,14 @@ def folder(tmp_path, monkeypatch):
 @pytest.mark.filterwarnings("ignore::llamacore.DeviceWarning")
 @pytest.mark.parametrize(
     "page",
-    [page for page in PAGES if samples(page, "python") and page.name != "ray.md"],
+    [
+        pytest.param(page, marks=[pytest.mark.clients] * (page.name in FOR_CLIENTS))
+        for page in PAGES
+        if samples(page, "python") and page.name != "ray.md"
+    ],
     ids=lambda p: p.name,
 )
 def test_python_samples(page, folder, smol, smol_id, monkeypatch, capfd):
-    if missing := [package for package in NEEDS.get(page.name, ()) if not find_spec(package)]:
-        pytest.skip(f"needs {', '.join(missing)}")
     (folder / "model.gguf").symlink_to(smol.path)
     monkeypatch.setattr(llamacore.sampler, "os", SimpleNamespace(urandom=bytes))  # every random seed is 0
     monkeypatch.setitem(sys.modules, "ray", None)  # only test_ray_actors.py keeps Ray on this machine
