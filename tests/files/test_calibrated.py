@@ -284,6 +284,7 @@ def test_what_cannot_be_calibrated_is_refused(small, family, tmp_path, monkeypat
         model.tensors[f"{name}.weight"][0][:, 0] = np.nan
         with pytest.raises(llamacore.ModelFileError, match=message):
             quantize(model.write(tmp_path / "bad.gguf"), "out.gguf", "Q4_0", calibration=TEXT)
-    monkeypatch.setattr(memory.HOST, "free", lambda: 100_000)
-    with pytest.raises(llamacore.OutOfMemoryError, match="shorter text"):
-        quantize(small, "out.gguf", "Q4_0", calibration=TEXT)
+    for free, remedy in ((200_000, "shorter text"), (4 * SMALL["hidden"] ** 2, "an imatrix instead")):
+        monkeypatch.setattr(memory.HOST, "free", lambda free=free: free)
+        with pytest.raises(llamacore.OutOfMemoryError, match=remedy):
+            quantize(small, "out.gguf", "Q4_0", calibration=TEXT)

@@ -34,6 +34,12 @@ def calibration_chunks(text: Text, tokenizer: Tokenizer, keys: Mapping[str, Any]
     return chunks + cut(tokenizer, varied, min(length, len(varied)))[: -(-len(chunks) // 7)]
 
 
+def stage_bytes(tensor: Tensor) -> int:
+    """About the memory of its stage: a covariance for each expert, one factor, and copies of the result."""
+    covariances = 4 * tensor.shape[-1] ** 2 * (math.prod(tensor.shape[:-2]) + 1.5)
+    return round(covariances + 3 * math.prod(tensor.shape))
+
+
 class Covariance:
     """The lower triangle of xᵀx, for `count` inputs x."""
 
@@ -138,7 +144,7 @@ class Work:
     def __init__(self, keys: Mapping[str, Any], head: str) -> None:
         self._head = head
         self._routed = setting(keys, "expert_used_count", 1) / (setting(keys, "expert_count", 0) or 1)
-        self.layers = setting(keys, "block_count", 1)
+        self.layers = setting(keys, "block_count", 0) or 1
 
     @staticmethod
     def copying(tensor: Tensor) -> int:

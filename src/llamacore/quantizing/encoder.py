@@ -19,8 +19,8 @@ from llamacore.formats.atomic import check_room, scratch_file
 from llamacore.formats.writer import CHUNK_VALUES, Rows, Tensor, alignment_of, file_size, write_gguf
 from llamacore.hardware import memory
 from llamacore.progress import Progress, report
-from llamacore.quantizing.calibration import Calibration, Work, calibration_chunks
-from llamacore.quantizing.mixes import FORMATS, file_type, find_mix, head_of, is_matrix
+from llamacore.quantizing.calibration import Calibration, Work, calibration_chunks, stage_bytes
+from llamacore.quantizing.mixes import FLOATS, FORMATS, file_type, find_mix, head_of, is_matrix
 from llamacore.quantizing.recipe import Recipe
 from llamacore.quantizing.rounding import Rounder
 from llamacore.quantizing.sizing import Survey, choose_within, options_of
@@ -81,7 +81,7 @@ class _Job:
         write_gguf(self._out, self._keys, encoded, progress, f"Converting to {self._recipe.mix}")
 
     def run_model_and_write(self, source: Path | None, progress: Progress) -> None:
-        """For a calibration or a size. All that can be refused is refused first."""
+        """For a calibration or a size. All that can be refused is refused before the model runs."""
         recipe, tokenizer = self._recipe, self._tokenizer()
         chunks = calibration_chunks(recipe.calibration, tokenizer, self._plain) if recipe.calibration else []
         if chunks:
@@ -95,7 +95,10 @@ class _Job:
                 f"size is {recipe.size:,} bytes, and the least that this model can take is {least:,} bytes"
             )
         size = min(recipe.size or least, least + sum(max(sizes.values()) for sizes in options.values()))
-        check_room(self._out, 2 * size if chunks else size)
+        halves = self._in_formats({tensor.name: "F16" for tensor in self._matrices})
+        check_room(
+            self._out, (2 * size if chunks else size) + (0 if source else file_size(self._keys, halves))
+        )
 
         work = Work(self._plain, self.rounder.head)
         survey = Survey(self.rounder, work, free, tokenizer, chunks) if free else None
@@ -105,7 +108,8 @@ class _Job:
             advance = stack.enter_context(report(progress, total, "Quantizing", ""))
             source = source or self._write_floats(stack.enter_context(scratch_file(self._out)), advance)
             stepper = recipe.stepper(source)
-            _require_runnable(stepper, chunks)
+            rounded = [t for t in self._matrices if self._formats.get(t.name) not in (*FLOATS, t.format)]
+            _require_runnable(stepper, chunks, [t for t in rounded if chunks and work.per_token(t)])
             if survey:
                 self._formats |= choose_within(
                     options, survey.losses(stepper, options, advance), size - least
@@ -160,17 +164,19 @@ class _Job:
         return find_mix(weights.most_common(1)[0][0])
 
 
-def _require_runnable(stepper: _core.Stepper, chunks: list[list[int]]) -> None:
+def _require_runnable(stepper: _core.Stepper, chunks: list[list[int]], calibrated: Sequence[Tensor]) -> None:
     if not stepper.generates:
         raise UnsupportedModelError(
             "A calibration or a size needs a model that predicts tokens, and this is an encoder; "
             "give only a mix"
         )
-    needed, free = sum(stepper.bytes_for(len(chunk)) for chunk in chunks), memory.HOST.free()
-    if needed > memory.SHARE * free:
+    activations = sum(stepper.bytes_for(len(chunk)) for chunk in chunks)
+    stage, free = max(map(stage_bytes, calibrated), default=0), memory.HOST.free()
+    if activations + stage > free:
+        remedy = "use a shorter text" if stage < free else "use an imatrix instead"
         raise OutOfMemoryError(
-            f"The calibration's {sum(map(len, chunks)):,} tokens take {needed:,} bytes, "
-            f"and {free:,} are free; use a shorter text"
+            f"The calibration takes {activations:,} bytes for its {sum(map(len, chunks)):,} tokens and "
+            f"{stage:,} for the largest matrices, and {free:,} are free; {remedy}"
         )
 
 

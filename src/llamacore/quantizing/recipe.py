@@ -41,7 +41,9 @@ class Recipe:
         self._threads = thread_count(threads)
         self.imatrix = None if imatrix is None else ImportanceFile(user_path(imatrix))
         self.calibration = None if calibration is None else Text("calibration", calibration)
-        self.files = [self.imatrix and self.imatrix.path, self.calibration and self.calibration.file]
+        self.files = (
+            [self.imatrix.path] if self.imatrix else [self.calibration.file] if self.calibration else []
+        )
 
     def cpu(self) -> _core.Cpu:
         return _core.Cpu(instruction_set(), self._threads)
