@@ -3,10 +3,11 @@
     python benchmarks/quantizing.py mixes TEXT        the usual mixes, scored by llamacore
     python benchmarks/quantizing.py peer TEXT         our files and llama.cpp's, both scored by llama.cpp
     python benchmarks/quantizing.py calibrated TEXT   the same with a calibration, and a plot of KL by size
+    python benchmarks/quantizing.py estimate TEXT     our files with estimated importance, and with none
     python benchmarks/quantizing.py speed             the time and memory of making a file
 
-Scoring takes the start of TEXT, and calibration takes chunks from its last 100,000 characters. `peer` and
-`calibrated` need llama.cpp's programs on PATH. They keep their files and scores, and go on from those.
+Scoring takes the start of TEXT, and calibration takes chunks from its last 100,000 characters. The middle
+three need llama.cpp's library and programs. They keep their files and scores, and go on from those.
 """
 
 import argparse
@@ -16,8 +17,10 @@ import sysconfig
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
+from functools import partial
 from pathlib import Path
 from statistics import median
+from unittest import mock
 
 import numpy as np
 from files import FOLDER, checkpoint_of, model_file, peer_quantize
@@ -190,6 +193,15 @@ def peer(files: Comparison, only: list[str] | None) -> None:
         print(f"| {name} | {files.cells(ours, theirs, 'text')} | {larger} |", flush=True)
 
 
+def estimate(files: Comparison, only: list[str] | None) -> None:
+    print("| mix | KL with estimated importance | with none | ratio |\n| --- | --: | --: | --: |")
+    for mix in only or ["Q4_K_M", "Q4_0"]:
+        make = partial(llamacore.quantize, files.source, mix=mix, threads=files.args.threads)
+        with mock.patch("llamacore.quantizing.rounding._POWER", 0):
+            even = kept(files.folder / f"ours-{mix}-even.gguf", make)
+        print(f"| {mix} | {files.cells(files.ours(mix, mix=mix), even, 'text')} |", flush=True)
+
+
 def calibrated(files: Comparison, only: list[str] | None, picture: Path) -> None:
     print("| file | MB | llama.cpp's | our KL | llama.cpp's | ratio | on code | llama.cpp's | ratio ", end="")
     print("| seconds | CPU seconds | peak MB |\n| ---" + " | --:" * 11 + " |")
@@ -249,7 +261,7 @@ def speed(model: str, scratch: Path, rounds: int) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("what", choices=["mixes", "peer", "calibrated", "speed"])
+    parser.add_argument("what", choices=["mixes", "peer", "calibrated", "estimate", "speed"])
     parser.add_argument("text", nargs="?", type=Path)
     parser.add_argument("--model", default="1.7B", help="1.7B, 360M, 135M or granite-350m")
     parser.add_argument("--chunks", type=int, default=16, help="of TEXT, to score")
@@ -258,13 +270,13 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", metavar="MIX", help="for calibrated, also size-MIX")
     parser.add_argument("--imatrix-by", choices=["llama.cpp", "llamacore"], default="llama.cpp")
     parser.add_argument("--plot", type=Path, default=Path(__file__).parents[1] / "docs/quantization.svg")
-    parser.add_argument("-t", "--threads", type=int, default=2, help="for peer and calibrated")
+    parser.add_argument("-t", "--threads", type=int, default=2, help="for all but mixes and speed")
     parser.add_argument("-r", "--rounds", type=int, default=3)
     args = parser.parse_args()
     if args.text is None and args.what != "speed":
         parser.error(f"{args.what} needs a TEXT")
-    if args.what == "peer":
-        return peer(Comparison(args), args.only)
+    if args.what in ("peer", "estimate"):
+        return (peer if args.what == "peer" else estimate)(Comparison(args), args.only)
     if args.what == "calibrated":
         return calibrated(Comparison(args), args.only, args.plot)
     path = model_file(f"{args.model}-F16")
