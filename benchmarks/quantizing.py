@@ -112,6 +112,8 @@ class Comparison:
         self.args, self.source = args, model_file(f"{args.model}-F16")
         self.folder = FOLDER / f"{args.model}-{args.text.stem}-{args.calibration_chunks}"
         self.folder.mkdir(exist_ok=True)
+        # Against a calibration, an imatrix gets the built-in text too, so that both sides see the same.
+        self.varied = args.what == "calibrated"
         tokenizer = llamacore.Tokenizer.load(self.source)
         text, library = args.text.read_text("utf-8"), Path(sysconfig.get_path("stdlib"))
         code = "".join((library / name).read_text("utf-8")[3000:9000] for name in CODE)
@@ -126,11 +128,9 @@ class Comparison:
         self.calibration = tokenizer.decode(tokens[: args.calibration_chunks * CONTEXT + 16])
 
     def imatrix(self, by: str) -> Path:
-        """It also gets the varied text that a calibration adds, so that both sides see the same."""
-
         def make(out: Path) -> None:
             text = self.folder / "imatrix.txt"
-            text.write_text(self.calibration + VARIED, "utf-8")
+            text.write_text(self.calibration + VARIED * self.varied, "utf-8")
             if by == "llamacore":
                 with llamacore.Model(self.source, threads=self.args.threads) as model:
                     llamacore.imatrix(model, text, out)
@@ -139,14 +139,15 @@ class Comparison:
             command = ["llama-imatrix", "-m", self.source, "-f", text, *flags]
             subprocess.run(list(map(str, command)), check=True, capture_output=True)
 
-        return kept(self.folder / f"imatrix-by-{by}.gguf", make)
+        return kept(self.folder / f"{by}{'-varied' * self.varied}.imatrix.gguf", make)
 
     def theirs(self, mix: str, with_imatrix: bool) -> Path:
         def make(out: Path) -> None:
             imatrix = self.imatrix(self.args.imatrix_by) if with_imatrix else None
             peer_quantize(self.source, out, mix, imatrix, self.args.threads)
 
-        return kept(self.folder / f"theirs-{mix}{f'-{self.args.imatrix_by}' * with_imatrix}.gguf", make)
+        tag = f"-{self.args.imatrix_by}{'-varied' * self.varied}" if with_imatrix else ""
+        return kept(self.folder / f"theirs-{mix}{tag}.gguf", make)
 
     def ours(self, name: str, **options: object) -> Path:
         """It is made in a process of its own, whose cost goes into a file beside it."""
