@@ -10,7 +10,7 @@ from llamacore.conversion.folder import Snapshot
 from llamacore.errors import ModelFileError, UnsupportedModelError
 from llamacore.formats.atomic import check_target
 from llamacore.progress import Progress
-from llamacore.sources.location import locate
+from llamacore.sources.location import locate, parse
 from llamacore.sources.mmproj import MmprojSource
 from llamacore.sources.resolve import fetch
 
@@ -48,7 +48,7 @@ def convert(
     encoder = (
         target.with_name(f"mmproj-{target.name}") if mmproj in ("auto", None) else user_path(mmproj or "")
     )
-    place = locate(source, revision)
+    place = parse(source, revision)
     if isinstance(place, Path) and place.is_dir():
         snapshot, name = Snapshot(place), place.resolve().name
     elif isinstance(place, Path) or place.names_file:

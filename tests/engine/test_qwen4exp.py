@@ -47,8 +47,8 @@ def test_the_ngram_table_stays_in_the_file(family, tmp_path, monkeypatch):
     def grow(tensors):
         tensors[TABLE] = np.pad(tensors[TABLE], ((0, 1 << 15), (0, 0)))
 
-    sizes, plan = [], Loading._plan
-    monkeypatch.setattr(Loading, "_plan", lambda self, size: sizes.append(size) or plan(self, size))
+    sizes, plan = [], Loading._bytes_to_pack
+    monkeypatch.setattr(Loading, "_bytes_to_pack", lambda *given: sizes.append(given[1]) or plan(*given))
     case = family("qwen4exp")
     for path in (case.path, rewrite(case.path, tmp_path / "m.gguf", grow)):
         assert case.error(Context(Model(path, weights="packed")).eval(case.tokens, all_logits=True)) < BOUND

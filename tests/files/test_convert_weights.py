@@ -39,6 +39,11 @@ def expected_tensors(folder, head):
     return expected
 
 
+def test_the_default_mix_is_f16(folder):
+    plain = convert(folder, folder.with_name("plain.gguf"))
+    assert plain.read_bytes() == convert(folder, folder.with_name("f16.gguf"), quantize="F16").read_bytes()
+
+
 @pytest.mark.parametrize("mix", ["F32", "F16", "BF16", "Q8_0"])
 @pytest.mark.parametrize(("dtype", "shards"), [(np.float32, 1), (np.float16, 3), (ml_dtypes.bfloat16, 2)])
 def test_every_tensor_arrives_in_the_type_of_the_mix(tmp_path, dtype, shards, mix):
