@@ -45,7 +45,8 @@ bool DraftPolicy::offer(int32_t token, float margin) {
   const Tally& alike = by_level_[level];
   reached_ *= (alike.hits + kPriorTries * chance()) / (alike.tries + kPriorTries);
   if (reached_ < least_.at(verified_)) return false;
-  return ++verified_ < kMostHeadDrafts && reached_ * chance() >= least_[verified_];
+  ++verified_;
+  return verified_ < kMostHeadDrafts && reached_ * chance() >= least_[verified_];
 }
 
 void DraftPolicy::learn(int drafts, int right, int32_t next) {

@@ -95,8 +95,8 @@ void LLAMACORE_FLOAT_ISA::fit(QuantBlock* out, const Grid& grid, const float* co
     for (int lane = 0; lane < kLanes; ++lane) {
       for (int i = 0; i < grid.values; ++i) x[i][lane] = rows[first + lane][i];
     }
-    with_spacing(
-        grid, [&]<Spacing Kind>() { BlockFit<Kind>(grid, x, weights).write(out + first, columns, drift); });
+    with_spacing(grid,
+                 [&]<Spacing Kind> { BlockFit<Kind>(grid, x, weights).write(out + first, columns, drift); });
     store(drifts + first, drift);
   }
 }

@@ -148,7 +148,7 @@ class FeedbackFit {
 void LLAMACORE_FLOAT_ISA::fit_with_feedback(QuantBlock* out, const Grid& grid, const FeedbackRun& run,
                                             int first) {
   for (int lane = 0; lane < kPanelRows; lane += kLanes)
-    with_spacing(grid, [&]<Spacing Kind>() { FeedbackFit<Kind>(grid, run, first, lane).run(out + lane); });
+    with_spacing(grid, [&]<Spacing Kind> { FeedbackFit<Kind>(grid, run, first, lane).run(out + lane); });
 }
 
 }  // namespace llamacore

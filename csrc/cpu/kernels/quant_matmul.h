@@ -145,9 +145,11 @@ struct QuantMatmul {
         for (int p = 0; p < panels.count; ++p) {
           const PackedBlock<L>& w = reinterpret_cast<const PackedBlock<L>*>(panels.start[p])[i];
           w.prefetch(run, panels.ahead[p]);
-          LLAMACORE_UNROLL
-          for (int d = 0; d < Tokens * kPanelVectors && run == 0; ++d)
-            dots[p][d / kPanelVectors][d % kPanelVectors] = U32{};
+          if (run == 0) {
+            LLAMACORE_UNROLL
+            for (int d = 0; d < Tokens * kPanelVectors; ++d)
+              dots[p][d / kPanelVectors][d % kPanelVectors] = U32{};
+          }
           asm volatile("" : "+r"(x));  // or the compiler copies a run's inputs to the stack for all panels
           T::add_run(dots[p], w, x, b, run_at(run));
           if (run == S::kRuns - 1) T::add_blocks(out + p * Tokens, dots[p], w, x, b);

@@ -14,7 +14,7 @@ constexpr int kRun = 2 * kLanes;    // a column is paired with the one that is h
 constexpr float kNorm = 32700;      // this leaves room for the rounding
 constexpr float kFloor = 0x1p-80F;  // of a sum of squares, so that zeros have a scale too
 
-LLAMACORE_INLINE U32 rounded_pair(F32 low, F32 high, F32 factor) {
+[[maybe_unused]] LLAMACORE_INLINE U32 rounded_pair(F32 low, F32 high, F32 factor) {
   const F32 shift = splat(0x1.8p23F);  // it leaves the nearest integer in the low bits
   return (as<U32>(fma(low, factor, shift)) & 0xFFFF) | as<U32>(fma(high, factor, shift)) << 16;
 }

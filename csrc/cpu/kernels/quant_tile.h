@@ -241,7 +241,7 @@ struct Tiles {
     constexpr bool kHolds = kDots == Dots::kSignedQuads && S::kRuns == 1;  // the totals, in registers
     Totals held[Tokens];
     LLAMACORE_UNROLL
-    for (int i = 0; i < Tokens * kPanelVectors && kHolds; ++i)
+    for (int i = 0; i < kHeld; ++i)
       held[i / kPanelVectors][i % kPanelVectors] = out[i / kPanelVectors][i % kPanelVectors];
     for (int b = 0; b < blocks; ++b) {
       U32 dots[Tokens][kSlabVectors] = {};
@@ -250,7 +250,7 @@ struct Tiles {
       add_blocks(kHolds ? held : out, dots, w[b], x, b, tokens);
     }
     LLAMACORE_UNROLL
-    for (int i = 0; i < Tokens * kPanelVectors && kHolds; ++i)
+    for (int i = 0; i < kHeld; ++i)
       out[i / kPanelVectors][i % kPanelVectors] = held[i / kPanelVectors][i % kPanelVectors];
   }
 
