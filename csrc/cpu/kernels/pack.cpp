@@ -66,13 +66,14 @@ void pack_floats(uint8_t* panel, const uint8_t* rows, size_t row_bytes, size_t b
 }
 
 // Every type that has an order in a panel has a packer.
-template <int Number = 0>
+template <uint8_t Number = 0>
 LLAMACORE_INLINE Packer find_packer(Type type) {
-  constexpr PanelOrder kOrder = panel_order(static_cast<Type>(Number));
+  constexpr Type kType = __builtin_bit_cast(Type, Number);  // some numbers have no type, and so no order
+  constexpr PanelOrder kOrder = panel_order(kType);
   if constexpr (bytes_of(kOrder) >= kWindow) {
-    if (type == static_cast<Type>(Number)) return pack_blocks<kOrder>;
+    if (type == kType) return pack_blocks<kOrder>;
   } else if constexpr (bytes_of(kOrder) != 0) {
-    if (type == static_cast<Type>(Number)) return pack_floats<kOrder.fields[0].unit>;
+    if (type == kType) return pack_floats<kOrder.fields[0].unit>;
   }
   if constexpr (Number < 63) return find_packer<Number + 1>(type);
   return nullptr;
