@@ -239,6 +239,7 @@ struct Tiles {
   __attribute__((noinline)) static void tile(Totals* __restrict out, const UnpackedBlock<S>* w,
                                              const InputSlab* x, int blocks, int tokens) {
     constexpr bool kHolds = kDots == Dots::kSignedQuads && S::kRuns == 1;  // the totals, in registers
+    constexpr int kHeld = kHolds ? Tokens * kPanelVectors : 0;
     Totals held[Tokens];
     LLAMACORE_UNROLL
     for (int i = 0; i < kHeld; ++i)
