@@ -28,6 +28,11 @@ class InContext {
 
 }  // namespace
 
+// With the queue's lock.
+void CudaDevice::report_lost_launches() {
+  if (untold_.erase(std::this_thread::get_id()) != 0) std::rethrow_exception(failure_);
+}
+
 // Submits the pending launches, and then does `work`. Without `doing`, a failure waits for a later call.
 template <class Work>
 void CudaDevice::after_launches(const char* doing, const Work& work) {
@@ -41,7 +46,7 @@ void CudaDevice::after_launches(const char* doing, const Work& work) {
       untold_.merge(launchers_);
     }
     launchers_.clear();
-    if (doing != nullptr && untold_.erase(std::this_thread::get_id()) != 0) std::rethrow_exception(failure_);
+    if (doing != nullptr) report_lost_launches();
   }
   check(work(), doing);
 }
@@ -144,6 +149,7 @@ void CudaDevice::launch(Kernel& kernel, size_t groups_x, size_t groups_y,
     made.buffers[made.buffer_count++] = buffer != nullptr ? address_of(*buffer) : 0;
   std::ranges::copy(args, made.args.begin());
   std::unique_lock lock(queue_mutex_);
+  report_lost_launches();  // or this one could follow indexes that those never wrote
   launchers_.insert(std::this_thread::get_id());
   const bool full = queue_.add(made);
   lock.unlock();

@@ -1,6 +1,7 @@
 """The CUDA driver's host side, on a stand-in for libcuda that has memory but runs no kernel."""
 
 import json
+import os
 import re
 import subprocess
 from pathlib import Path
@@ -11,6 +12,7 @@ from scripts import script
 from llamacore import Model
 from llamacore.hardware import devices
 
+ROOT = Path(__file__).parents[2]
 # Any function that is not written out here succeeds and does nothing.
 WORKING = {
     "DriverGetVersion": "(int* v) { *v = 13000;",
@@ -38,17 +40,22 @@ OPEN = """
 
 
 @pytest.fixture(scope="module")
-def open_on(tmp_path_factory, tiny_file):
-    """`open_on(device, fails)` loads a model while the function named `fails` returns an error."""
+def libraries(tmp_path_factory):
+    """The environment in which the stand-in is the only driver."""
     folder = tmp_path_factory.mktemp("libcuda")
-    names = re.findall(r"^  F\((\w+),", (Path(__file__).parents[2] / "cuda/api.h").read_text(), re.M)
+    names = re.findall(r"^  F\((\w+),", (ROOT / "cuda/api.h").read_text(), re.M)
     functions = (
         f'int cu{name}{WORKING.get(name, "() {")} return strcmp(getenv("FAILS"), "{name}") ? 0 : 999; }}'
         for name in names
     )
     (folder / "double.c").write_text("#include <stdlib.h>\n#include <string.h>\n" + "\n".join(functions))
     subprocess.run(["cc", "-shared", "-fPIC", "double.c", "-o", "libcuda.so"], cwd=folder, check=True)
-    libraries = {"LLAMACORE_CUDA_LIBRARY": str(folder / "libcuda.so"), "LLAMACORE_OPENCL_LIBRARY": "none"}
+    return {"LLAMACORE_CUDA_LIBRARY": str(folder / "libcuda.so"), "LLAMACORE_OPENCL_LIBRARY": "none"}
+
+
+@pytest.fixture(scope="module")
+def open_on(libraries, tiny_file):
+    """`open_on(device, fails)` loads a model while the function named `fails` returns an error."""
 
     def run(device, fails):
         lines = script(OPEN, tiny_file, device, FAILS=fails, LLAMACORE_GPU="1", **libraries).splitlines()
@@ -80,6 +87,17 @@ def test_a_driver_that_does_not_start_is_passed_over(open_on):
     assert "driver did not start (CUDA error 999" in next(open_on("cuda", "Init"))[0]
     _, [warning] = open_on("auto", "Init")
     assert warning.startswith("OpenCL is not installed")
+
+
+def test_no_kernel_is_queued_behind_a_lost_one_whose_results_it_would_follow(libraries, tmp_path):
+    source, program = Path(__file__).with_name("lost_launches.cpp"), tmp_path / "program"
+    subprocess.run(["c++", "-std=c++20", "-I.", "-Icsrc", source, "-o", program], cwd=ROOT, check=True)
+    lines = subprocess.check_output(program, env=os.environ | libraries | {"FAILS": ""}, text=True)
+    assert lines.splitlines() == [
+        "queued",
+        "CUDA error 999, which is unknown, in launching kernels",
+        "queued",
+    ]
 
 
 @pytest.fixture
