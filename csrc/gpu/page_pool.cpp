@@ -34,6 +34,18 @@ void DevicePages::reallocate(size_t slots) {
   }
 }
 
+// Gives back the memory beyond the slots that there are.
+void DevicePages::trim() {
+  if (taken_.empty()) {
+    for (Buffer& layer : layers_) layer.memory = nullptr;
+    return;
+  }
+  try {
+    reallocate(taken_.size());
+  } catch (const OutOfMemoryError&) {  // NOLINT(bugprone-empty-catch): the larger buffers still serve
+  }
+}
+
 void DevicePages::grow(size_t missing) {
   const size_t had = taken_.size();
   const size_t most =
@@ -47,7 +59,12 @@ void DevicePages::grow(size_t missing) {
   const size_t first = std::min(kSpareSlots, ceil_div(kSpareBytes, slot_bytes_));
   const size_t spare = std::min({std::max(had, first), most_spare_, left / 2 / slot_bytes_});
   const size_t slots = std::min(had + std::max(missing, spare), most);
-  reallocate(slots);
+  try {
+    reallocate(slots);
+  } catch (const OutOfMemoryError&) {
+    trim();  // or the layers that did grow would leave the device full
+    throw;
+  }
   taken_.resize(slots);
   free_ += slots - had;
 }
@@ -59,10 +76,7 @@ void DevicePages::shrink(size_t wanted) {
   const size_t dropped = unused - wanted - most_spare_;
   taken_.resize(taken_.size() - dropped);
   free_ -= dropped;
-  try {
-    reallocate(taken_.size());
-  } catch (const OutOfMemoryError&) {  // NOLINT(bugprone-empty-catch): the larger buffers still serve
-  }
+  trim();
 }
 
 void DevicePages::reserve(int slots) {
@@ -86,8 +100,8 @@ void DevicePages::give_back(int slot) {
   const std::scoped_lock lock(mutex_);
   taken_[slot] = 0, ++free_;
   if (free_ < taken_.size() || free_ <= 2 * most_spare_) return;
-  for (Buffer& layer : layers_) layer.memory = nullptr;
   taken_.clear(), free_ = 0;
+  trim();
 }
 
 void DevicePages::copy(int to, int from) {

@@ -44,6 +44,7 @@ class DevicePages final : public PagePool {
   void grow(size_t missing);
   void shrink(size_t wanted);
   void reallocate(size_t slots);
+  void trim();
 
   Device& device_;
   size_t memory_, slot_bytes_ = 0, most_spare_ = 0;  // the last in slots

@@ -58,3 +58,23 @@ def test_the_page_pool_gives_back_what_a_long_context_took(tmp_path):
     held, left, same, kept = map(int, script(PRELUDE + code, path, LLAMACORE_GEMM="own").split())
     assert (held >= 1.5 * MIB, left, same) == (True, 0, 1)
     assert kept < MIB / 2
+
+
+@pytest.mark.parametrize("prompt", [[], [5, 6, 7]])
+def test_a_page_pool_that_cannot_grow_keeps_nothing_of_the_attempt(driver, tmp_path, prompt):
+    path = TinyModel(heads=1, kv_heads=1, head_size=256).write(tmp_path / "m.gguf")
+    code = f"""
+    model = with_free(8 << 20, cache_bytes=1 << 30)
+    gpu = _core.Gpu("opencl", 0, cache_folder=b"", isa="scalar", threads=1, tuned=False, library=False)
+    context, twin = llamacore.Context(model), llamacore.Context(with_free(8 << 20))
+    for each in (context, twin) if {prompt} else ():
+        each.eval({prompt})
+    start = gpu.used_bytes
+    try:
+        model._runtime.engine.core.new_sequence(1 << 20, 0, ("f16", "f16")).reserve(4096)
+    except llamacore.OutOfMemoryError:
+        print(gpu.used_bytes - start, np.array_equal(context.eval([8]), twin.eval([8])))
+    """
+    # Each of the two layers asks for 4 MiB.
+    settings = {"LLAMACORE_OPENCL_LIBRARY": driver, "BUDGET": str(6 * MIB), "LLAMACORE_GEMM": "own"}
+    assert script(PRELUDE + code, path, **settings).split() == ["0", "True"]
