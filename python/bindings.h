@@ -4,6 +4,7 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
+#include <cfenv>
 #include <chrono>
 #include <exception>
 #include <functional>
@@ -48,15 +49,15 @@ void bind_kernels(py::module_& module, py::class_<Gpu>& gpu);
 // process if it meets a destructor. Such a thread is parked instead, as Python does itself from 3.14.
 class WithoutGil {
  public:
-  WithoutGil() : state_(PyEval_SaveThread()) {}
+  WithoutGil() : state_(PyEval_SaveThread()) { std::fegetenv(&callers_mode_); }
   ~WithoutGil() {
     park_if_unwound([this] { PyEval_RestoreThread(state_); });
   }
   WithoutGil(const WithoutGil&) = delete;
   WithoutGil& operator=(const WithoutGil&) = delete;
 
-  // Runs Python's signal handlers and then `callback`, with the GIL. Either may throw.
-  // Does so only every 50 ms, since taking the GIL from a busy thread costs 5.
+  // Runs Python's signal handlers and then `callback`, with the GIL and the caller's float mode. Either may
+  // throw. Does so only every 50 ms, since taking the GIL from a busy thread costs 5.
   void poll(const std::function<void()>& callback) {
     if (std::chrono::steady_clock::now() - last_call_ < std::chrono::milliseconds(50)) return;
     call(callback);
@@ -64,6 +65,9 @@ class WithoutGil {
 
   void call(const std::function<void()>& callback) {
     std::exception_ptr error;
+    std::fenv_t own_mode;
+    std::fegetenv(&own_mode);
+    std::fesetenv(&callers_mode_);
     park_if_unwound([&] {
       PyEval_RestoreThread(state_);
       try {
@@ -74,6 +78,7 @@ class WithoutGil {
       }
     });
     state_ = PyEval_SaveThread();
+    std::fesetenv(&own_mode);
     last_call_ = std::chrono::steady_clock::now();
     if (error) std::rethrow_exception(error);
   }
@@ -90,6 +95,7 @@ class WithoutGil {
   }
 
   PyThreadState* state_;
+  std::fenv_t callers_mode_{};
   std::chrono::steady_clock::time_point last_call_ = std::chrono::steady_clock::now();
 };
 

@@ -163,3 +163,17 @@ def test_damaged_weights_are_an_error_and_not_a_token(isa, tmp_path):
         model.tensors[f"blk.0.{name}.weight"][0][3, 5] = np.nan
         with pytest.raises(llamacore.ModelFileError, match="NaN"):
             Model(model.write(tmp_path / f"{name}.gguf")).generate("abc")
+
+
+def test_python_code_within_a_step_has_the_callers_float_mode(tiny):
+    """Signal handlers run there. The engine's own mode takes subnormal numbers for zeros."""
+
+    def poll():
+        raise InterruptedError(np.float32(1e-38) * np.float32(0.01))
+
+    core = tiny._runtime.engine.core
+    samples = _core.SampleStream(_core.Sampler(_core.SamplerSettings(), []), None)
+    span = _core.Span(core.new_sequence(64, 0, F16), [5], 1, samples, max_samples=10**9)
+    with pytest.raises(InterruptedError) as caught:
+        core.step([span], 1e9, poll, None)
+    assert caught.value.args[0] > 0
