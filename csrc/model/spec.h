@@ -20,6 +20,7 @@ struct Block {
   Block& operator=(const Block&) = delete;
   virtual ~Block() = default;
 
+  // A GPU finds its copy of a bias or a norm by the address, so this must pass on its own, and no copies.
   virtual void forward(Pass& p) const = 0;
   // Placement, loading and adapters all work from this list. Routed experts are not in it, since they may
   // stay on the host while the rest of the block runs on a GPU.

@@ -9,7 +9,7 @@ from blocks import FORMATS, decode, random_blocks
 from cache import busy_bytes, record_steps
 from families import DECODERS, ENCODERS, REPRESENTATIVES
 from reference import error
-from rewriting import adapter_for
+from rewriting import adapter_for, rewrite
 from tiny_model import VOCAB_SIZE, WIDE, TinyModel
 from units import GPUS, NVIDIA, device_of, is_emulated, open_unit
 
@@ -73,6 +73,18 @@ def test_each_family_gives_the_logits_of_transformers(gpu, family, name):
         assert np.array_equal(Context(model).eval(case.tokens, all_logits=True), logits)
     half = Model(case.path, device=gpu.id, gpu_layers=model.device.gpu_layers // 2 or 1)
     assert error(Context(half).eval(case.tokens), on_cpu(case.path, case.tokens)[-1]) < gpu.bound
+
+
+def test_each_mix_of_residual_streams_has_its_own_bias(gpu, family, tmp_path):
+    def add_biases(tensors):
+        rng = np.random.default_rng(0)
+        for name in [name for name in tensors if "hc_" in name and name.endswith("_down.weight")]:
+            tensors[name.replace("weight", "bias")] = np.float32(rng.normal(0, 1, len(tensors[name])))
+
+    case = family("qwen4exp")
+    path = rewrite(case.path, tmp_path / "m.gguf", add_biases)
+    logits = in_pieces(Context(Model(path, device=gpu.id)), case.tokens[:6], sizes=[1] * 5)
+    assert error(logits, on_cpu(path, case.tokens[:6])) < gpu.bound
 
 
 @pytest.mark.parametrize(

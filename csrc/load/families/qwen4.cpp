@@ -67,14 +67,14 @@ Linear Streams::mix(const std::string& prefix, bool injects) {
   const int rank = b_.file.count("hyper_connection.low_rank", kMaxWidth);
   auto& block = b_.add<StreamsMixBlock>();
   block.norm = mixing_norm(prefix);
-  block.up = b_.linear(prefix + "_up", width_, rank);
+  block.gates.down = b_.linear(prefix + "_up", width_, rank);
   if (injects && b_.has(prefix + "_down_inject")) {
     const std::vector<Linear> parts =
         b_.file.linears(b_.name(prefix + "_down_inject"), {rank, count_}, width_);
-    block.down = parts[0];
+    block.gates.gate = parts[0];
     return parts[1];
   }
-  block.down = b_.linear(prefix + "_down", rank, width_);
+  block.gates.gate = b_.linear(prefix + "_down", rank, width_);
   return injects ? b_.linear(prefix + "_inject", count_, width_) : Linear();
 }
 

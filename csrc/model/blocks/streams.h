@@ -17,22 +17,22 @@ struct StreamsStartBlock final : Block {
   }
 };
 
-// With n = norm(streams), the input is the sum over the streams of n sigmoid(up(silu(down n))).
+// With n = norm(streams), the input is the sum over the streams of n sigmoid(gates(n)).
 struct StreamsMixBlock final : Block {
   Norm norm;
-  Linear down, up;
+  FeedForward gates;  // of low rank, with SiLU and without `up`
 
-  std::vector<Stack> matrices() const override { return list({down.weight, up.weight}); }
+  std::vector<Stack> matrices() const override { return list({gates.gate.weight, gates.down.weight}); }
   std::optional<Obstacle> obstacle(Accelerator& gpu, CacheTypes /*types*/) const override {
     return gpu.obstacle(norm);
   }
 
   void forward(Pass& p) const override {
     using enum Scratch;
-    const Rows n = p.rows(kA, up.rows()), gates = p.rows(kGate, n.width), one = p.rows(kY, p.x.width);
+    const Rows n = p.rows(kA, gates.down.rows()), g = p.rows(kGate, n.width), one = p.rows(kY, p.x.width);
     p.op->norm(n, norm, p.layer_inputs);
-    p.linear({{gates, up}}, p.glu({down, {}, {}}, {Activation::kSilu, 0}, n));
-    p.op->modulate(n, {Activation::kSigmoid, 0}, gates);
+    p.linear({{g, gates.down}}, p.glu(gates, {Activation::kSilu, 0}, n));
+    p.op->modulate(n, {Activation::kSigmoid, 0}, g);
     p.op->copy(p.x, n, 0);
     for (int first = one.width; first < n.width; first += one.width) {
       p.op->copy(one, n, first);
