@@ -176,7 +176,7 @@ void Engine::run(Results out, std::span<Span> spans, const std::function<void()>
   Batch batch = batch_of(out, spans);
   Rows& logits = batch.results[kLogits];
   if (drafted) logits.data = logits_.get<float>(logits.size());
-  if (!batch.taps.empty() || std::ranges::any_of(spans, &Span::policy)) {
+  if (std::ranges::any_of(spans, &Span::policy)) {
     batch.final_states = {states_.get<float>(batch.slots.size() * spec_->state_width()),
                           static_cast<int>(batch.slots.size()), spec_->state_width()};
   }

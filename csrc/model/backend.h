@@ -186,7 +186,7 @@ class Ops {
 };
 
 // Some consecutive positions of one layer, in the form that saved contexts have on every device
-// (docs/architecture.md).
+// (docs/saved-contexts.md).
 struct Positions {
   int first, count;
   uint8_t* bytes;

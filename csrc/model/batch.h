@@ -26,8 +26,7 @@ class Batch {
   std::array<Rows, kOutputKinds> results;
   Rows final_states;  // if it has rows, they get every token's final hidden state, whatever its output
   std::vector<float> earlier_states;  // a draft head's second input: a row for each token
-  // Copies some rows of a block's input to the host. The head's are taken after its norm. Every token must
-  // come that far, which `final_states` sees to.
+  // Copies some rows of a block's input to the host. The head's are taken after its norm.
   struct Tap {
     int block, first, end;
     float* out;

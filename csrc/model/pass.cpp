@@ -11,18 +11,16 @@ void Pass::run(const std::function<void()>& poll, int first, int end) {
   for (const auto& each : spec_.blocks) {
     if (each->owns_kv_cache() || each->recurrent()) last_writer_ = each->index;
   }
-  if (batch.final_states.count > 0) last_writer_ = spec_.blocks.back()->index;
+  const int head = spec_.blocks.back()->index;
+  // Hidden states are wanted of every token, so then none is dropped before the head.
+  if (batch.final_states.count > 0 || !batch.taps.empty()) last_writer_ = head;
   index_ = first;
-  for (int layer = -1; index_ < end && index_ < std::ssize(spec_.blocks); ++index_) {
+  for (int layer = -1; index_ < end && index_ <= head; ++index_) {
     move_to(*backends_[index_]);
     if (std::exchange(layer, block().layer) != block().layer && slots.size() > kBriefTokens) op->pace();
     poll();
-    for (const Batch::Tap& tap : batch.taps) {
-      if (tap.block == index_)
-        op->download(tap.out,
-                     (index_ + 1 == std::ssize(spec_.blocks) ? normed_input() : x).part(tap.first, tap.end));
-    }
-    if (batch.final_states.count > 0 && index_ == last_writer_ && !deliver_final_states()) return;
+    deliver_hidden_states(index_ == head);
+    if (Rows none; index_ == head && !drop_finished_tokens(none)) return op->wait();
     block().forward(*this);
     if (slots.empty()) return op->wait();
     if (block().parallel) parallel_input_ = {};
@@ -47,13 +45,13 @@ void Pass::add_images() {
   }
 }
 
-// Every token has come as far as the head. Returns whether any wants an output too.
-bool Pass::deliver_final_states() {
-  op->download(batch.final_states.data, spec_.streams > 1 ? layer_inputs : normed_input());
-  Rows none;
-  const bool wanted = drop_finished_tokens(none);
-  if (!wanted) op->wait();
-  return wanted;
+// Those that enter the block at hand.
+void Pass::deliver_hidden_states(bool at_head) const {
+  for (const Batch::Tap& tap : batch.taps) {
+    if (tap.block == index_) op->download(tap.out, (at_head ? normed_input() : x).part(tap.first, tap.end));
+  }
+  if (at_head && batch.final_states.count > 0)
+    op->download(batch.final_states.data, spec_.streams > 1 ? layer_inputs : normed_input());
 }
 
 // Carries all that one block hands to another to the next back end.

@@ -48,7 +48,7 @@ class Pass {
 
  private:
   const Block& block() const { return *spec_.blocks[index_]; }
-  bool deliver_final_states();
+  void deliver_hidden_states(bool at_head) const;
   void add_images();
   void move_to(Ops& next);
   void keep_parallel_input();
