@@ -1,4 +1,5 @@
 #include "base/error.h"
+#include "load/float_matrix.h"
 #include "load/load.h"
 #include "load/loader.h"
 
@@ -25,11 +26,7 @@ void check_kind(const Gguf& file, const Spec& model) {
 LowRank tied_change(Adapter& adapter, Loader& loader, const LowRank& embedding) {
   const Matrix& b = *embedding.b.weight;
   const std::vector<float> values = loader.vector(b.name, b.cols, b.rows);
-  for (int row = 0; row < b.cols; ++row) {
-    for (size_t i = row; i < values.size(); i += b.cols) adapter.transposed.push_back(values[i]);
-  }
-  const auto* source = reinterpret_cast<const uint8_t*>(adapter.transposed.data());
-  adapter.matrices.push_back({b.name, &format_named("F32"), b.cols, b.rows, source, nullptr});
+  adapter.matrices.push_back(float_matrix(b.name, transposed(values, b.cols), b.cols));
   return {{&adapter.matrices.back(), {}}, embedding.a, embedding.scale};
 }
 

@@ -19,7 +19,6 @@ struct Adapter {
   const Spec* spec = nullptr;
   std::unordered_map<const Matrix*, LowRank> lookups, matmuls;
   std::deque<Matrix> matrices;
-  std::vector<float> transposed;  // the embedding's `b`, for a head that is tied to it
   Memory packed;
 };
 

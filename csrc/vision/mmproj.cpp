@@ -1,10 +1,10 @@
 // The builders of image encoders, by the projector type of llama.cpp's mmproj files.
 #include <cmath>
-#include <cstring>
 #include <utility>
 
 #include "base/error.h"
 #include "load/builder.h"
+#include "load/float_matrix.h"
 #include "vision/blocks.h"
 
 namespace llamacore::mmproj {
@@ -58,16 +58,6 @@ class VisionBuilder {
     return file.linear(tensor, file.rows_of(tensor + ".weight"), cols);
   }
 
-  // A matrix of float32 that is made while loading.
-  const Matrix* made(const std::string& name, const std::vector<float>& values, int rows) {
-    const auto bytes = std::make_shared<std::vector<uint8_t>>(sizeof(float) * values.size());
-    std::memcpy(bytes->data(), values.data(), bytes->size());
-    Matrix& matrix = spec.matrices.emplace_back(Matrix{
-        name, &format_named("F32"), rows, static_cast<int>(values.size() / rows), bytes->data(), nullptr});
-    matrix.storage = bytes;
-    return &matrix;
-  }
-
   // The side of the square of patches that becomes one row.
   int merge(int usual) {
     const int side = file.count("spatial_merge_size", kLargestMerge,
@@ -97,7 +87,8 @@ class VisionBuilder {
     }
     file.skip("v.patch_embd.weight");
     auto& block = add<PatchBlock>();
-    block.projection.weight = made("v.patch_embd.weight", sum, spec.width);
+    block.projection.weight =
+        &spec.matrices.emplace_back(float_matrix("v.patch_embd.weight", sum, spec.width));
     if (file.has("v.patch_embd.bias")) block.projection.bias = file.vector("v.patch_embd.bias", spec.width);
     if (has("v.pre_ln")) block.sum_norm = norm("v.pre_ln");
     return block;
@@ -204,11 +195,9 @@ void gemma3(VisionBuilder& b) {
   b.layer_norms = false;
   block.joined_norm = b.norm("mm.soft_emb_norm");
   const char* name = "mm.input_projection.weight";
-  const size_t rows = b.file.cols_of(name, kMaxWidth), cols = b.spec.width;
-  const std::vector<float> stored = b.file.vector(name, static_cast<int>(rows), b.spec.width);
-  std::vector<float> values(stored.size());
-  for (size_t i = 0; i < values.size(); ++i) values[i] = stored[i % cols * rows + i / cols];
-  block.last.weight = b.made(name, values, static_cast<int>(rows));
+  const int rows = b.file.cols_of(name, kMaxWidth);
+  const std::vector<float> stored = b.file.vector(name, rows, b.spec.width);
+  block.last.weight = &b.spec.matrices.emplace_back(float_matrix(name, transposed(stored, rows), rows));
 }
 
 template <size_t kCount>

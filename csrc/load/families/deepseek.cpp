@@ -1,4 +1,5 @@
 #include "load/families/families.h"
+#include "load/float_matrix.h"
 #include "model/blocks/latent_attention.h"
 
 namespace llamacore::families {
@@ -15,18 +16,10 @@ Norm latent_norm(Builder& b, const char* tensor, int size) {
 
 // Makes a matrix its own transpose, which the model holds in float32.
 void transpose(Matrix& matrix) {
-  auto storage = std::make_shared<std::vector<uint8_t>>(sizeof(float) * matrix.rows * matrix.cols);
-  std::vector<float> values(matrix.cols);
+  std::vector<float> values(static_cast<size_t>(matrix.rows) * matrix.cols);
   Buffer scratch;
-  const uint8_t* source = matrix.read_rows(0, matrix.rows, scratch);
-  for (size_t row = 0; row < static_cast<size_t>(matrix.rows); ++row) {
-    dequantize(*matrix.format, values.data(), source + row * matrix.row_bytes(), matrix.cols);
-    for (size_t col = 0; col < values.size(); ++col)
-      write_as(&(*storage)[sizeof(float) * (col * matrix.rows + row)], values[col]);
-  }
-  std::swap(matrix.rows, matrix.cols);
-  matrix.format = &format_named("F32"), matrix.file = nullptr;
-  matrix.source = storage->data(), matrix.storage = std::move(storage);
+  dequantize(*matrix.format, values.data(), matrix.read_rows(0, matrix.rows, scratch), values.size());
+  matrix = float_matrix(matrix.name, transposed(values, matrix.cols), matrix.cols);
 }
 
 // Older files have one matrix, in which each head has the rows of its keys and then those of its values.

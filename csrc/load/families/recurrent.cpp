@@ -1,14 +1,12 @@
 #include "load/families/recurrent.h"
 
+#include "load/float_matrix.h"
 #include "model/blocks/mamba.h"
 
 namespace llamacore::families {
 
 void read_convolution(Builder& b, Convolution& out, const std::string& tensor, int channels, bool biased) {
-  const std::vector<float> by_channel = b.file.vector(b.name(tensor + ".weight"), out.taps, channels);
-  for (int tap = 0; tap < out.taps; ++tap) {
-    for (size_t i = tap; i < by_channel.size(); i += out.taps) out.filter.push_back(by_channel[i]);
-  }
+  out.filter = transposed(b.file.vector(b.name(tensor + ".weight"), out.taps, channels), out.taps);
   const std::string bias = b.name(tensor + ".bias");
   if (biased && b.file.has(bias)) out.bias = b.file.vector(bias, channels);
   out.owner = b.spec.blocks.back()->index;
