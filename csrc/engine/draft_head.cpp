@@ -47,19 +47,7 @@ class HeadPlacer {
       if (const std::optional<Obstacle> still = load(types, progress))
         fail<DeviceError>("the draft head cannot run on the GPU: ", still->reason);
     }
-    const std::vector<Stack> on_host = own_stacks(false), on_gpu = own_stacks(true);
-    const auto among = [](const std::vector<Stack>& stacks, const Matrix& matrix) {
-      return std::ranges::any_of(stacks,
-                                 [&](const Stack& each) { return std::ranges::count(each, &matrix); });
-    };
-    for (Matrix& matrix : spec_.matrices) {
-      if (!among(on_gpu, matrix)) matrix.resident = nullptr;
-      if (among(on_host, matrix)) {
-        out_.host_matrices.push_back(&matrix);
-      } else {
-        matrix.source = nullptr, matrix.file = nullptr;
-      }
-    }
+    out_.host_matrices = release_unneeded(spec_, own_stacks(false), own_stacks(true));
     return std::move(out_);
   }
 

@@ -89,23 +89,16 @@ class Placer {
   void keep_all_on_host() { std::ranges::fill(out_.obstacles, Obstacle{Obstacle::kNotAsked, "no GPU"}); }
 
   Placement finish() {
-    std::set<const Matrix*> host, gpu;
-    for (const Stack& stack : stacks_on(false)) host.insert(stack.begin(), stack.end());
-    for (const Stack& stack : stacks_on(true)) gpu.insert(stack.begin(), stack.end());
-    for (const Experts* experts : streamed_) {
-      for (const Stack& stack : experts->stacks()) gpu.insert(stack.begin(), stack.end());
+    std::vector<Stack> resident = stacks_on(true);
+    for (const Experts* experts : streamed_)
+      std::ranges::move(experts->stacks(), std::back_inserter(resident));
+    out_.host_matrices = release_unneeded(spec_, stacks_on(false), resident);
+    for (const Matrix& matrix : spec_.matrices) {
+      if (matrix.source == nullptr && !matrix.resident)
+        fail<std::logic_error>("no block lists the matrix ", matrix.name);
     }
     std::erase_if(out_.host_experts, [&](const auto& each) { return !on_gpu(group_of(each.first)[0]); });
     out_.streamed_from = streamed_.empty() ? 0 : streamed_[0]->streamed_from();
-    for (Matrix& matrix : spec_.matrices) {
-      if (!gpu.contains(&matrix)) matrix.resident = nullptr;
-      if (host.contains(&matrix)) {
-        out_.host_matrices.push_back(&matrix);
-      } else {
-        if (!matrix.resident) fail<std::logic_error>("no block lists the matrix ", matrix.name);
-        matrix.source = nullptr, matrix.file = nullptr, matrix.storage = nullptr;
-      }
-    }
     return std::move(out_);
   }
 
@@ -297,6 +290,23 @@ class Placer {
 };
 
 }  // namespace
+
+std::vector<Matrix*> release_unneeded(Spec& spec, const std::vector<Stack>& on_host,
+                                      const std::vector<Stack>& on_gpu) {
+  std::set<const Matrix*> host, gpu;
+  for (const Stack& stack : on_host) host.insert(stack.begin(), stack.end());
+  for (const Stack& stack : on_gpu) gpu.insert(stack.begin(), stack.end());
+  std::vector<Matrix*> host_matrices;
+  for (Matrix& matrix : spec.matrices) {
+    if (!gpu.contains(&matrix)) matrix.resident = nullptr;
+    if (host.contains(&matrix)) {
+      host_matrices.push_back(&matrix);
+    } else {
+      matrix.source = nullptr, matrix.file = nullptr, matrix.storage = nullptr;
+    }
+  }
+  return host_matrices;
+}
 
 Placement place(Spec& spec, Accelerator* gpu, const Offload& offload,
                 const std::function<void(size_t)>& progress) {

@@ -17,8 +17,8 @@ struct Offload {
   std::optional<int> context_size;
   size_t cache_bytes = 0;  // the budget for all pages, if the user gave one
   int cpu_moe = 0;         // the experts of so many first layers stay on the host
-  size_t host_bytes =
-      0;  // experts are streamed only if the host's weights, with their second copy, fit in this
+  // Experts are streamed only if the host's weights, with their second copy, fit in this.
+  size_t host_bytes = 0;
 };
 
 struct Placement {
@@ -34,6 +34,10 @@ struct Placement {
   // Why a token's last bits depend on the rest of its batch. Empty if they do not.
   std::string batch_dependence;
 };
+
+// Drops each matrix's source unless the host needs it, and likewise its copy on the GPU. Returns the host's.
+std::vector<Matrix*> release_unneeded(Spec& spec, const std::vector<Stack>& on_host,
+                                      const std::vector<Stack>& on_gpu);
 
 // Loads the GPU's blocks, if there is a GPU. Matrices that the host does not need let go of their file.
 // `progress` gets the bytes of each stack, or 0 after kernels were compiled, and may throw.
