@@ -31,7 +31,7 @@ struct PatchBlock final : Block {
   }
 };
 
-// Attention within each window of the picture. It cannot be the last attention block, after which the pass
+// Attention within each window of the image. It cannot be the last attention block, after which the pass
 // goes back to the batch's own slots.
 struct WindowAttentionBlock final : AttentionBlock {
   void forward(Pass& p) const override {
@@ -137,7 +137,7 @@ struct ProjectorBlock final : Block {
   }
 
  private:
-  // This happens once for a picture, so it needs no kernel.
+  // This happens once for an image, so it needs no kernel.
   Rows joined_on_host(Pass& p, Rows h) const {
     const Rows in = p.host.rows(Scratch::kZ, h.count, h.width);
     const Rows out = p.host.rows(Scratch::kF, h.count / merged, join == kSum ? h.width : merged * h.width);

@@ -6,7 +6,7 @@
 
 namespace llamacore {
 
-// Not thread-safe: the caller lets one picture be encoded at a time.
+// Not thread-safe: the caller lets one image be encoded at a time.
 class VisionEncoder {
  public:
   // `gpu` may be null. `progress` gets the bytes of weights loaded so far, and may throw.

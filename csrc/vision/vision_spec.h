@@ -1,4 +1,4 @@
-// An image encoder is a sequence of blocks too. Its tokens are the patches of one picture.
+// An image encoder is a sequence of blocks too. Its tokens are the patches of one image.
 #pragma once
 
 #include "gguf/gguf.h"
@@ -19,7 +19,7 @@ namespace mmproj {
 std::unique_ptr<VisionSpec> read_encoder(const Gguf& file);
 }  // namespace mmproj
 
-// One picture, as the Python package has cut it up. Each member has a row for each patch.
+// One image, as the Python package has cut it up. Each member has a row for each patch.
 struct Patches {
   int count = 0;
   std::span<const float> pixels;
