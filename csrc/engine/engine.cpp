@@ -5,7 +5,6 @@
 
 #include "base/error.h"
 #include "base/float_mode.h"
-#include "load/draft_head.h"
 #include "load/load.h"
 
 namespace llamacore {

@@ -1,11 +1,10 @@
 // Draft heads. One can only propose tokens that the model then verifies, so unlike a model's, its keys and
 // tensors need not all be used.
-#include "load/draft_head.h"
-
 #include <algorithm>
 
 #include "base/error.h"
 #include "load/families/families.h"
+#include "load/load.h"
 #include "model/blocks/draft.h"
 
 namespace llamacore {

@@ -9,10 +9,9 @@
 namespace llamacore::families {
 
 using Build = void(Builder& b);
-Build bert, bloom, falcon, gemma2, gemma3, gemma4, gpt_oss, gpt2, llama, mpt, phi3, qwen2, qwen3, qwen35;
-Build gemma_embedding, glm4moe, granite, minimax_m2, mistral3, modern_bert, muse_glimmer, nomic_bert;
-Build qwen3next, qwen4exp, smollm3;
-Build deepseek2, lfm2, nemotron_h, qwen3vl;
+Build bert, bloom, deepseek2, falcon, gemma2, gemma3, gemma4, gemma_embedding, glm4moe, gpt2, gpt_oss,
+    granite, lfm2, llama, minimax_m2, mistral3, modern_bert, mpt, muse_glimmer, nemotron_h, nomic_bert, phi3,
+    qwen2, qwen3, qwen35, qwen3next, qwen3vl, qwen4exp, smollm3;
 
 // GPT-2's layers and head, with ALiBi unless `max_bias` is 0.
 void gpt2_layers(Builder& b, double max_bias);
@@ -46,9 +45,9 @@ constexpr auto kAll = std::to_array<Family>({
     {"modern-bert", modern_bert, Norms::kLayer},
     {"mpt", mpt, Norms::kLayer},
     {"muse-glimmer", muse_glimmer},
-    {"nomic-bert", nomic_bert, Norms::kLayer},
     {"nemotron_h", nemotron_h},
     {"nemotron_h_moe", nemotron_h},
+    {"nomic-bert", nomic_bert, Norms::kLayer},
     {"phi3", phi3},
     {"qwen2", qwen2},
     {"qwen2vl", qwen2},
