@@ -37,6 +37,8 @@ inline Rows rows_of(const Floats& array) {
 
 py::class_<Gpu> bind_devices(py::module_& module);
 void bind_gguf(py::module_& module);
+void bind_sequence(py::module_& module);
+void bind_draft_policy(py::module_& module);
 void bind_engine(py::module_& module);
 void bind_calibration(py::module_& module);
 void bind_vision(py::module_& module);
@@ -65,7 +67,7 @@ class WithoutGil {
 
   void call(const std::function<void()>& callback) {
     std::exception_ptr error;
-    std::fenv_t own_mode;
+    std::fenv_t own_mode{};
     std::fegetenv(&own_mode);
     std::fesetenv(&callers_mode_);
     park_if_unwound([&] {

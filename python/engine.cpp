@@ -115,36 +115,6 @@ void write_state(const Engine& engine, const Sequence& sequence, const Bytes& da
                     /*to_cache=*/true);
 }
 
-// For each page table: a position's bytes, the size of the window, and the two ends of the gap.
-py::list page_tables_of(const Sequence& sequence) {
-  py::list out;
-  for (const PageTable& table : sequence.page_tables())
-    out.append(py::make_tuple(table.token_bytes(), table.window().size, table.gap().first, table.gap().end));
-  return out;
-}
-
-void bind_sequence(py::module_& module) {
-  module.attr("PAGE_TOKENS") = kPageTokens;
-  module.attr("STREAMED_BATCH") = kStreamedBatch;
-
-  py::class_<Adapter, std::shared_ptr<Adapter>>(module, "Adapter").doc() =
-      "A LoRA adapter, loaded for one engine.";
-
-  py::class_<Sequence>(module, "Sequence")
-      .def("__len__", &Sequence::length)
-      .def_property_readonly("page_tables", &page_tables_of)
-      .def_property_readonly("state_bytes", &Sequence::state_bytes)
-      .def("bytes_for", &Sequence::bytes_for, py::arg("tokens"))
-      .def("fork", &Sequence::fork)
-      .def("reserve", &Sequence::reserve, py::arg("count"), py::arg("drafts") = 0)
-      .def("drop_spare_states", &Sequence::drop_spare_states)
-      .def("drop_draft_cache", [](Sequence& self) { self.draft_cache = nullptr; })
-      .def("reach", &Sequence::reach, py::arg("length"))
-      .def("truncate", &Sequence::truncate, py::arg("length"))
-      .def("adopt", &Sequence::adopt, py::arg("other"), py::arg("length"))
-      .def("restore", &Sequence::restore, py::arg("length"), py::arg("gap_ends"));
-}
-
 // What the package needs to know of a model.
 py::dict traits(const Engine& engine) {
   const Spec& spec = engine.spec();
@@ -170,53 +140,6 @@ py::dict traits(const Engine& engine) {
   return out;
 }
 
-void bind_samples(py::module_& module) {
-  py::class_<SampleStream>(module, "SampleStream")
-      .def(py::init<Sampler, std::optional<int>>(), py::arg("sampler"), py::arg("alternatives"))
-      .def_property_readonly("seconds", &SampleStream::seconds)
-      .def_property_readonly("ended", &SampleStream::ended)
-      .def("allow", &SampleStream::allow, py::arg("masks"))
-      .def(
-          "sample",
-          [](SampleStream& samples, const Floats& logits, const Floats& own) {
-            if (logits.size() != own.size()) throw std::invalid_argument("the two rows differ in length");
-            const auto size = static_cast<size_t>(own.size());
-            samples.sample({logits.data(), size}, {own.data(), size});
-          },
-          py::arg("logits"), py::arg("own"))
-      .def("check", &SampleStream::check)
-      .def(
-          "since",
-          [](const SampleStream& samples, size_t first) {
-            py::list out;
-            for (size_t i = first; i < samples.all().size(); ++i) {
-              const SampledToken& sampled = samples.all()[i];
-              out.append(py::make_tuple(sampled.token, sampled.logprob, sampled.best));
-            }
-            return out;
-          },
-          py::arg("first"));
-
-  module.attr("MOST_HEAD_DRAFTS") = kMostHeadDrafts;
-  py::class_<DraftCosts>(module, "DraftCosts")
-      .def(py::init<>())
-      .def("choose", &DraftCosts::choose, py::arg("chance"))
-      .def("record", &DraftCosts::record, py::arg("drafts"), py::arg("seconds"), py::arg("start"),
-           py::arg("end"));
-  py::class_<DraftPolicy>(module, "DraftPolicy")
-      .def(py::init<bool>(), py::kw_only(), py::arg("timed") = true)
-      .def_readonly("drafted", &DraftPolicy::drafted)
-      .def_readonly("accepted", &DraftPolicy::accepted)
-      .def("worthwhile", &DraftPolicy::worthwhile, py::arg("least_chance"))
-      .def(
-          "begin", [](DraftPolicy& self, int most, double least) { return self.begin(most, least); },
-          py::arg("most"), py::arg("least_chance"))
-      .def("offer", &DraftPolicy::offer, py::arg("token"), py::arg("margin"))
-      .def_property_readonly("verified", &DraftPolicy::verified)
-      .def("learn", &DraftPolicy::learn, py::arg("drafts"), py::arg("right"), py::arg("next"))
-      .def("vocabulary", &DraftPolicy::vocabulary, py::arg("vocab_size"));
-}
-
 }  // namespace
 
 void bind_engine(py::module_& module) {
@@ -228,9 +151,7 @@ void bind_engine(py::module_& module) {
 
   module.def("performance_cores", &performance_cores);
   module.def("free_memory", &free_memory);
-
-  bind_sequence(module);
-  bind_samples(module);
+  module.attr("STREAMED_BATCH") = kStreamedBatch;
 
   py::class_<Observations>(module, "Observations")
       .def(py::init([](bool inputs) { return Observations{inputs, {}, {}}; }), py::kw_only(),

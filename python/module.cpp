@@ -39,6 +39,8 @@ PYBIND11_MODULE(_core, module) {
   llamacore::bind_sampler(module);
   auto gpu = llamacore::bind_devices(module);
   llamacore::bind_vision(module);
+  llamacore::bind_sequence(module);
+  llamacore::bind_draft_policy(module);
   llamacore::bind_engine(module);
   llamacore::bind_kernels(module, gpu);
   llamacore::bind_calibration(module);

@@ -1,6 +1,7 @@
 #include "sample/sampler.h"
 
 #include "bindings.h"
+#include "sample/sample_stream.h"
 
 namespace llamacore {
 
@@ -52,6 +53,32 @@ void bind_sampler(py::module_& module) {
             return out;
           },
           py::arg("logits"));
+
+  py::class_<SampleStream>(module, "SampleStream")
+      .def(py::init<Sampler, std::optional<int>>(), py::arg("sampler"), py::arg("alternatives"))
+      .def_property_readonly("seconds", &SampleStream::seconds)
+      .def_property_readonly("ended", &SampleStream::ended)
+      .def("allow", &SampleStream::allow, py::arg("masks"))
+      .def(
+          "sample",
+          [](SampleStream& samples, const Floats& logits, const Floats& own) {
+            if (logits.size() != own.size()) throw std::invalid_argument("the two rows differ in length");
+            const auto size = static_cast<size_t>(own.size());
+            samples.sample({logits.data(), size}, {own.data(), size});
+          },
+          py::arg("logits"), py::arg("own"))
+      .def("check", &SampleStream::check)
+      .def(
+          "since",
+          [](const SampleStream& samples, size_t first) {
+            py::list out;
+            for (size_t i = first; i < samples.all().size(); ++i) {
+              const SampledToken& sampled = samples.all()[i];
+              out.append(py::make_tuple(sampled.token, sampled.logprob, sampled.best));
+            }
+            return out;
+          },
+          py::arg("first"));
 }
 
 }  // namespace llamacore
