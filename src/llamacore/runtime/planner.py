@@ -155,7 +155,7 @@ class Planner:
                 room -= len(chunk.draft)
             elif chunk.job.policy:  # the head follows the sequence even while it drafts nothing
                 most = min(room, MOST_HEAD_DRAFTS) if drafts else 0
-                self._reserve_drafts(chunk, min(most, max(1, chunk.job.policy.worthwhile(least_chance))))
+                self._reserve_drafts(chunk, most)  # the engine decides how many pay, and how many fit
                 chunk.job.allow_head(most, least_chance)
                 room -= most
 
