@@ -13,9 +13,9 @@ from llamacore.context import Context
 from llamacore.errors import ContextOverflowError
 from llamacore.images.decoding import ImageSource, Still, is_data_url
 from llamacore.runtime.chat_window import ChatWindow, system_messages
+from llamacore.runtime.image_encoder import check_count
 from llamacore.runtime.loaded import KEEP, LoadedModel, generator_of
 from llamacore.runtime.options import GenerateOptions, Unpack
-from llamacore.runtime.pictures import check_count
 from llamacore.runtime.reading import Reading
 from llamacore.runtime.request import CheckedRequest
 from llamacore.runtime.sequence import common_prefix

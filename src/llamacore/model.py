@@ -30,10 +30,10 @@ from llamacore.progress import Progress
 from llamacore.runtime import batches, embeddings, scoring
 from llamacore.runtime.batches import Request
 from llamacore.runtime.engine import Engine
+from llamacore.runtime.image_encoder import ImageEncoder
 from llamacore.runtime.loaded import LoadedModel, Runtime
 from llamacore.runtime.loading import Loading
 from llamacore.runtime.options import GenerateOptions, Unpack, explaining_unknown_arguments
-from llamacore.runtime.pictures import ImageEncoder
 from llamacore.runtime.reading import Reading
 from llamacore.runtime.request import CheckedRequest, Prompt, Tokens
 from llamacore.runtime.sequence import cache_types

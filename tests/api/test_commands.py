@@ -174,7 +174,7 @@ def test_a_silent_pipe_is_not_waited_for_and_late_text_is_an_error(command, tiny
     monkeypatch.setattr("llamacore.cli.texts._is_pipeline", lambda: False)
     line = ("run", "-m", tiny_file, "-p", "abc", "-n", 1)
     assert "prompt: 3 tokens" in command(*line)[1]
-    monkeypatch.setattr("llamacore.cli.replies.Reply.show", lambda *_, **__: pipe.write(b"late"))
+    monkeypatch.setattr("llamacore.cli.replies.ReplyPrinter.show", lambda *_, **__: pipe.write(b"late"))
     assert "error: the piped text came too late" in command(*line, status=1)[1]
 
 

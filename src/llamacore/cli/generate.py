@@ -9,7 +9,7 @@ from typing import Any
 
 from llamacore import Context, Lora, Sampler
 from llamacore.cli import flags, sampling, texts
-from llamacore.cli.replies import Reply, user_turn
+from llamacore.cli.replies import ReplyPrinter, user_turn
 
 _ENDLESS = 2**31 - 1
 
@@ -30,7 +30,7 @@ def run(args: Namespace) -> None:
         else:  # a BOS is kept as well as N tokens of the text
             bos = tokenizer.encode("").count(tokenizer.bos) if tokenizer.bos is not None else 0
             context = Context(model, keep=length if args.keep == -1 else min(args.keep + bos, length))
-        Reply(options, timed=True).show(context, prompt)
+        ReplyPrinter(options, timed=True).show(context, prompt)
 
 
 def chat(args: Namespace) -> None:
@@ -47,7 +47,7 @@ def chat(args: Namespace) -> None:
     for image in images:
         image.stat()  # a missing file is reported before the model is loaded
     model, system = flags.open_model(args), args.system_prompt and texts.unescaped(args, args.system_prompt)
-    reply = partial(Reply, options, start=start, markdown=markdown)
+    reply = partial(ReplyPrinter, options, start=start, markdown=markdown)
     if prompt is not None:
         with texts.with_piped_text(prompt) as prompt:
             reply(timed=True).show(model.chat(system), user_turn(prompt, images))

@@ -24,8 +24,8 @@ def user_turn(text: str, images: Sequence[Path | str]) -> list[dict[str, Any]]:
 
 
 @dataclass
-class Reply:
-    """One reply, which begins with `start`. Reasoning and notes go to standard error.
+class ReplyPrinter:
+    """Prints one reply, which begins with `start`. Reasoning and notes go to standard error.
 
     `markdown` is rendered only on a terminal. `pieces` holds the text so far, also after an interruption.
     """

@@ -21,7 +21,7 @@ from prompt_toolkit.shortcuts import CompleteStyle
 
 from llamacore import LlamacoreError, Model
 from llamacore.cli import texts
-from llamacore.cli.replies import Reply, user_turn
+from llamacore.cli.replies import ReplyPrinter, user_turn
 
 _COMMAND = re.compile(r"(/[\w?-]*)(?:\s+(.*))?", re.S)  # not a path such as /etc/hosts, nor a /* comment
 _ALIASES = {"/quit": "/exit", "/bye": "/exit", "/?": "/help"}
@@ -46,7 +46,7 @@ class TerminalChat:
     """`reply()` makes the printer of one reply. The `images` go with the first message."""
 
     def __init__(
-        self, model: Model, system: str | None, reply: Callable[[], Reply], images: list[Path]
+        self, model: Model, system: str | None, reply: Callable[[], ReplyPrinter], images: list[Path]
     ) -> None:
         self._model, self._system, self._reply = model, system, reply
         self._chat = model.chat(system)

@@ -147,11 +147,11 @@ def _as_seen(image: Image) -> Image:
     """Upright, on white, and in RGB with 8 bits. An animation gives its current frame."""
     from PIL import Image
 
-    image.load()  # which turns a TIFF upright by itself
-    turn, white_is_zero = None, getattr(image, "tag_v2", {}).get(_PHOTOMETRIC) == 0
+    image.load()  # which rotates a TIFF upright by itself
+    rotation, white_is_zero = None, getattr(image, "tag_v2", {}).get(_PHOTOMETRIC) == 0
     with suppress(Exception):  # viewers ignore damaged EXIF data, at which ImageOps.exif_transpose raises
-        turn = _UPRIGHT.get(image.getexif().get(_ORIENTATION, 1))
-    image = image.transpose(Image.Transpose[turn]) if turn else image
+        rotation = _UPRIGHT.get(image.getexif().get(_ORIENTATION, 1))
+    image = image.transpose(Image.Transpose[rotation]) if rotation else image
     if image.mode.startswith(("I", "F")):  # Pillow's conversion would clip these to 255
         values, clear = np.asarray(image), image.info.get("transparency")
         if image.mode == "F":

@@ -18,10 +18,10 @@ def drafters(runtime: Runtime, draft: Any, *, with_head: bool) -> Callable[[Cach
         return lambda _: None
     if automatic:
         return lambda _: HeadDrafter(engine) if with_head and engine.traits.draft_head else NgramDrafter()
-    return partial(ModelDrafter, runtime, draft_runtime(runtime, draft))
+    return partial(ModelDrafter, runtime, _draft_runtime(runtime, draft))
 
 
-def draft_runtime(runtime: Runtime, draft: Any) -> Runtime:
+def _draft_runtime(runtime: Runtime, draft: Any) -> Runtime:
     """Checks that the option `draft` is a model that can draft for this one."""
     if not isinstance(draft, LoadedModel):
         raise (ValueError if isinstance(draft, str) else TypeError)(

@@ -10,7 +10,7 @@ from llamacore.errors import UnsupportedModelError
 from llamacore.runtime.adapters import LoraCache
 from llamacore.runtime.async_driver import AsyncDriver
 from llamacore.runtime.engine import Engine
-from llamacore.runtime.pictures import ImageEncoder
+from llamacore.runtime.image_encoder import ImageEncoder
 from llamacore.runtime.scheduler import Scheduler
 from llamacore.runtime.sequence import CacheConfig, CacheTypes, SequenceState
 from llamacore.text.tokenizer import Tokenizer

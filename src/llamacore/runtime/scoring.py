@@ -188,9 +188,8 @@ class _Tree:
     def __init__(self, runtime: Runtime, question: _Question, lora: LoadedLora | None) -> None:
         self._runtime, (self._start, self._endings), self._lora = runtime, question, lora
         self.logprobs = [np.zeros(len(ending)) for ending in self._endings]
-        self._paths: dict[
-            tuple[int, ...], list[int]
-        ] = {}  # the endings' indexes, by all but their last token
+        # The endings' indexes, by all but their last token.
+        self._paths: dict[tuple[int, ...], list[int]] = {}
         for index, ending in enumerate(self._endings):
             if len(ending) > 1:
                 self._paths.setdefault(ending[:-1], []).append(index)

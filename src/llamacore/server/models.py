@@ -77,7 +77,7 @@ class Models:
         self._sources: dict[str, OnDemand] = {}
         self._loads: dict[str, _Load] = {}  # those that a new lease may join
         self._loaded: list[_Load] = []
-        self._turn = anyio.CapacityLimiter(1)
+        self._load_lock = anyio.CapacityLimiter(1)
         self._held_back: str | None = None  # a busy model whose room is needed
         self._went_idle = asyncio.Event()
         for name, model in models.items():
@@ -141,7 +141,7 @@ class Models:
             yield self._given[name]
             return
         if name == self._held_back:
-            async with self._turn:
+            async with self._load_lock:
                 pass
         is_new = name not in self._loads
         if is_new:
@@ -167,7 +167,7 @@ class Models:
     async def _keep(self, load: _Load) -> None:
         """Load a model, and keep it until cancelled. After a failure, the next request tries again."""
         try:
-            async with self._turn:
+            async with self._load_lock:
                 await self._make_room(load)
                 if not load.leases:  # its clients have left
                     return

@@ -104,7 +104,8 @@ def may_be_outdated(entry: Path) -> bool:
 def recall(source: HubSource, quantize: str | None) -> Path | None:
     """The model that this request led to before, if all its files are still there."""
     record = _read(record_path(source, quantize))
-    if not record or not (source.file or is_model(record.files[0].name)):  # the release could choose a head
+    # An old record may lead to a draft head, which was taken for a model.
+    if not record or not (source.file or is_model(record.files[0].name)):
         return None
     return record.files[0] if all(path.is_file() for path in record.files) else None
 

@@ -13,12 +13,12 @@ from llamacore.completion import Token
 from llamacore.errors import ModelFileError
 from llamacore.images.rows import without_rows
 from llamacore.runtime.adapters import LoadedLora
+from llamacore.runtime.branches import likely_branches
 from llamacore.runtime.drafts import Drafter
 from llamacore.runtime.jobs.job import Job
 from llamacore.runtime.logprobs import PromptScores
 from llamacore.runtime.prefixes import PrefixCache
 from llamacore.runtime.sequence import SequenceState
-from llamacore.runtime.turns import likely_branches
 
 if TYPE_CHECKING:
     from llamacore.text.constraints.matcher import Matcher

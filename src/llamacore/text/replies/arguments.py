@@ -9,7 +9,7 @@ from llamacore.text.constraints.lark import ANY, Lark, either, literal, without
 from llamacore.text.constraints.matcher import matches_schema
 from llamacore.text.constraints.strings import text_lexeme
 from llamacore.text.replies.marks import KEY, ending_rule, mark_rule, pattern
-from llamacore.text.replies.reader import Reading
+from llamacore.text.replies.reader import Parsing
 from llamacore.text.replies.reply import Reply, loads
 from llamacore.text.replies.values import MOST_DEPTH, Notation, dumps
 from llamacore.text.schemas.parts import rooted
@@ -33,7 +33,7 @@ class Tagged(NamedTuple):
     notation: Notation
     item: str | None  # the key of a list's items, if lists and objects are written as arguments are
 
-    def read(self, reply: Reply, schema: Any, root: Any, ends: Collection[str]) -> Reading[None]:
+    def read(self, reply: Reply, schema: Any, root: Any, ends: Collection[str]) -> Parsing[None]:
         """Up to one of the `ends`."""
         is_list, comma = schema.get("type") == "array", ""
         listed, places = schema.get("properties") or {}, iter(schema.get("prefixItems") or ())
@@ -52,7 +52,7 @@ class Tagged(NamedTuple):
             comma = ", "
         reply.add_arguments("]" if is_list else "}")
 
-    def _read_value(self, reply: Reply, key: str, cases: Any, root: Any, marks: list[str]) -> Reading[None]:
+    def _read_value(self, reply: Reply, key: str, cases: Any, root: Any, marks: list[str]) -> Parsing[None]:
         texts = [each for each in cases if _is_text(each)]
         others = [each for each in cases if each not in texts or shapes.says_only(each, None)]
         forms = {form.before: form for form in self.forms if texts or form.after not in _QUOTES}
@@ -77,7 +77,7 @@ class Tagged(NamedTuple):
         if (yield from reply.take(*ends)):
             reply.add_arguments('"')
 
-    def _nested(self, reply: Reply, after: str, cases: list[Any], may_be_text: bool) -> Reading[Any]:
+    def _nested(self, reply: Reply, after: str, cases: list[Any], may_be_text: bool) -> Parsing[Any]:
         """The schema of the list or the object that comes next, if one does."""
         item = self.opener.replace(KEY, self.item or "")
         mark = yield from reply.match(item, self.opener, *[after] * (not may_be_text), peek=True)

@@ -9,7 +9,7 @@ from llamacore.text.constraints.lark import ANY, Lark, either
 from llamacore.text.constraints.shapes import is_divisible, record_of
 from llamacore.text.replies.arguments import Tagged, exits_rule
 from llamacore.text.replies.marks import LAST, NAME, apart, ending_rule, mark_rule
-from llamacore.text.replies.reader import Reading
+from llamacore.text.replies.reader import Parsing
 from llamacore.text.replies.reply import Reply
 from llamacore.text.replies.values import object_rule
 
@@ -27,7 +27,7 @@ class Calls(NamedTuple):
     trigger: str  # the start of `after_text` from which a call is enforced; without one, all of it
     tagged: Tagged | None  # None if the arguments are a JSON object
 
-    def read(self, reply: Reply, marks: Iterable[str]) -> Reading[bool]:
+    def read(self, reply: Reply, marks: Iterable[str]) -> Parsing[bool]:
         """Whether one of the marks came next, and so a run was read."""
         heads, start, count = named(marks, reply.tools), reply.at, len(reply.calls)
         while head := (yield from reply.match(*heads)):
@@ -59,7 +59,7 @@ class Calls(NamedTuple):
         """Whether it is a call's inner tag, without the outer one."""
         return bool(self.trigger) and not head.startswith(self.trigger) and head.endswith(">")
 
-    def _name(self, reply: Reply) -> Reading[str | None]:
+    def _name(self, reply: Reply) -> Parsing[str | None]:
         """Of a call that has it after its arguments."""
         start = reply.at
         yield from reply.json()
@@ -109,7 +109,7 @@ class Calls(NamedTuple):
         return [f"{ending_rule(lark, ANY, tag)} /{_PROSE}/" for tag in tags]
 
 
-def _at_prose(reply: Reply) -> Reading[bool]:
+def _at_prose(reply: Reply) -> Parsing[bool]:
     start = reply.at
     following = yield from reply.run(r" ?\S?")
     reply.at = start

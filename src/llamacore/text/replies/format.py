@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from llamacore.text.constraints.lark import ANY, SPACE, Lark, either, literal
 from llamacore.text.replies.calls import Calls, named
 from llamacore.text.replies.marks import ANY_SPACE, GAP, NAME, ending_rule, mark_rule, pattern, pieces
-from llamacore.text.replies.reader import Reading
+from llamacore.text.replies.reader import Parsing
 from llamacore.text.replies.reply import Reply
 
 
@@ -40,7 +40,7 @@ class Format:
         """Between reasoning and the answer."""
         return self.unthink[len(self.unthink.rstrip()) :]
 
-    def read(self, reply: Reply, spec: ReplySpec) -> Reading[None]:
+    def read(self, reply: Reply, spec: ReplySpec) -> Parsing[None]:
         if spec.start in ("opened", "reasoning") or (not spec.start and (yield from reply.match(self.think))):
             yield from self._read_thought(reply, spec)
         calls = self.calls if reply.tools else None
@@ -71,14 +71,14 @@ class Format:
             elif mark.strip() not in (*spec.controls, self.say.strip()):
                 reply.say(reply.text[start : reply.at])
 
-    def _read_calls(self, reply: Reply, marks: tuple[str, ...]) -> Reading[bool]:
+    def _read_calls(self, reply: Reply, marks: tuple[str, ...]) -> Parsing[bool]:
         if not (self.calls and (yield from self.calls.read(reply, marks))):
             return False
         if not reply.said or (yield from reply.at_end()):
             yield from reply.run(r"\s*")
         return True
 
-    def _read_thought(self, reply: Reply, spec: ReplySpec) -> Reading[None]:
+    def _read_thought(self, reply: Reply, spec: ReplySpec) -> Parsing[None]:
         """Calls within it count only if the reply ends with them. Any others were drafts."""
         marks, reply.is_thinking = self.calls.after_text if self.calls else (), True
         yield from reply.run("" if spec.start == "reasoning" else r"\s*")

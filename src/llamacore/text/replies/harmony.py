@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from llamacore.text.constraints.lark import Lark, either, literal, without
 from llamacore.text.replies.format import Format, ReplySpec
-from llamacore.text.replies.reader import Reading
+from llamacore.text.replies.reader import Parsing
 from llamacore.text.replies.reply import Reply
 from llamacore.text.replies.values import object_rule
 
@@ -25,7 +25,7 @@ class Harmony(Format):
     say: str = f"<|channel|>final{_BODY}"
     several: bool = False  # a reply may have more than one call, and text before them
 
-    def read(self, reply: Reply, spec: ReplySpec) -> Reading[None]:
+    def read(self, reply: Reply, spec: ReplySpec) -> Parsing[None]:
         header = {"opened": self.think, "reasoning": self.think, "answer": self.say}.get(spec.start or "")
         if not header and not (yield from reply.match(_NEXT, "<|channel|>", "to=", peek=True)):
             header = self.say

@@ -7,7 +7,7 @@ from typing import TypeAlias, TypeVar
 from llamacore.text.replies.marks import GAP, HOLES, TAG, atoms, pieces
 
 _T = TypeVar("_T")
-Reading: TypeAlias = Generator[None, None, _T]
+Parsing: TypeAlias = Generator[None, None, _T]  # it yields for more text, and returns what it has read
 Emit: TypeAlias = Callable[[str], object]
 
 # Outside a string, and in one.
@@ -23,7 +23,7 @@ class Reader:
         self.hole = ""  # what filled the last hole of a mark
         self.starved = False  # it was cut within a mark that `match` last tried
 
-    def take(self, *texts: str) -> Reading[str | None]:
+    def take(self, *texts: str) -> Parsing[str | None]:
         """The first of the texts that comes next."""
         for text in texts:
             while len(rest := self.text[self.at : self.at + len(text)]) < len(text) and text.startswith(rest):
@@ -36,7 +36,7 @@ class Reader:
                 return text
         return None
 
-    def run(self, pattern: str) -> Reading[str]:
+    def run(self, pattern: str) -> Parsing[str]:
         """As much as the pattern matches. It must also match every start of that."""
         while True:
             found = re.compile(pattern).match(self.text, self.at)
@@ -46,7 +46,7 @@ class Reader:
                 return self.text[start:end]
             yield
 
-    def match(self, *marks: str, peek: bool = False) -> Reading[str | None]:
+    def match(self, *marks: str, peek: bool = False) -> Parsing[str | None]:
         """The first of the marks that comes next, after any whitespace."""
         start, self.starved = self.at, False
         for mark in filter(pieces, marks):
@@ -66,19 +66,19 @@ class Reader:
             self.at = start
         return None
 
-    def at_space(self) -> Reading[bool]:
+    def at_space(self) -> Parsing[bool]:
         while self.at == len(self.text) and not self.ended:
             yield
         return self.text[self.at : self.at + 1].isspace()
 
-    def at_end(self) -> Reading[bool]:
+    def at_end(self) -> Parsing[bool]:
         """Whether only whitespace is left."""
         start = self.at
         yield from self.run(r"\s*")
         ends, self.at = self.at == len(self.text), start
         return ends
 
-    def until(self, *texts: str, emit: Emit = len, trim: bool = False) -> Reading[str]:
+    def until(self, *texts: str, emit: Emit = len, trim: bool = False) -> Parsing[str]:
         """Up to the first of the texts, or the end. With `trim`, it stops before any space ahead of one."""
         start, pattern = self.at, re.compile("|".join(map(re.escape, texts)) or "(?!)")
         while True:
@@ -92,7 +92,7 @@ class Reader:
                 return self.text[start : self.at]
             yield
 
-    def seek(self, marks: Collection[str], emit: Emit, *, trim: bool = False) -> Reading[str | None]:
+    def seek(self, marks: Collection[str], emit: Emit, *, trim: bool = False) -> Parsing[str | None]:
         """Up to the first of the marks, which it returns. A tag that was cut short is left out."""
         starts = {atoms(pieces(mark)[0])[0] for mark in marks}
         while True:
@@ -108,7 +108,7 @@ class Reader:
             emit(space + self.text[self.at])
             self.at += 1
 
-    def json(self, emit: Emit = len) -> Reading[str]:
+    def json(self, emit: Emit = len) -> Parsing[str]:
         """The text of one JSON value, as far as its quotes and brackets tell."""
         yield from self.run(r"\s*")
         start = scanned = self.at

@@ -8,7 +8,7 @@ from typing import Any
 
 from llamacore.text.replies.detokenizer import Stops
 from llamacore.text.replies.events import Reasoning, ReplyEvent, Text, ToolCall, ToolCallDelta
-from llamacore.text.replies.reader import Reader, Reading
+from llamacore.text.replies.reader import Parsing, Reader
 
 
 class Reply(Reader):
@@ -16,7 +16,7 @@ class Reply(Reader):
 
     def __init__(
         self,
-        read: "Callable[[Reply], Reading[None]]",
+        read: "Callable[[Reply], Parsing[None]]",
         tools: Mapping[str, Any],
         salt: str = "",
         stops: Sequence[str] = (),
@@ -30,12 +30,12 @@ class Reply(Reader):
         self.is_thinking = False
         self.held: list[ReplyEvent] | None = None  # the events of calls that may yet prove to be reasoning
         self._events: list[ReplyEvent] = []
-        self._reading = read(self)
+        self._parsing = read(self)
 
     def push(self, piece: str, *, last: bool, whole: bool) -> list[ReplyEvent]:
         self.text += piece
         self.ended, self.cut = last, last and not whole
-        next(self._reading, None)
+        next(self._parsing, None)
         if last:
             self._release(self.stops.finish())
             self._events += self.held or ()

@@ -10,7 +10,7 @@ from llamacore.text.constraints import shapes
 from llamacore.text.constraints.lark import ANY, SPACE, Lark, either, literal, without
 from llamacore.text.constraints.strings import text_lexeme
 from llamacore.text.replies.marks import HOLES, KEY
-from llamacore.text.replies.reader import Reading
+from llamacore.text.replies.reader import Parsing
 from llamacore.text.replies.reply import Reply, loads
 from llamacore.text.schemas.parts import NOTES, rooted, subschemas
 
@@ -28,7 +28,7 @@ class Notation(NamedTuple):
 
     quote: str = '"'
 
-    def read(self, reply: Reply) -> Reading[str]:
+    def read(self, reply: Reply) -> Parsing[str]:
         """One value as JSON, or something else if it is none."""
         out, depth = "", 0
         while not out or depth > 0:
