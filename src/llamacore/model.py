@@ -19,9 +19,6 @@ from llamacore.arguments import integer, one_of
 from llamacore.card import card
 from llamacore.chat import Chat
 from llamacore.completion import Completion
-from llamacore.errors import LlamacoreError
-from llamacore.formats.fingerprint import fingerprints
-from llamacore.formats.metadata import Metadata
 from llamacore.hardware.devices import DeviceChoice
 from llamacore.hardware.placement import Placement
 from llamacore.hardware.resources import instruction_set, thread_count
@@ -29,15 +26,13 @@ from llamacore.lora import Lora
 from llamacore.progress import Progress
 from llamacore.runtime import batches, embeddings, scoring
 from llamacore.runtime.batches import Request
-from llamacore.runtime.engine import Engine
-from llamacore.runtime.image_encoder import ImageEncoder
-from llamacore.runtime.loaded import LoadedModel, Runtime
+from llamacore.runtime.loaded import LoadedModel
 from llamacore.runtime.loading import Loading
+from llamacore.runtime.opening import open_runtime
 from llamacore.runtime.options import GenerateOptions, Unpack, explaining_unknown_arguments
 from llamacore.runtime.reading import Reading
 from llamacore.runtime.request import CheckedRequest, Prompt, Tokens
 from llamacore.runtime.sequence import cache_types
-from llamacore.sampler import recommended_settings
 from llamacore.sources.draft_heads import DraftHeadSource, find_draft_head
 from llamacore.sources.location import locate
 from llamacore.sources.mmproj import Mmproj, MmprojSource
@@ -118,35 +113,15 @@ class Model(LoadedModel):
         self._mmproj = Mmproj(mmproj, place, path, progress)
         arguments["mmproj"] = self._mmproj.source
         self._reopen = partial(Model, place.absolute() if isinstance(place, Path) else source, **arguments)
-        metadata = Metadata(file.metadata)
-        recommended = recommended_settings(metadata)
         self._weight_bytes = sum(tensor.nbytes for tensor in file.tensors)
-
-        tokenizer, fault = None, None  # a fault in the weights is the one to report first
-        if metadata.get("tokenizer.ggml.model", "none") not in ("none", "no_vocab"):
-            try:
-                tokenizer = Tokenizer(metadata, chat_template=chat_template)
-            except LlamacoreError as error:
-                fault = error
-        core = loading.choice.load(partial(loading.run, file))
-        if fault:
-            raise fault
-        self._device = loading.choice.settle(core)
-        usual_size = min(core.context_length, embeddings.longest_text(metadata) or sys.maxsize)
-        engine, prints = Engine(core, batch_size, loading.isa), fingerprints(metadata, file.tensors)
-        self._runtime = Runtime(
+        self._runtime, self._device = open_runtime(
+            file,
             path,
-            input_files(place, path) + ([head.path.absolute()] if head else []),
-            metadata,
-            frozenset(tensor.name for tensor in file.tensors),
-            prints,
-            tokenizer,
-            recommended,
-            engine,
-            loading.context_size or usual_size,
-            loading.cache_types,
-            has_own_budget=cache_bytes is not None,
-            images=ImageEncoder(engine, prints[0], self._mmproj.fetch, loading.image_encoder),
+            loading,
+            input_files=input_files(place, path) + ([head.path.absolute()] if head else []),
+            batch_size=batch_size,
+            chat_template=chat_template,
+            fetch_mmproj=self._mmproj.fetch,
         )
         logging.getLogger("llamacore").info("loaded %r from %s", self, path)
 
