@@ -72,7 +72,7 @@ def generate_many(
                     if index not in running:
                         advance(1)
                 if not (before := len(running)):
-                    return results
+                    return list(results)
                 for index, reading in list(running.items()):
                     if attempt(index, partial(reading.advance, to_end=True, waits=False)) is not False:
                         results[index] = results[index] or reading.result
@@ -83,6 +83,7 @@ def generate_many(
         finally:
             for reading in running.values():
                 reading.close()
+            results.clear()  # an exception's traceback leads back here, and that cycle would keep the model
 
 
 @contextmanager

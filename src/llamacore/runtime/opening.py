@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable
+from copy import copy
 from functools import partial
 from pathlib import Path
 
@@ -36,10 +37,11 @@ def open_runtime(
         try:
             tokenizer = Tokenizer(metadata, chat_template=chat_template)
         except LlamacoreError as error:
-            fault = error
+            fault = copy(error)  # without a traceback, whose cycle would keep the weights alive
     core = loading.choice.load(partial(loading.run, file))
     if fault:
-        raise fault
+        raise copy(fault)
+    loading.draft_head = None  # `loading` outlives `close`, and must not keep the file open
     placement = loading.choice.settle(core)
     usual_size = min(core.context_length, longest_text(metadata) or sys.maxsize)
     engine, prints = Engine(core, batch_size, loading.isa), fingerprints(metadata, file.tensors)

@@ -3,6 +3,7 @@
 import errno
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from copy import copy
 from json import JSONDecodeError
 from pathlib import Path
 from traceback import walk_tb
@@ -47,7 +48,7 @@ class Repository:
                 self.files = [sibling.rfilename for sibling in info.siblings or []]
                 self._commit = info.sha if online else None
         except LlamacoreError as error:
-            self.unreachable = error
+            self.unreachable = copy(error)  # whose traceback would keep the caller's variables alive
             self.files = [] if online else self._downloaded()
             if not self.files:
                 raise

@@ -8,8 +8,9 @@ import re
 import threading
 import time
 from collections.abc import Callable, Collection, Sequence
-from concurrent.futures import Future
+from copy import copy
 from functools import cache, lru_cache, partial
+from queue import SimpleQueue
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
@@ -134,7 +135,7 @@ class _TokenTable(SimpleNamespace):
 
 
 def _compiled(vocabulary: LLTokenizer, source: str) -> LLMatcher:
-    future: Future[LLMatcher] = Future()
+    outcomes: SimpleQueue[LLMatcher | BaseException] = SimpleQueue()
 
     @guarded
     def work() -> None:
@@ -156,9 +157,9 @@ def _compiled(vocabulary: LLTokenizer, source: str) -> LLMatcher:
             if warnings := matcher.get_grammar_warnings():
                 raise UnenforceableError(f"the constraint cannot be enforced: {warnings[0]}")
             _checked_mask(matcher, UnenforceableError)
-            future.set_result(matcher)
+            outcomes.put(matcher)
         except BaseException as error:
-            future.set_exception(error)
+            outcomes.put(error)
 
     with GATE:  # the size is a setting of the whole process
         usual = threading.stack_size(_STACK_BYTES)
@@ -168,7 +169,9 @@ def _compiled(vocabulary: LLTokenizer, source: str) -> LLMatcher:
             raise _out_of_memory(error) from None
         finally:
             threading.stack_size(usual)
-    return future.result()
+    if isinstance(outcome := outcomes.get(), BaseException):
+        raise copy(outcome)  # or its traceback would be a cycle that keeps the caller's variables alive
+    return outcome
 
 
 def _require_memory() -> None:

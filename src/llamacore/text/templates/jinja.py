@@ -50,8 +50,17 @@ def _strftime_now(pattern: str) -> str:
     return datetime.now().strftime(pattern)
 
 
+class _Environment(BoundedEnvironment):
+    def handle_exception(self, source: str | None = None) -> NoReturn:
+        """Jinja's rewritten tracebacks are reference cycles, and probes fail as a matter of course.
+
+        Each would keep all of the caller's variables alive, such as a model or a stream that it has dropped.
+        """
+        raise
+
+
 # A template comes with a downloaded file, so it may neither reach Python's internals nor change its input.
-_ENVIRONMENT = BoundedEnvironment(
+_ENVIRONMENT = _Environment(
     {"tojson": _tojson}, trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, loopcontrols]
 )
 _ENVIRONMENT.globals.update(raise_exception=_raise_exception, strftime_now=_strftime_now)
