@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
-from typing import Any, TypeAlias
+from typing import Any, NoReturn, TypeAlias
 
 from llamacore.arguments import listed
 from llamacore.completion import Completion
@@ -84,6 +84,20 @@ class Chat:
 
     def __repr__(self) -> str:
         return f"<Chat {len(self.messages)} messages, {len(self.context)} tokens>"
+
+    def __deepcopy__(self, _: object = None) -> Chat:
+        """An independent conversation with the same model and tools."""
+        twin = Chat.__new__(Chat)
+        vars(twin).update(vars(self), _window=copy.copy(self._window))
+        twin.messages, twin.context = copy.deepcopy(self.messages), self.context.fork()
+        return twin
+
+    __copy__ = __deepcopy__
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(
+            "a Chat cannot be pickled; store its messages, and go on with model.chat(messages=...)"
+        )
 
     def _begin(self, message: str | Sequence[Message], images: Images, options: Mapping[str, Any]) -> Reading:
         continues, history = options.get("continue_final_message") is True, list(self.messages)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Mapping
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, NoReturn, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -109,8 +109,15 @@ class Context:
         """An independent copy. The two share their memory until one of them changes it."""
         return self._of(self._runtime, self._between_steps(self._state.fork))
 
-    def __copy__(self) -> Context:
+    def __deepcopy__(self, _: object = None) -> Context:
         return self.fork()
+
+    __copy__ = __deepcopy__
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(
+            "a Context cannot be pickled; write it with save(path), and open it with Context.load"
+        )
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the tokens with their KV cache. The file appears whole or not at all."""

@@ -325,6 +325,12 @@ class Model(LoadedModel):
     def __reduce__(self) -> tuple[Any, ...]:
         return self._reopen, ()
 
+    def __deepcopy__(self, _: object = None) -> Model:
+        """Itself, as for any immutable value. Going through `__reduce__` would load the weights again."""
+        return self
+
+    __copy__ = __deepcopy__
+
     def _reporting(self, progress: Progress) -> Progress:
         return self._loading.progress if progress is None else progress
 

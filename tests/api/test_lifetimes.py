@@ -1,7 +1,9 @@
 """What is freed when, without the garbage collector's help, and what a copy shares."""
 
+import copy
 import gc
 import os
+import pickle
 import weakref
 from contextlib import suppress
 from pathlib import Path
@@ -9,7 +11,7 @@ from pathlib import Path
 import pytest
 from draft_heads import write_with_head
 
-from llamacore import Model
+from llamacore import Context, Model
 
 ASK = [{"role": "user", "content": "a"}]
 UNIQUE = {"type": "object", "properties": {"a": {"type": "array", "uniqueItems": True}}}
@@ -46,3 +48,23 @@ def test_a_closed_model_holds_no_file(tmp_path, weights):
         model.generate("a", max_tokens=4)
     assert str(path) not in Path("/proc/self/maps").read_text()
     assert str(path) not in map(os.path.realpath, Path("/proc/self/fd").iterdir())
+
+
+@pytest.mark.parametrize("clone", [copy.copy, copy.deepcopy])
+def test_copies_share_the_weights_and_nothing_that_changes(tiny, clone):
+    assert clone(tiny) is tiny
+    chat, options = tiny.chat("Be brief."), {"seed": 1, "max_tokens": 4}
+    chat.send("One", **options)
+    messages, tokens = copy.deepcopy(chat.messages), chat.context.tokens
+    twin, context = clone(chat), clone(chat.context)
+    reply = twin.send("Two", **options)
+    twin.messages[0]["content"] = "Ramble."
+    context.truncate(1)
+    assert (chat.messages, chat.context.tokens, context.tokens) == (messages, tokens, tokens[:1])
+    assert chat.send("Two", **options) == reply
+
+
+def test_what_cannot_be_pickled_says_what_to_do(tiny):
+    for thing, words in ((Context(tiny), "save"), (tiny.chat(), "messages=")):
+        with pytest.raises(TypeError, match=words):
+            pickle.dumps(thing)
