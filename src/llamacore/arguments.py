@@ -8,6 +8,8 @@ from collections.abc import Iterable, Mapping, Set
 from pathlib import Path
 from typing import Any, TypeVar
 
+import numpy as np
+
 INT_MAX = 2**31 - 1
 
 _T = TypeVar("_T")
@@ -40,6 +42,13 @@ def number(name: str, value: Any, low: float = -math.inf, high: float = math.inf
     return float(value)
 
 
+def switch(name: str, value: Any) -> bool | None:
+    """A text such as "false" would count as true."""
+    if value is not None and value not in (False, True):
+        raise TypeError(f"{name} must be True or False, not {value!r}")
+    return None if value is None else bool(value)
+
+
 def one_of(name: str, value: _T, choices: tuple[str, ...]) -> _T:
     if value not in choices:
         raise ValueError(f"{name} must be {' or '.join(map(repr, choices))}, not {value!r}")
@@ -61,6 +70,16 @@ def listed(name: str, items: Any) -> list[Any]:
         raise TypeError(f"{name} must be a list of them, not one {type(items).__name__}")
     to_list: Any = getattr(type(items), "to_pylist", list)  # a column of Arrow iterates over wrapped values
     return list(to_list(items))
+
+
+def unboxed(value: Any) -> Any:
+    """With lists for arrays of objects, which is how pandas holds the lists of a Parquet file."""
+
+    def plain(item: Any) -> Any:
+        return {key: unboxed(each) for key, each in item.items()} if isinstance(item, dict) else item
+
+    is_boxed = isinstance(value, np.ndarray) and value.dtype == object and value.ndim == 1
+    return list(map(plain, value)) if is_boxed else value
 
 
 def _refuse_table(name: str, items: Any) -> None:

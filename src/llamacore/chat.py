@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any, NoReturn, TypeAlias
 
-from llamacore.arguments import listed
+from llamacore.arguments import listed, switch, unboxed
 from llamacore.completion import Completion
 from llamacore.context import Context
 from llamacore.errors import ContextOverflowError
@@ -21,7 +21,7 @@ from llamacore.runtime.request import CheckedRequest
 from llamacore.runtime.sequence import common_prefix
 from llamacore.stream import AsyncStream, Stream
 from llamacore.text.guard import guarded
-from llamacore.text.templates.messages import Message, normalize_messages, replace_images
+from llamacore.text.templates.messages import Message, dicts, normalize_messages, replace_images
 from llamacore.text.tools import Tools
 
 Images: TypeAlias = "Iterable[ImageSource] | None"
@@ -46,7 +46,7 @@ class Chat:
             raise TypeError(f"system must be a str, not {type(system).__name__}; pass a history as messages=")
         self._runtime = generator_of("model", model)
         self.messages: list[Any] = [] if system is None else [{"role": "system", "content": system}]
-        self.messages += _copied(messages) if messages else []
+        self.messages += _copied(messages) if unboxed(messages) else []
         self._tools = [] if tools is None else listed("tools", tools)
         self._window = ChatWindow(self._runtime.tokenizer)
         self.context = Context(model, keep=max(self._preamble_length(), KEEP))
@@ -100,7 +100,8 @@ class Chat:
         )
 
     def _begin(self, message: str | Sequence[Message], images: Images, options: Mapping[str, Any]) -> Reading:
-        continues, history = options.get("continue_final_message") is True, list(self.messages)
+        continues = switch("continue_final_message", options.get("continue_final_message"))
+        history: list[Message] = list(dicts(self.messages, "chat.messages"))  # which the user may have edited
         if images is not None and (images := _listed_images(images)):
             if not isinstance(message, str):
                 raise TypeError("images go with a text; in messages, give them as parts of the content")
@@ -156,7 +157,7 @@ def _extended(start: Message, rest: Message) -> dict[str, Any]:
 
 
 def _copied(messages: Sequence[Message]) -> list[Any]:
-    normalize_messages(messages)  # raises if they are malformed
+    normalize_messages(messages := unboxed(messages))  # raises if they are malformed
     return [copy.deepcopy(dict(message)) for message in replace_images(messages, _kept)]
 
 

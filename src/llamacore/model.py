@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from llamacore import _core
-from llamacore.arguments import integer, one_of
+from llamacore.arguments import integer, one_of, switch
 from llamacore.card import card
 from llamacore.chat import Chat
 from llamacore.completion import Completion
@@ -96,7 +96,7 @@ class Model(LoadedModel):
             instruction_set(),
             threads,
             one_of("weights", weights, ("auto", "packed", "mapped")),
-            bool(mlock),
+            bool(switch("mlock", mlock)),
             cache_types(cache_type),
             None if cache_bytes is None else integer("cache_bytes", cache_bytes, 1, sys.maxsize),
             None if context_size is None else integer("context_size", context_size, 1),

@@ -31,6 +31,7 @@ __all__ = ["Embed", "Generate"]
 
 _Batch: TypeAlias = Mapping[str, NDArray[Any]]
 
+_LOGPROBS = ("logprobs", "prompt_logprobs")
 _ROW_ERRORS = (LlamacoreError, TypeError, ValueError)
 
 
@@ -79,7 +80,7 @@ class Generate(_Actor):
         ]
         suffixes = ["", "_finish_reason", "_reasoning", "_error"]
         suffixes += ["_tool_calls"] if options.get("tools") else []
-        suffixes += ["_logprobs"] if options.get("logprobs") is not None else []
+        suffixes += [f"_{name}" for name in _LOGPROBS if options.get(name) is not None]
         added = {output + end: np.array([row.get(end, "") for row in rows], object) for end in suffixes}
         return _joined(batch, added | {f"{output}_seed": np.array(seeds, np.int64)})
 
@@ -195,7 +196,9 @@ def _texts_of(completion: Completion) -> dict[str, str]:
         "_finish_reason": completion.finish_reason,
         "_reasoning": completion.reasoning or "",
         "_tool_calls": json.dumps(calls),
-        "_logprobs": json.dumps([dataclasses.asdict(token) for token in completion.logprobs or ()]),
+    } | {
+        f"_{name}": json.dumps([dataclasses.asdict(token) for token in getattr(completion, name) or ()])
+        for name in _LOGPROBS
     }
 
 

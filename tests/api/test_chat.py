@@ -178,3 +178,10 @@ def test_a_space_that_the_template_writes_is_not_part_of_the_reply(tmp_path):
         assert chat.send("Well?").text == text
         before = chat.context.tokens
         assert chat.send("Really?").usage.cached_tokens >= len(before)
+
+
+def test_a_wrong_edit_of_the_messages_is_named(file):
+    chat = Model(file).chat()
+    chat.messages.append(chat.send("Hi"))
+    with pytest.raises(TypeError, match=r"chat.messages\[2\] must be a dict, not Completion"):
+        chat.send("More")

@@ -125,6 +125,9 @@ def test_kinds_of_prompt(tiny):
         ("a", {"max_tokens": -1}, ValueError, "max_tokens"),
         ("a", {"stop": 3}, TypeError, "stop"),
         ("a", {"stop": ""}, ValueError, "stop"),
+        ("a", {"ignore_eos": "false"}, TypeError, "ignore_eos must be True or False"),
+        ("a", {"parse_special": "no"}, TypeError, "parse_special must be True or False"),
+        ("a", {"schema": {"type": int}}, TypeError, "only JSON's values"),
         ("a", {"sampler": {}}, TypeError, "Sampler"),
         ("a", {"logit_bias": {999: 1}}, ValueError, "logit_bias has the token id 999"),
     ],
@@ -132,6 +135,31 @@ def test_kinds_of_prompt(tiny):
 def test_wrong_requests_fail_before_any_work(tiny, prompt, options, error, words):
     with pytest.raises(error, match=words):
         tiny.stream(prompt, **options)
+
+
+def test_a_text_is_no_switch(tiny, tiny_file):
+    for name in ("normalize", "truncate"):
+        with pytest.raises(TypeError, match=f"{name} must be True or False"):
+            tiny.embed(["a"], pooling="mean", **{name: "no"})
+    with pytest.raises(TypeError, match="mlock"):
+        Model(tiny_file, mlock="no")
+    assert len(tiny.generate("a", ignore_eos=np.True_, parse_special=0, max_tokens=3).tokens) == 3
+
+
+def test_an_unknown_option_fails_a_whole_batch(tiny):
+    with pytest.raises(TypeError, match="unknown option"):
+        tiny.generate_many(["a"], max_token=1, return_exceptions=True)
+
+
+def test_conversations_as_pandas_reads_them_from_parquet(tiny):
+    parts, options = [{"type": "text", "text": "Hi"}], {"seed": 1, "max_tokens": 8}
+    plain = [{"role": "user", "content": parts}]
+    boxed = np.array([{"role": "user", "content": np.array(parts), "tool_calls": None}])
+    assert tiny.generate_many([boxed], **options) == [tiny.generate(plain, **options)]
+    assert tiny.chat().send(boxed, **options) == tiny.generate(plain, **options)
+    assert tiny.chat(messages=boxed).send("a", **options) == tiny.chat(messages=plain).send("a", **options)
+    assert np.array_equal(*tiny.classify([boxed, plain], ["a", "b"]))
+    assert tiny.score(boxed, ["a"]) == tiny.score(plain, ["a"])
 
 
 def test_closing_a_stream(reciting):

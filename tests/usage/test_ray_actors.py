@@ -82,9 +82,10 @@ def test_tools_and_logprobs_get_columns(actors, tiny_file):
 
     rows = batch(prompt=[[{"role": "user", "content": "a"}]])
     options = {"tools": [wave], "tool_choice": "required", "logprobs": 2, "max_tokens": 80}
-    row = actors.Generate(tiny_file, context_size=2048)(rows, **options)
+    row = actors.Generate(tiny_file, context_size=2048)(rows, prompt_logprobs=1, **options)
     assert json.loads(row["reply_tool_calls"][0])[0]["name"] == "wave"
     assert len(json.loads(row["reply_logprobs"][0])[0]["alternatives"]) == 2
+    assert len(json.loads(row["reply_prompt_logprobs"][0])[1]["alternatives"]) == 1
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ from llamacore.completion import Completion
 from llamacore.images.rows import tiles_in
 from llamacore.progress import Progress, report
 from llamacore.runtime.loaded import Runtime
-from llamacore.runtime.options import GenerateOptions, Unpack
+from llamacore.runtime.options import GenerateOptions, Unpack, check_options
 from llamacore.runtime.planner import MOST_RUNNING
 from llamacore.runtime.reading import Reading
 from llamacore.runtime.request import CheckedRequest, Prompt
@@ -37,6 +37,7 @@ def generate_many(
     *,
     return_exceptions: bool,
 ) -> list[Any]:
+    check_options(options)  # a misspelt one is no fault of an item
     shared = _rereadable(options)
     items = [_with_options(item, shared) for item in listed("prompts", prompts)]
     results: list[Completion | Exception | None] = [None] * len(items)

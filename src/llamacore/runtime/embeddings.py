@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from llamacore.arguments import integer, listed, one_of, token_ids
+from llamacore.arguments import integer, listed, one_of, switch, token_ids
 from llamacore.errors import ContextOverflowError, ModelFileError, UnsupportedModelError
 from llamacore.lora import Lora
 from llamacore.progress import Progress, report
@@ -51,6 +51,7 @@ def embed(
         raise ValueError(f"{runtime.path} {cause}. To embed with it, give pooling='mean', 'cls' or 'last'")
     if dimensions is not None:
         dimensions = integer("dimensions", dimensions, 1, runtime.engine.traits.width)
+    normalizes = switch("normalize", normalize)
     _check_dense_layers(runtime)
     prompt, encode = _prompt(runtime, prompt_name), runtime.tokenizer.encode_documents
     ids = encode([prompt + text for text in _texts("texts", texts)], limit=_limit(runtime, truncate))
@@ -60,7 +61,7 @@ def embed(
         skipped = len(alone) - (not runtime.tokenizer.piece(alone[-1]))
     vectors = _pooled(runtime, [_Input(each) for each in ids], "hidden", pooling, skipped, progress)
     vectors = np.ascontiguousarray(vectors[:, : dimensions or _size(runtime.metadata, "dimensions")])
-    if normalize:
+    if normalizes:
         lengths = np.linalg.norm(vectors, axis=1, keepdims=True)
         vectors /= np.where(lengths > 0, lengths, 1)
     return vectors
@@ -147,7 +148,7 @@ def _prompt(runtime: Runtime, name: str | None) -> str:
 
 def _limit(runtime: Runtime, truncate: bool) -> int:
     """Where encoding stops. One token more than fits is enough to refuse a text."""
-    return runtime.context_size + (not truncate)
+    return runtime.context_size + (not switch("truncate", truncate))
 
 
 def _texts(name: str, items: Any) -> list[str]:

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from llamacore import _core
-from llamacore.arguments import integer, one_of, token_ids
+from llamacore.arguments import integer, one_of, switch, token_ids, unboxed
 from llamacore.errors import ContextOverflowError
 from llamacore.images.rows import ImageRow, tiles_in, without_rows
 from llamacore.runtime.chat_window import Fitted
@@ -56,6 +56,7 @@ class CheckedRequest:
     ) -> None:
         check_options(options)
         runtime.check_generates()
+        prompt, parse_special = unboxed(prompt), switch("parse_special", options.get("parse_special"))
         self._runtime, tokenizer, chat = runtime, runtime.tokenizer, is_chat(prompt)
         self.lora = runtime.loras.get(options.get("lora"))
         self.salt = options.get("cache_salt")
@@ -81,16 +82,14 @@ class CheckedRequest:
         self.functions = implementations(options.get("tools"))
         variables = self._plan.variables | ({"continue_final_message": True} if continued else {})
         size = size or (context.config.size if context else runtime.context_size)
-        encode = partial(
-            encode_prompt, runtime, prompt, options.get("parse_special"), variables, salt=self.salt
-        )
+        encode = partial(encode_prompt, runtime, prompt, parse_special, variables, salt=self.salt)
         self.refit = partial(fit, variables) if fit else None
         self.forgotten = 0
         ends = tokenizer.end_tokens
         if options.get("suffix") is not None:
             self.prompt, more_ends = _infill(runtime, prompt, options, size)
             ends |= more_ends
-        elif self.refit and not options.get("parse_special"):
+        elif self.refit and not parse_special:
             ids, self.forgotten = self.refit(size)
             self.prompt = positions("the prompt", ids, runtime)
         elif context and context.tokens and self.overflow == "shift":
@@ -135,7 +134,7 @@ class CheckedRequest:
         tokenizer, vocab_size = self._runtime.tokenizer, self._runtime.vocab_size
         # An embedding table is often padded beyond the vocabulary, with rows that spell nothing.
         banned = {*tokenizer.suppressed_tokens, *range(len(tokenizer), vocab_size)}
-        if options.get("ignore_eos"):
+        if switch("ignore_eos", options.get("ignore_eos")):
             if self._plan.constrains:
                 raise ValueError(
                     "ignore_eos cannot take effect with a constraint or tools, which end the reply"
@@ -166,9 +165,7 @@ def is_chat(prompt: Any) -> TypeGuard[Sequence[Message]]:
 
 def _continued(prompt: Any, options: Mapping[str, Any]) -> str | None:
     """The part of the last message that the reply continues: "answer", "reasoning", or none."""
-    if not isinstance(given := options.get("continue_final_message"), bool | None):
-        raise TypeError(f"continue_final_message must be True or False, not {given!r}")
-    if not given:
+    if not switch("continue_final_message", options.get("continue_final_message")):
         return None
     if not is_chat(prompt):
         raise ValueError("continue_final_message needs a list of messages; a text is always continued")
@@ -216,6 +213,7 @@ def encode_prompt(
     salt: str | None = None,
 ) -> list[int]:
     """A text past `limit` tokens is refused without being encoded whole."""
+    prompt = unboxed(prompt)
     try:
         if isinstance(prompt, str):
             tokenizer = runtime.tokenizer

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from llamacore.arguments import listed, token_ids
+from llamacore.arguments import listed, token_ids, unboxed
 from llamacore.errors import ContextOverflowError
 from llamacore.images.rows import tiles_in
 from llamacore.lora import Lora
@@ -53,7 +53,7 @@ def classify(
 
     def question(index: int) -> _Question:
         with about_prompt(index):
-            start, endings = _labelled(runtime, items[index], names)
+            start, endings = _labelled(runtime, unboxed(items[index]), names)
         return _Question(start, distinct.setdefault(endings, endings))
 
     # All are checked first. Images take much memory, so a prompt that has any is encoded again in its turn.

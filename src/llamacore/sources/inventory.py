@@ -134,9 +134,9 @@ def entries(folder: Path) -> list[Entry]:
     return [*models.values(), *leftovers]
 
 
-def select(source: str | os.PathLike[str], quantize: str | None, revision: str | None) -> list[Entry]:
+def select(source: str | os.PathLike[str], mix: str | None, revision: str | None) -> list[Entry]:
     """The model that a source names, at all commits unless it has a revision, and its leftovers."""
-    mix, path = quantize and quantize.upper(), user_path(source).absolute()
+    path = user_path(source).absolute()
     if revision is None:
         found = entries(cache.local_folder(path))  # the checkpoint itself may be gone
         found += [each for folder in cache.folders() for each in entries(folder) if each.files[0] == path]

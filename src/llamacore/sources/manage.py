@@ -16,7 +16,7 @@ from llamacore.sources.draft_heads import published_head
 from llamacore.sources.inventory import Entry, entries, select
 from llamacore.sources.location import HubSource, locate
 from llamacore.sources.mmproj import Mmproj
-from llamacore.sources.resolve import fetch
+from llamacore.sources.resolve import fetch, mix_name
 
 Consent: TypeAlias = bool | Callable[[Mapping[Path, int]], bool]
 
@@ -63,7 +63,7 @@ def pull(
     place = locate(source, revision)
     if isinstance(place, Path) and not place.is_dir():
         raise ValueError(f"pull takes a Hub id or a checkpoint's folder, and {place} is a local file")
-    quantize = quantize.upper() if isinstance(quantize, str) else quantize
+    quantize = mix_name(quantize)
     folder = cache.local_folder(place) if isinstance(place, Path) else cache.repo_folder(place.repo)
     before = cache.recall(place, quantize) if isinstance(place, HubSource) else None
     path = fetch(place, quantize, threads, progress, update=True)
@@ -98,7 +98,7 @@ def remove_model(
     would free. Files that another of llamacore's models needs always stay, and so do the user's own.
     """
     _check_consent(remove_downloads)
-    if chosen := select(source, quantize, revision):
+    if chosen := select(source, mix_name(quantize), revision):
         return _remove(chosen, remove_downloads)
     if os.path.exists(user_path(source)):  # noqa: PTH110 - a URL may be too long for Path
         raise LlamacoreError(f"llamacore has cached nothing for {source}, and does not remove your own files")

@@ -48,9 +48,7 @@ def fetch(
 
     Links are not followed: the parts of a split model are found by their names, beside the path returned.
     """
-    if quantize is not None and not isinstance(quantize, str):
-        raise TypeError(f"quantize must be the name of a mix, such as {_DEFAULT_MIX!r}, not {quantize!r}")
-    quantize = None if quantize is None else quantize.upper()
+    quantize = mix_name(quantize)
     if isinstance(place, Path) and place.is_dir():
         mix = _DEFAULT_MIX if quantize is None else quantize
         return _Conversion(place.resolve().name, mix, threads, progress).of_folder(place)
@@ -69,6 +67,13 @@ def fetch(
     files, companions = _from_hub(place, quantize, conversion, update)
     cache.remember(place, quantize, files, companions)
     return files[0]
+
+
+def mix_name(quantize: object) -> str | None:
+    """The argument `quantize`, in upper case."""
+    if not isinstance(quantize, str | None):
+        raise TypeError(f"quantize must be the name of a mix, such as {_DEFAULT_MIX!r}, not {quantize!r}")
+    return quantize and quantize.upper()
 
 
 def input_files(place: Path | HubSource, path: Path) -> list[Path]:

@@ -39,7 +39,11 @@ def enforceable(schema: Any) -> dict[str, Any]:
     targets = {str(each.get("$ref")) for each in values_in(schema) if isinstance(each, Mapping)}
     if len(targets) > MOST_DEFINITIONS:
         raise ValueError(f"the schema refers to more than {MOST_DEFINITIONS} definitions")
-    copy: dict[str, Any] = restated(json.loads(json.dumps(dict(schema), allow_nan=False)))
+    try:
+        text = json.dumps(dict(schema), allow_nan=False)
+    except (TypeError, ValueError) as error:
+        raise type(error)(f"a schema that is a dict may hold only JSON's values: {error}") from None
+    copy: dict[str, Any] = restated(json.loads(text))
     options = {"whitespace_pattern": SPACE, "lenient": False, "coerce_one_of": False}
     options["json_allow_general_unicode_escapes"] = True  # or \u could spell only a control character
     for part in list(subschemas(copy)):

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
-from llamacore.arguments import integer
+from llamacore.arguments import integer, switch
 from llamacore.text.chat_options import ChatOptions
 from llamacore.text.constraints.answer import answer_of
 from llamacore.text.constraints.lark import Lark
@@ -34,7 +34,7 @@ class ReplyPlan:
         self, tokenizer: Tokenizer, options: Mapping[str, Any], *, is_chat: bool, continued: str | None = None
     ) -> None:
         for name in () if is_chat else ChatOptions.__annotations__:
-            if options.get(name) not in (None, (), []):
+            if options.get(name) not in (None, (), [], {}):
                 raise ValueError(
                     f"{name} goes through the chat template, so the prompt must be a list of messages"
                 )
@@ -43,11 +43,12 @@ class ReplyPlan:
         tools = definitions(options.get("tools"))
         self._functions, self._must_call = choose(tools, options.get("tool_choice"))
         self._tools = {function["name"]: inlined(schema_of(function)) for function in self._functions}
-        self._several = _switch(options, "parallel_tool_calls") is not False
+        self._several = switch("parallel_tool_calls", options.get("parallel_tool_calls")) is not False
         self.constrains = bool(self.answer or self._tools)
 
         self.variables = _variables(options, tokenizer.template_source(tools=bool(self._tools)))
-        thinking = _switch(options, "thinking", self.variables.pop("enable_thinking", None))
+        variable, option = self.variables.pop("enable_thinking", None), options.get("thinking")
+        thinking = switch("thinking", variable if option is None else option)
         self._format = self._learned() if is_chat else Format()
         self.can_reason = bool(self._format.unthink or self._format.switch)
         # The user's own grammar has the last word on calls, and also on reasoning if it speaks of that.
@@ -86,12 +87,12 @@ class ReplyPlan:
 
     def _set_reasoning(self, thinking: bool | None, budget: Any) -> None:
         self._budget = None if budget is None else integer("reasoning_budget", budget, 0)
-        switch = self._format.switch
+        variable = self._format.switch
         if thinking and not self.can_reason:
             raise ValueError("thinking=True cannot take effect: the chat template has no such switch")
         if self._budget and not self._format.unthink:
             raise ValueError("reasoning_budget cannot take effect: the chat template shows no reasoning")
-        if thinking is False and not switch:
+        if thinking is False and not variable:
             self._budget = 0
         if (
             thinking is None
@@ -100,8 +101,8 @@ class ReplyPlan:
         ):
             thinking = False
         self._reasons = thinking is not False
-        if switch and thinking is not None:
-            self.variables.setdefault(switch, thinking)
+        if variable and thinking is not None:
+            self.variables.setdefault(variable, thinking)
 
     def matcher(self, prompt: list[int]) -> Matcher | ReasoningBudget | None:
         schemas = {"the schema": self.answer.given} if self.answer and self.answer.option == "schema" else {}
@@ -168,13 +169,6 @@ def _variables(options: Mapping[str, Any], source: str) -> dict[str, Any]:
         if name not in source and name != "enable_thinking":
             raise ValueError(f"{name} cannot take effect: the chat template has no such variable")
     return dict(variables or {})
-
-
-def _switch(options: Mapping[str, Any], name: str, default: Any = None) -> bool | None:
-    value = default if options.get(name) is None else options[name]
-    if not isinstance(value, bool | None):
-        raise TypeError(f"{name} must be True or False, not {value!r}")
-    return value
 
 
 class _Phases:

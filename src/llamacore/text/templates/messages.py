@@ -31,7 +31,7 @@ def normalize_messages(messages: Sequence[Message], images: list[Any] | None = N
     # Templates ask whether a key is there, and clients send None or [] for what a message does not have.
     copies = [
         {key: value for key, value in message.items() if not _is_blank(value)}
-        for message in _dicts(messages, "messages")
+        for message in dicts(messages, "messages")
     ]
     if not copies:
         raise ValueError("messages is empty; give at least one, such as {'role': 'user', 'content': 'Hi'}")
@@ -49,7 +49,7 @@ def normalize_messages(messages: Sequence[Message], images: list[Any] | None = N
         else:
             raise ValueError(f"{where} has no 'content'; only an assistant's or a tool's may go without")
         if "tool_calls" in message:
-            calls = enumerate(_dicts(message["tool_calls"], f"{where}['tool_calls']"))
+            calls = enumerate(dicts(message["tool_calls"], f"{where}['tool_calls']"))
             message["tool_calls"] = [_whole_call(call, index, place) for place, call in calls]
     return _with_matched_results(copies)
 
@@ -98,7 +98,7 @@ def _is_blank(value: object) -> bool:
     return value is None or (isinstance(value, list | tuple | dict) and not value)
 
 
-def _dicts(items: object, where: str) -> list[dict[str, Any]]:
+def dicts(items: object, where: str) -> list[dict[str, Any]]:
     if not isinstance(items, Sequence) or isinstance(items, str | bytes):
         raise TypeError(f"{where} must be a list of dicts, not {type(items).__name__}")
     for index, item in enumerate(items):
@@ -113,7 +113,7 @@ def _text(content: object, where: str, images: list[Any] | None = None) -> str:
     if not isinstance(content, list | tuple):
         raise TypeError(f"{where} must be a str or a list of parts, not {type(content).__name__}")
     texts, kinds = [], ("text",) if images is None else ("text", *_IMAGE_PARTS)
-    for index, part in enumerate(_dicts(content, where)):
+    for index, part in enumerate(dicts(content, where)):
         if (kind := part.get("type")) not in kinds:
             raise ValueError(f"{where}[{index}] has the type {kind!r}; use {' or '.join(map(repr, kinds))}")
         if images is not None and kind != "text":
@@ -143,7 +143,7 @@ def _without_reasoning(message: dict[str, Any], content: Any, where: str) -> Any
     """The rest of the content, once the reasoning has moved to `reasoning_content` from wherever it was."""
     thoughts = [message.pop(key, "") for key in _REASONING_KEYS]
     if isinstance(content, list | tuple):
-        parts = _dicts(content, f"{where}['content']")
+        parts = dicts(content, f"{where}['content']")
         content = [part for part in parts if part.get("type") not in _REASONING_KEYS]
         kinds = ((part, part["type"]) for part in parts if part.get("type") in _REASONING_KEYS)
         thoughts.append("".join(_text(part.get(kind, part.get("text", "")), where) for part, kind in kinds))
