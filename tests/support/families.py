@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-import more_families
+import mixer_families
 import numpy as np
 import pytest
 from reference import error
@@ -214,7 +214,7 @@ _DECODERS = {
         | {"ple_layer_ids": [2], "heads_per_ngram": 2, "eos_token_id": 100}
         | {"ngram_vocab_size_base": 50, "split_ngram_parts": 2},
     ),
-} | more_families.DECODERS
+} | mixer_families.DECODERS
 _ENCODERS = {
     "bert": ("bert", _BERT),
     "bert-sentence": ("bert", _BERT),  # with the files of sentence-transformers, for mean pooling
@@ -247,7 +247,7 @@ REPRESENTATIVES = [
     "falcon-40b",  # attention and the FFN in parallel
     "gpt2",  # learned positions and LayerNorm
     "mpt",  # ALiBi and clamped projections
-    *more_families.REPRESENTATIVES,
+    *mixer_families.REPRESENTATIVES,
 ]
 
 # A family with other settings.
@@ -260,12 +260,12 @@ _VARIANTS = {
         "qwen35",
         {"linear_key_head_dim": 40, "linear_value_head_dim": 40, "linear_conv_kernel_dim": 3},
     ),
-} | more_families.VARIANTS
+} | mixer_families.VARIANTS
 # Other model types that give one of the families.
 _KINDS = {
     "granite4": ("granitemoehybrid", _GRANITE4 | {"num_local_experts": 0}),
     "granite4-moe": ("granitemoehybrid", _GRANITE4 | {"num_local_experts": 2}),
-} | more_families.KINDS
+} | mixer_families.KINDS
 _SCALED = {"factor": 4.0, "original_max_position_embeddings": 64}
 _LLAMA3 = _SCALED | {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 # These are checkpoints of tiny_checkpoint.py, in bfloat16 and with the older spelling of RoPE's settings.
@@ -291,7 +291,7 @@ _TEXT_SEEDS = {
     "qwen3next": 118,
     "glm4moe": 72,
     "minimax-m2": 71,
-} | more_families.TEXT_SEEDS
+} | mixer_families.TEXT_SEEDS
 
 
 @dataclass(frozen=True)
@@ -534,7 +534,7 @@ def _random_weights(kind, tensors):
             values *= 8  # Gemma 4 divides by the root of the width
         if kind == "gpt_oss" and "experts" in name:
             values *= 3 if "gate_up" in name else 1 / 4  # so that the clamp at 7 matters
-        weights[name] = np.float32(more_families.adjust(kind, name, values))
+        weights[name] = np.float32(values)
     return weights
 
 

@@ -51,18 +51,18 @@ def test_exactly_the_text_that_cannot_be_a_stop_is_released(stops, words):
         text += word
         released += "".join(map(stream.push, BYTES.encode(word)))
         if matches := [text.index(stop) for stop in stops if stop in text]:
-            assert stream.stopped
+            assert stream.stops.found
             assert released == text[: min(matches)]
             assert stream.push(ord("x")) + stream.finish() == ""
             return
         doubtful = min(i for i in range(len(text) + 1) if any(stop.startswith(text[i:]) for stop in stops))
-        assert not stream.stopped
+        assert stream.stops.found is None
         assert released == text[:doubtful]
     assert released + stream.finish() == text
 
 
-def test_one_stop_string_is_not_taken_letter_by_letter():
-    assert pieces(Detokenizer(BYTES, "xy"), b"yxxy") == ["y", "", "x", "", ""]
+def test_a_stop_string_may_begin_after_a_false_start():
+    assert pieces(Detokenizer(BYTES, ["xy"]), b"yxxy") == ["y", "", "x", "", ""]
 
 
 def test_held_text_comes_before_a_cut_character():

@@ -22,14 +22,10 @@ class Detokenizer:
         strip_space: bool = False,
         shown: Collection[int] = (),
     ) -> None:
-        self.stops = Stops([stop] if isinstance(stop, str) else stop)
+        self.stops = Stops(stop)
         self._piece, self._shown = tokenizer.piece, shown
         self._first, self._strip_space = strip_prefix_space or strip_space, strip_space
         self._bytes = b""  # the start of a character
-
-    @property
-    def stopped(self) -> bool:
-        return self.stops.found is not None
 
     @property
     def within_character(self) -> bool:

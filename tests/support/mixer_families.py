@@ -95,8 +95,3 @@ TEXT_SEEDS = {
     "nemotron_h_moe": 10,
     "nemotron_h_moe-wide": 12,
 }
-
-
-def adjust(kind, name, values):
-    """The random values of the tensor `name`, in a checkpoint whose model_type is `kind`."""
-    return values
