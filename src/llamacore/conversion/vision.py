@@ -5,7 +5,9 @@ from pathlib import Path
 import gguf
 
 from llamacore.conversion.families.family import add_keys
-from llamacore.conversion.families.image_encoders import ENCODERS, TANH_GELU, ImageEncoder, Pixtral, find
+from llamacore.conversion.families.image_encoders import ENCODERS
+from llamacore.conversion.families.image_encoders.encoder import TANH_GELU, ImageEncoder, find
+from llamacore.conversion.families.image_encoders.pixtral import Pixtral
 from llamacore.conversion.folder import (
     CONFIG,
     PROCESSOR_FILES,
