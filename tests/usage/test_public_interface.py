@@ -3,6 +3,7 @@
 import argparse
 import dataclasses
 import importlib
+import importlib.util
 import inspect
 import re
 import sys
@@ -11,6 +12,7 @@ from operator import attrgetter
 from pathlib import Path
 from unittest import mock
 
+import pydantic
 import pytest
 
 import llamacore
@@ -18,6 +20,8 @@ from llamacore import cli
 from llamacore.server import create_app
 
 PINNED = Path(__file__).with_name("interface.txt")
+MODULES = ["llamacore", "llamacore.kernels", "llamacore.langchain", "llamacore.ray", "llamacore.server"]
+ABSENT = () if importlib.util.find_spec("langchain_core") else ("llamacore.langchain",)
 
 # The first release's promises, which no rewriting of interface.txt may break. More may stand beside them.
 CALLS = {
@@ -108,7 +112,9 @@ def describe(name, thing):
     else:
         # The others come only from the library's own calls, so their constructors are private.
         made = name.endswith((".Chat", "Stream", ".SamplerState", ".Placement", "Options"))
-        yield name if made else call_line(name, thing)
+        # pydantic would give a class the fields of its bases, which differ between LangChain's versions.
+        is_pydantic = issubclass(thing, pydantic.BaseModel)
+        yield name if made else call_line(name, thing.__init__ if is_pydantic else thing)
         fields = (
             [field.name for field in dataclasses.fields(thing)] if dataclasses.is_dataclass(thing) else []
         )
@@ -116,7 +122,7 @@ def describe(name, thing):
         ours = [base for base in thing.__mro__ if base.__module__.startswith("llamacore")]
         for member in sorted(
             {member for base in ours for member in [*vars(base), *inspect.get_annotations(base)]}
-            - set(fields)
+            - {*fields, *(dir(pydantic.BaseModel) if is_pydantic else ())}
         ):
             if member in protocols or not member.startswith("_"):
                 value = getattr(thing, member, None)
@@ -135,7 +141,7 @@ def command_parsers():
 
 
 def interface(model):
-    for name in ("llamacore", "llamacore.kernels", "llamacore.ray", "llamacore.server"):
+    for name in (name for name in MODULES if name not in ABSENT):
         with mock.patch.dict(sys.modules, {"ray": mock.Mock()} if name == "llamacore.ray" else {}):
             module = importlib.import_module(name)
         for member in sorted(module.__all__):
@@ -152,7 +158,8 @@ def interface(model):
 
 
 def test_the_interface_is_the_pinned_one(tiny):
-    assert list(interface(tiny)) == PINNED.read_text().splitlines(), __doc__
+    pinned = [line for line in PINNED.read_text().splitlines() if not line.startswith(ABSENT)]
+    assert list(interface(tiny)) == pinned, __doc__
 
 
 def test_type_checkers_see_every_public_name():
@@ -209,6 +216,7 @@ def test_promised_commands_and_flags():
 
 
 if __name__ == "__main__":
+    assert not ABSENT, "install the extra `langchain` first"
     sys.path.append(str(Path(__file__).parents[1] / "support"))
     from tiny_model import TinyModel
 
