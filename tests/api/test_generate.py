@@ -12,6 +12,8 @@ from tiny_model import END, START, VOCAB_SIZE, TinyModel, reciter
 import llamacore
 from llamacore import Context, Model, Sampler
 
+ASK = [{"role": "user", "content": "a"}]
+NESTED = {"properties": {"a": {}}, "required": [["a"]]}
 LONG = {"max_tokens": 60, "ignore_eos": True}
 
 
@@ -128,6 +130,12 @@ def test_kinds_of_prompt(tiny):
         ("a", {"ignore_eos": "false"}, TypeError, "ignore_eos must be True or False"),
         ("a", {"parse_special": "no"}, TypeError, "parse_special must be True or False"),
         ("a", {"schema": {"type": int}}, TypeError, "only JSON's values"),
+        (
+            ASK,
+            {"tools": [{"name": "f", "parameters": NESTED}], "tool_choice": "f"},
+            ValueError,
+            "list of names",
+        ),
         ("a", {"sampler": {}}, TypeError, "Sampler"),
         ("a", {"logit_bias": {999: 1}}, ValueError, "logit_bias has the token id 999"),
     ],

@@ -72,6 +72,8 @@ def _check(part: dict[str, Any]) -> None:
         if keyword in part:
             raise UnenforceableError(f"{keyword} cannot be enforced, except on a date")
     least, required = part.get("minProperties"), part.get("required")
+    if isinstance(required, list) and not all(isinstance(key, str) for key in required):
+        raise UnenforceableError(f"required must be a list of names, not {required!r:.200}")
     if isinstance(least, int) and least > 1 + (len(required) if isinstance(required, list) else 0):
         raise UnenforceableError(
             "minProperties cannot be enforced, since a key may be repeated. Name them in required"
