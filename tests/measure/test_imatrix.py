@@ -112,3 +112,8 @@ def test_perplexity_is_llama_cpps(files):
     expected = tuple(map(float, estimate.groups()))
     result = perplexity(Model(model), text, context=64)
     assert (result.value, result.error) == pytest.approx(expected, rel=0.002)
+
+
+def test_a_chunk_beyond_longropes_original_length_counts_once(family, tmp_path):
+    path = imatrix(Model(family("phi3-longrope").path), TEXT, tmp_path / "out", context=48, chunks=1)
+    assert {n.item() for name, n in read_tensors(path).items() if name.endswith(".counts")} == {48}

@@ -40,6 +40,8 @@ def logits_from(
     runtime = generator_of("model", model)
     state = SequenceState(runtime.engine, CacheConfig(len(tokens), 0, runtime.cache_types), shifts=False)
     state.observer = observer
+    if observer and state.long_rope_from < len(tokens):
+        state.long_rope_from = 0  # or the first tokens would be computed, and counted, twice
     step = max(1, _LOGITS_AT_ONCE // model.vocab_size)
     for start in range(first, len(tokens), step):
         end = min(start + step, len(tokens))
