@@ -23,13 +23,13 @@ Rows square_of(const Floats& sums) {
   return rows;
 }
 
-// Each input's matrices, and its rows end to end.
+// Each input's matrices, its rows end to end, and whether those start with the first token's.
 py::list advance_text(Stepper& stepper, Stepper::Text& text, const std::set<std::string>& wanted) {
   py::list out;
-  for (const auto& [names, rows] :
+  for (const auto& [names, input] :
        interruptibly([&](auto poll) { return stepper.advance(text, wanted, poll); })) {
-    out.append(
-        py::make_tuple(std::vector(names.begin(), names.end()), Floats(std::ssize(rows), rows.data())));
+    out.append(py::make_tuple(std::vector(names.begin(), names.end()),
+                              Floats(std::ssize(input.rows), input.rows.data()), input.has_opening));
   }
   return out;
 }
@@ -84,8 +84,8 @@ void bind_calibration(py::module_& module) {
   py::class_<Stepper>(module, "Stepper")
       .def(py::init([](const Gguf& file, const std::string& isa, int threads) {
              const FloatMode mode;
-             return std::make_unique<Stepper>(file,
-                                              std::make_unique<CpuBackend>(kernel_set_named(isa), threads));
+             return std::make_unique<Stepper>(
+                 file, std::make_unique<CpuBackend>(kernel_set_named(isa), threads, /*rounded=*/true));
            }),
            py::arg("file"), py::arg("isa"), py::arg("threads"))
       .def_property_readonly("tensors", &Stepper::tensors)

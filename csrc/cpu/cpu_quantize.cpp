@@ -1,7 +1,6 @@
 // Whole matrices to and from their formats, on the CPU back end's threads.
 #include <algorithm>
 #include <array>
-#include <bit>
 #include <cmath>
 #include <string>
 #include <vector>
@@ -18,10 +17,7 @@ void round_floats(const KernelSet& kernels, Type type, uint8_t* out, const float
   if (type == Type::kF32) {
     std::memcpy(out, values, sizeof(float) * count);
   } else if (type == Type::kBF16) {
-    for (size_t i = 0; i < count; ++i) {
-      const auto bits = std::bit_cast<uint32_t>(values[i]);
-      write_as(out + 2 * i, static_cast<uint16_t>((bits + 0x7FFF + (bits >> 16 & 1)) >> 16));
-    }
+    for (size_t i = 0; i < count; ++i) write_as(out + 2 * i, to_bf16(values[i]));
   } else {
     const size_t whole = count / kPanelRows * kPanelRows;
     kernels.to_halves(out, values, static_cast<int>(whole));

@@ -1,6 +1,7 @@
 #include "cpu/feedback.h"
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
 #include <numeric>
 
@@ -19,13 +20,12 @@ Matrix as_matrix(Rows rows) {
 }
 
 // Adds a bᵀ to the lower triangle of a square, whose rows are `stride` apart.
-void add_lower_product(CpuBackend& cpu, float* square, int stride, Rows a, Rows b) {
-  Matrix matrix = as_matrix(b);
-  const Memory packed = cpu.pack(std::array{&matrix}, [](size_t /*bytes*/) {});
+void add_lower_product(CpuBackend& cpu, float* square, int stride, Rows a, Matrix b) {
+  const Memory packed = cpu.pack(std::array{&b}, [](size_t /*bytes*/) {});
   for (int first = 0; first < a.count; first += kSide) {
-    matrix.rows = std::min(first + kSide, a.count);
-    const Rows strip{square + static_cast<size_t>(first) * stride, matrix.rows - first, stride};
-    cpu.linear({{strip, {&matrix, {}}, true}}, a.part(first, matrix.rows));
+    b.rows = std::min(first + kSide, a.count);
+    const Rows strip{square + static_cast<size_t>(first) * stride, b.rows - first, stride};
+    cpu.linear({{strip, {&b, {}}, true}}, a.part(first, b.rows));
   }
 }
 
@@ -65,7 +65,7 @@ void cholesky(CpuBackend& cpu, Rows h, std::span<const float> damping, const std
       std::copy_n(solved[i], count, h[end + i] + first);
       std::transform(solved[i], solved[i] + count, below[i], std::negate());
     }
-    add_lower_product(cpu, h[end] + end, h.width, below, solved);
+    add_lower_product(cpu, h[end] + end, h.width, below, as_matrix(solved));
   }
 }
 
@@ -104,6 +104,8 @@ QuantBlock in_column_order(const QuantBlock& block, const Grid& grid, const int*
 void add_covariance(CpuBackend& cpu, Rows sums, Rows x) {
   if (x.count == 0) return;
   const Rows columns = cpu.rows(Scratch::kX, x.width, x.count);
+  const Memory memory = allocate(sizeof(uint16_t) * x.size());
+  auto* halves = reinterpret_cast<uint16_t*>(memory.get());
   cpu.pool().run(ceil_div(x.width, kPanelRows), [&](int panel, int /*thread*/) {
     const int first = panel * kPanelRows, end = std::min(first + kPanelRows, x.width);
     for (int start = 0; start < x.count; start += 8) {
@@ -111,8 +113,13 @@ void add_covariance(CpuBackend& cpu, Rows sums, Rows x) {
         for (int t = start; t < std::min(start + 8, x.count); ++t) columns[i][t] = x[t][i];
       }
     }
+    for (size_t i = static_cast<size_t>(first) * x.count; i < static_cast<size_t>(end) * x.count; ++i) {
+      halves[i] = to_bf16(columns.data[i]);
+      columns.data[i] = std::bit_cast<float>(uint32_t{halves[i]} << 16);
+    }
   });
-  add_lower_product(cpu, sums.data, sums.width, columns, columns);
+  add_lower_product(cpu, sums.data, sums.width, columns,
+                    {{}, &format_named("BF16"), x.width, x.count, memory.get(), nullptr});
 }
 
 Feedback::Feedback(CpuBackend& cpu, Rows sums, std::span<const float> damping,

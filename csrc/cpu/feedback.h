@@ -7,6 +7,7 @@
 namespace llamacore {
 
 // Adds xᵀx to the lower triangle of `sums`. What lies above the diagonal means nothing afterwards.
+// x is rounded to BF16 first, which a `rounded` back end multiplies at up to twice the rate.
 void add_covariance(CpuBackend& cpu, Rows sums, Rows x);
 
 // A row's rounding errors e cost e H eᵀ, where H is the covariance of the inputs. With H = U D Uᵀ and U unit

@@ -22,11 +22,12 @@ std::string roles(const std::set<std::string>& tensors) {
   return out;
 }
 
-void catch_inputs(Trap& trap, std::set<std::string> matrices, Rows in) {
+void catch_inputs(Trap& trap, std::set<std::string> matrices, Rows in, int first_token) {
   std::erase_if(matrices, [&](const std::string& name) { return !trap.wanted.contains(tensor_of(name)); });
   if (matrices.empty()) return;
-  std::vector<float>& rows = trap.inputs[matrices];
-  rows.insert(rows.end(), in.data, in.data + in.size());
+  Trap::Input& input = trap.inputs[matrices];
+  if (input.rows.empty()) input.has_opening = in.count > 0 && first_token == 0;
+  input.rows.insert(input.rows.end(), in.data, in.data + in.size());
 }
 
 class ObservedOps final : public Ops {
@@ -47,10 +48,10 @@ class ObservedOps final : public Ops {
     return {copy_.data(), rows.count, rows.width};
   }
 
-  void note_inputs(const std::set<std::string>& tensors, Rows in) {
+  void note_inputs(const std::set<std::string>& tensors, Rows in, int first_token = 0) {
     if (!seen_.wants_inputs) return;
     in = on_the_host(in);
-    if (seen_.trap != nullptr) return catch_inputs(*seen_.trap, tensors, in);
+    if (seen_.trap != nullptr) return catch_inputs(*seen_.trap, tensors, in, first_token);
     for (const std::string& tensor : tensors) {
       Observations::Inputs& inputs = seen_.inputs[tensor];
       inputs.sums.resize(in.width);
@@ -123,7 +124,12 @@ class ObservedOps final : public Ops {
   }
   void glu(Rows out, const FeedForward& ffn, Activation activation, Input in) override {
     note_inputs(tensors_of(ffn), in.rows);
-    time(roles(tensors_of(ffn)), [&] { inner_.glu(out, ffn, activation, in); });
+    time(roles(tensors_of(ffn)), [&] {
+      Trap* trap = seen_.trap;
+      if (trap != nullptr && trap->kept.contains(&ffn)) return inner_.upload(out, trap->kept[&ffn].data());
+      inner_.glu(out, ffn, activation, in);
+      if (trap != nullptr) trap->kept[&ffn].assign(out.data, out.data + out.size());
+    });
   }
   bool fetch(const Experts& experts, int tokens) override {
     bool runs = false;
@@ -142,7 +148,7 @@ class ObservedOps final : public Ops {
       for (const FeedForward& expert : experts.each) note_inputs(tensors_of(expert), all.part(0, 0));
       for (const Assignment assignment : assignments())
         note_inputs(tensors_of(experts.each[assignment.expert]),
-                    all.part(assignment.token, assignment.token + 1));
+                    all.part(assignment.token, assignment.token + 1), assignment.token);
     }
     time(roles(tensors_of(experts.each[0])), [&] { inner_.expert_glu(out, experts, activation, in); });
   }
@@ -150,8 +156,11 @@ class ObservedOps final : public Ops {
     if (seen_.wants_inputs) {
       const Rows all = on_the_host(in);
       for (const FeedForward& expert : experts.each) note_inputs({expert.down.weight->name}, all.part(0, 0));
-      for (int row = 0; const Assignment assignment : assignments())
-        note_inputs({experts.each[assignment.expert].down.weight->name}, all.part(row, row + 1)), ++row;
+      for (int row = 0; const Assignment assignment : assignments()) {
+        note_inputs({experts.each[assignment.expert].down.weight->name}, all.part(row, row + 1),
+                    assignment.token);
+        ++row;
+      }
     }
     time(role(experts.each[0].down.weight->name), [&] { inner_.expert_sum(out, experts, in, add); });
   }

@@ -15,10 +15,17 @@ inline std::string tensor_of(const std::string& matrix) { return matrix.substr(0
 // Ends a pass before the first operation that multiplies by one of the `wanted` tensors, by throwing Sprung.
 struct Trap {
   struct Sprung : std::exception {};
-  // The rows that some matrices share as their input, by the names of those. An expert may have none.
-  using Inputs = std::map<std::set<std::string>, std::vector<float>>;
+  struct Input {
+    std::vector<float> rows;   // an expert may have none
+    bool has_opening = false;  // the first row is that of the text's first token
+  };
+  // By the names of the matrices that share each.
+  using Inputs = std::map<std::set<std::string>, Input>;
+  // The results of the GLUs that it has let pass, so that the next pass through their block can skip them.
+  using Kept = std::map<const FeedForward*, std::vector<float>>;
 
   const std::set<std::string>& wanted;
+  Kept& kept;
   Inputs inputs;
 };
 

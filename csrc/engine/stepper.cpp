@@ -90,12 +90,12 @@ Stepper::Text::State Stepper::run(Text& text, int end, Ops& ops, const std::func
   pass.layer_inputs = load(Scratch::kInputs, text.state.layer_inputs);
   pass.run(poll, text.state.block, end);
   const auto saved = [](Rows rows) { return std::vector(rows.data, rows.data + rows.size()); };
-  return {end, saved(pass.x), saved(pass.layer_inputs)};
+  return {end, saved(pass.x), saved(pass.layer_inputs), {}};
 }
 
 Trap::Inputs Stepper::advance(Text& text, const std::set<std::string>& wanted,
                               const std::function<void()>& poll) {
-  Trap trap{wanted, {}};
+  Trap trap{wanted, text.state.kept, {}};
   Observations seen{true, {}, {}, &trap};
   const std::unique_ptr<Ops> ops = observe(*host_, seen);
   const int head = spec_->blocks.back()->index;

@@ -15,6 +15,7 @@ class Stepper {
     struct State {
       int block = 0;  // the next to run
       std::vector<float> x, layer_inputs;
+      Trap::Kept kept;  // of that block
     };
 
     const Stepper* owner;
@@ -34,6 +35,7 @@ class Stepper {
   std::unique_ptr<Text> start(std::span<const int32_t> tokens) const;
   // Runs the text up to the first operation that multiplies by a wanted tensor, and returns what that would
   // have multiplied, or nothing if there is none. The text stays at the start of that operation's block.
+  // Of that block's tensors, only the wanted ones may be replaced before the text goes on.
   Trap::Inputs advance(Text& text, const std::set<std::string>& wanted, const std::function<void()>& poll);
   // The logits of all its tokens, from where it stands. It stays there.
   void finish(float* logits, Text& text, const std::function<void()>& poll);

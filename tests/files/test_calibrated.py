@@ -4,6 +4,7 @@ import itertools
 import re
 from pathlib import Path
 
+import draft_heads
 import families
 import numpy as np
 import pytest
@@ -43,9 +44,9 @@ def names_in(folder):
     return sorted(path.name for path in folder.iterdir())
 
 
-def rounding_for(x):
+def rounding_for(x, has_opening=False):
     cpu, covariance = Recipe("F16", threads=1).cpu(), Covariance(x.shape[1])
-    covariance.add(cpu, x)
+    covariance.add(cpu, x, has_opening)
     return covariance.rounding(cpu)
 
 
@@ -66,14 +67,16 @@ def correlated(rng, count, width):
 
 
 @pytest.mark.parametrize(("count", "width"), [(1, 32), (70, 224), (300, 512)])
-def test_the_covariance_is_numpys(cpu, count, width):
+@pytest.mark.parametrize("rounded", [False, True])
+def test_the_covariance_is_numpys(isa, rounded, count, width):
+    cpu = _core.Cpu(isa, 2, rounded)
     x = correlated(np.random.default_rng(0), count, width)
     sums = np.zeros((width, width), np.float32)
     for part in (x[:33], x[33:]):
         _core.add_covariance(cpu, sums, part)
-    x = np.float64(x)
-    bound = (count + 2) * np.finfo(np.float32).eps * (abs(x).T @ abs(x))  # a rounding for each term
-    assert (np.tril(abs(sums - x.T @ x)) <= bound).all()
+    x = np.float64(decode(cpu.quantize(x, "BF16"), "BF16"))
+    lengths = np.linalg.norm(x, axis=0)
+    assert (np.tril(abs(sums - x.T @ x)) <= 2**-12 * np.outer(lengths, lengths)).all()
 
 
 @pytest.mark.parametrize(("format", "width"), [*((f, 512) for f in QUANTIZED), ("Q4_0", 160), ("Q5_1", 32)])
@@ -106,6 +109,21 @@ def test_degenerate_inputs_and_weights_are_still_rounded_well(format):
         assert (np.linalg.norm(errors, axis=1) <= 0.6 * np.linalg.norm(w, axis=1)).all()
 
 
+def test_the_opening_token_is_rounded_for_most_exactly():
+    rng = np.random.default_rng(0)
+    x, w = np.float32(rng.normal(size=(512, 256))), np.float32(rng.normal(size=(64, 256)))
+    plain, favoured = (decode(rounding_for(x, flag).round(w, "Q4_0"), "Q4_0") - w for flag in (False, True))
+    assert np.square(favoured @ x[0]).sum() < 0.3 * np.square(plain @ x[0]).sum()
+    assert np.square(favoured @ x[1:].T).sum() < 1.05 * np.square(plain @ x[1:].T).sum()
+
+
+def test_only_the_experts_of_the_first_token_have_the_opening(family):
+    case, name = family("qwen3moe"), "blk.0.ffn_down_exps.weight"
+    stepper = Recipe("F16", threads=1).stepper(case.path)
+    alone, together = (stepper.advance(stepper.start(t), {name}) for t in (case.tokens[:1], case.tokens))
+    assert [flag for _, _, flag in together] == [len(values) > 0 for _, values, _ in alone]
+
+
 def test_a_rarely_reached_expert_is_rounded_by_importance():
     x = correlated(np.random.default_rng(0), 64, 32)
     kinds = [type(rounding_for(x[:n])) for n in (0, 5, 64)]
@@ -115,7 +133,6 @@ def test_a_rarely_reached_expert_is_rounded_by_importance():
 @pytest.mark.parametrize("name", families.DECODERS)
 def test_stepping_gives_the_engines_inputs_and_logits(family, name):
     path, tokens = family(name).path, family(name).tokens
-    tokens = tokens[:30] if "longrope" in name else tokens  # or the engine would compute some twice
     seen = _core.Observations(inputs=True)
     with llamacore.Model(path, threads=1, device="cpu") as model:
         expected = np.concatenate(list(logits_from(model, tokens, 0, seen)))
@@ -124,7 +141,7 @@ def test_stepping_gives_the_engines_inputs_and_logits(family, name):
     text, other, wanted = stepper.start(tokens), stepper.start(tokens[::-1]), stepper.tensors
     while inputs := stepper.advance(text, wanted):
         stepper.advance(other, wanted)
-        for matrices, values in inputs:
+        for matrices, values, _ in inputs:
             wanted -= {matrix.partition("#")[0] for matrix in matrices}
             for squares in (sums.pop(matrix) for matrix in matrices):
                 rows = np.float64(values).reshape(-1, len(squares))
@@ -270,6 +287,13 @@ def test_bad_arguments_are_named(small, options, error, message):
     with pytest.raises(error, match=message):
         quantize(small, "out.gguf", **options)
     assert names_in(small.parent) == [small.name]
+
+
+def test_a_draft_head_alone_is_refused(tmp_path):
+    _, head = draft_heads.split(draft_heads.write_with_head("qwen35moe", tmp_path / "model"), tmp_path)
+    for goal in ({"mix": "Q4_0", "calibration": TEXT}, {"size": 10**6}):
+        with pytest.raises(llamacore.UnsupportedModelError, match="is a draft head; give only a mix"):
+            quantize(head, "out.gguf", **goal)
 
 
 def test_what_cannot_be_calibrated_is_refused(small, family, tmp_path, monkeypatch):

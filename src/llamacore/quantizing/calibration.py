@@ -22,7 +22,8 @@ from llamacore.text.tokenizer import Tokenizer
 
 _CHUNK_TOKENS = 512
 _FEWEST_INPUTS = 32  # an expert with fewer says nothing of how its columns go together
-_LONGEST_INPUT = 10  # as a multiple of the median
+_LONGEST_INPUT = 2  # as a multiple of the median
+_OPENING = 10  # what the inputs of a chunk's first token are multiplied by
 _VALUES_AT_ONCE = 1 << 23
 
 
@@ -41,23 +42,26 @@ def stage_bytes(tensor: Tensor) -> int:
 
 
 class Covariance:
-    """The lower triangle of xᵀx, for `count` inputs x."""
+    """The lower triangle of xᵀx, for `count` inputs x. `squares` is its diagonal, with no token favoured."""
 
     def __init__(self, width: int) -> None:
         self.sums, self.count = np.zeros((width, width), np.float32), 0
+        self.squares = np.zeros(width, np.float32)
 
-    def add(self, cpu: _core.Cpu, x: Rows) -> None:
+    def add(self, cpu: _core.Cpu, x: Rows, has_opening: bool = False) -> None:
         """A token with massive activations is scaled down, as the next norm will do to its errors.
 
-        Otherwise it would outweigh all other tokens together.
+        Otherwise it would outweigh all other tokens together. But the token that opens a text is scaled up:
+        it is the attention sink, so an error in its keys and values reaches every later token.
         """
         if not len(x):
             return
         with np.errstate(all="ignore"):  # inputs that are not finite stay so
             lengths = np.sqrt(np.einsum("ij,ij->i", x, x))
             longest = _LONGEST_INPUT * np.median(lengths)
-            if 0 < longest < lengths.max():
-                x = x * np.minimum(1, longest / lengths[:, None], dtype=np.float32)
+            x = x * (np.minimum(1, longest / lengths[:, None], dtype=np.float32) if longest > 0 else 1)
+            self.squares += np.einsum("ij,ij->j", x, x)
+            x[0] *= _OPENING if has_opening else 1
         _core.add_covariance(cpu, self.sums, x)
         self.count += len(x)
 
@@ -67,10 +71,9 @@ class Covariance:
         The numbers were chosen on held-out text in SmolLM2-135M, and half or twice does almost as well. The
         median is used since a few large columns can make up most of the mean.
         """
-        squares = self.sums.diagonal()
-        typical = np.median(squares) or squares.mean() or 1
-        share = min(0.1 + 3 * len(squares) / max(self.count, 1), 4)
-        return np.asarray(share * (typical + 0.15 * squares), np.float32)
+        typical = np.median(self.squares) or self.squares.mean() or 1
+        share = min(0.05 + 1.5 * len(self.squares) / max(self.count, 1), 4)
+        return np.asarray(share * (typical + 0.15 * self.squares), np.float32)
 
     def rounding(self, cpu: _core.Cpu) -> Rounding:
         if self.count < _FEWEST_INPUTS:
@@ -107,13 +110,13 @@ class Calibration:
         """Runs the text up to the next of the wanted tensors, if the model multiplies by any more of them."""
         stage = None
         for text in self._texts:
-            for matrices, values in self._stepper.advance(text, set(wanted)):
+            for matrices, values, has_opening in self._stepper.advance(text, set(wanted)):
                 stage = stage or Stage([wanted[name.partition("#")[0]] for name in matrices])
                 index, width = int(matrices[0].partition("#")[2] or 0), stage.tensors[0].shape[-1]
                 if index not in stage.covariances:
                     stage.covariances[index] = Covariance(width)
-                stage.covariances[index].add(self._rounder.cpu, values.reshape(-1, width))
-        if stage and not all(np.isfinite(each.sums.diagonal()).all() for each in stage.covariances.values()):
+                stage.covariances[index].add(self._rounder.cpu, values.reshape(-1, width), has_opening)
+        if stage and not all(np.isfinite(each.squares).all() for each in stage.covariances.values()):
             raise ModelFileError(
                 f"{stage.tensors[0].origin} gets NaN or infinite inputs; get a sound copy of the model"
             )

@@ -20,7 +20,7 @@ from llamacore.formats.writer import CHUNK_VALUES, Rows, Tensor, alignment_of, f
 from llamacore.hardware import memory
 from llamacore.progress import Progress, report
 from llamacore.quantizing.calibration import Calibration, Work, calibration_chunks, stage_bytes
-from llamacore.quantizing.mixes import FLOATS, FORMATS, file_type, find_mix, head_of, is_matrix
+from llamacore.quantizing.mixes import FLOATS, FORMATS, file_type, find_mix, head_of, is_matrix, layer_of
 from llamacore.quantizing.recipe import Recipe
 from llamacore.quantizing.rounding import Rounder
 from llamacore.quantizing.sizing import Survey, choose_within, options_of
@@ -82,6 +82,11 @@ class _Job:
 
     def run_model_and_write(self, source: Path | None, progress: Progress) -> None:
         """For a calibration or a size. All that can be refused is refused before the model runs."""
+        if self._is_draft_head():
+            raise UnsupportedModelError(
+                "A calibration or a size needs a model that runs by itself, and this is a draft head; "
+                "give only a mix"
+            )
         recipe, tokenizer = self._recipe, self._tokenizer()
         chunks = calibration_chunks(recipe.calibration, tokenizer, self._plain) if recipe.calibration else []
         if chunks:
@@ -132,6 +137,12 @@ class _Job:
 
             self.write(stored, progress=False)
 
+    def _is_draft_head(self) -> bool:
+        """In a file of its own. It has either none of the model's layers, or projections around its own."""
+        names = [tensor.name for tensor in self._tensors]
+        alone = any(".nextn." in name for name in names) and 0 not in map(layer_of, names)
+        return alone or any(name.startswith("nextn.") for name in names)
+
     def _tokenizer(self) -> Tokenizer:
         """The keys go through a file, since a converter's values do not yet have the types that are read."""
         with scratch_file(self._out) as path:
@@ -171,6 +182,8 @@ def _require_runnable(stepper: _core.Stepper, chunks: list[list[int]], calibrate
             "give only a mix"
         )
     activations = sum(stepper.bytes_for(len(chunk)) for chunk in chunks)
+    # The input of a GLU's last matrix is kept, and no matrix has a wider one.
+    activations += 4 * sum(map(len, chunks)) * max((tensor.shape[-1] for tensor in calibrated), default=0)
     stage, free = max(map(stage_bytes, calibrated), default=0), memory.HOST.free()
     if activations + stage > free:
         remedy = "use a shorter text" if stage < free else "use an imatrix instead"

@@ -46,7 +46,7 @@ class Recipe:
         )
 
     def cpu(self) -> _core.Cpu:
-        return _core.Cpu(instruction_set(), self._threads)
+        return _core.Cpu(instruction_set(), self._threads, rounded=True)
 
     def stepper(self, path: Path) -> _core.Stepper:
         return _core.Stepper(_core.Gguf(os.fsencode(path)), instruction_set(), self._threads)
