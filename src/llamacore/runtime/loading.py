@@ -30,7 +30,14 @@ class Loading:
     context_size: int | None
     progress: Progress
     draft_head: DraftFile | None = None
-    form = "packed"  # what became of `weights`
+    _on_host = _packed = 0  # bytes of weights, once `run` has placed them
+
+    @property
+    def form(self) -> str:
+        """What became of `weights`."""
+        if self.weights != "mapped" and self._packed >= self._on_host:
+            return "packed"
+        return f"({self._packed / 1e6:,.0f} MB packed, the rest mapped)" if self._packed else "mapped"
 
     def run(self, file: _core.Gguf) -> _core.Engine:
         size, head = sum(tensor.nbytes for tensor in file.tensors), self.draft_head
@@ -44,13 +51,9 @@ class Loading:
             def packs(on_host: int, always_read: int) -> tuple[int, bool]:
                 nonlocal resident
                 free = memory.HOST.free()
-                packed = self._bytes_to_pack(on_host, always_read, free)
-                reserve(resident := on_host if self.mlock else packed)
-                if self.weights == "mapped" or packed < on_host:
-                    self.form = f"({packed / 1e6:,.0f} MB packed, the rest mapped)" if packed else "mapped"
-                else:
-                    self.form = "packed"
-                return packed, on_host > free
+                self._on_host, self._packed = on_host, self._bytes_to_pack(on_host, always_read, free)
+                reserve(resident := on_host if self.mlock else self._packed)
+                return self._packed, on_host > free
 
             def show(done: int) -> None:
                 nonlocal shown
