@@ -38,17 +38,18 @@ void drop_worst_groups(std::span<float> merits, const Router& router, float* sco
   }
 }
 
-// Picks and weighs one token's experts. `room` holds three numbers for each expert.
+// Picks and weighs one token's experts. `scratch` holds three numbers for each expert.
 void route_token(std::span<int> best, float* weights, const Router& router, std::span<const float> scores,
-                 float* room, const KernelSet& kernels) {
+                 float* scratch, const KernelSet& kernels) {
   if (router.is_plain()) {  // then the other experts' weights do not matter
     find_best(best, scores);
     for (const int expert : best) *weights++ = std::exp(scores[expert] - scores[best[0]]);
     return;
   }
-  const std::span<float> all(room, scores.size()), merits(room + scores.size(), scores.size());
+  const std::span<float> all(scratch, scores.size()), merits(scratch + scores.size(), scores.size());
   if (router.sigmoid) {
-    kernels.activate(room, scores.data(), nullptr, {Activation::kSigmoid, 0}, static_cast<int>(all.size()));
+    kernels.activate(scratch, scores.data(), nullptr, {Activation::kSigmoid, 0},
+                     static_cast<int>(all.size()));
   } else {
     const float largest = std::ranges::max(scores);
     float sum = 0;
@@ -56,7 +57,7 @@ void route_token(std::span<int> best, float* weights, const Router& router, std:
     for (float& weight : all) weight /= sum;
   }
   for (size_t i = 0; i < all.size(); ++i) merits[i] = all[i] + (router.bias.empty() ? 0 : router.bias[i]);
-  if (router.used_groups < router.groups) drop_worst_groups(merits, router, room + 2 * all.size());
+  if (router.used_groups < router.groups) drop_worst_groups(merits, router, scratch + 2 * all.size());
   find_best(best, merits);
   for (const int expert : best) *weights++ = all[expert];
 }

@@ -19,6 +19,12 @@ constexpr size_t kMostSuccessors = size_t{1} << 14;
 
 int panels_of(const Linear& linear) { return ceil_div(linear.weight->rows, kPanelRows); }
 
+int all_panels(const auto& tasks) {
+  int total = 0;
+  for (const auto& task : tasks) total += panels_of(*task.first.linear);
+  return total;
+}
+
 // Cuts a range of panels into a run for each stream, and walks along all of them together.
 template <class Visitor>
 void for_groups(int first, int end, PrefetchPattern pattern, const Visitor& visit) {
@@ -91,8 +97,7 @@ void CpuBackend::look_ahead(std::span<const Task> tasks) {
   if (tasks.empty() || tasks[0].out.count > kFewTokens) return;
   if (successors_.size() > kMostSuccessors) successors_.clear();
   if (std::vector<Upcoming>& starts = successors_[previous_]; starts.empty()) {
-    int total = 0;
-    for (const Task& task : tasks) total += panels_of(*task.first.linear);
+    const int total = all_panels(tasks);
     const int64_t threads = pool_.threads();
     for (int thread = 0; thread < threads; ++thread) {
       int64_t panel = int64_t{total} * thread / threads;
@@ -112,10 +117,10 @@ void CpuBackend::look_ahead(std::span<const Task> tasks) {
 
 void CpuBackend::run_tasks(std::span<const Task> tasks, const Activation* activation) {
   if (tasks.empty()) return;
-  int total = 0, most_tokens = 0;
+  const int total = all_panels(tasks);
+  int most_tokens = 0;
   size_t bytes = 0;
   for (const Task& task : tasks) {
-    total += panels_of(*task.first.linear);
     bytes += task.first.linear->weight->bytes() * (task.second.linear != nullptr ? 2 : 1);
     most_tokens = std::max(most_tokens, task.out.count);
   }
