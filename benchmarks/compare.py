@@ -11,9 +11,11 @@ import argparse
 import re
 import time
 from contextlib import ExitStack, closing
+from dataclasses import replace
 from statistics import median
 from typing import NamedTuple
 
+import numpy as np
 from files import model_file
 from limits import Limits
 from peer import PeerModel, PeerTrial
@@ -43,10 +45,30 @@ class Result(NamedTuple):
     limit: str
 
 
+class BlankTrial(Trial):
+    """Its context starts with a cache of zeros. That is as slow to attend to, and saves minutes at depth."""
+
+    def __init__(self, model: llamacore.Model, work: Workload) -> None:
+        super().__init__(model, replace(work, depth=0))
+        if not work.depth:
+            return
+        self._start = llamacore.Context(model, size=work.depth + work.tokens)
+        state = self._start._state
+        state.tokens = self._random_tokens(work.depth)
+        state.seek(state.tokens, work.depth)
+        state.sequence.restore(work.depth, (0, 0))
+        core, sequence = state.engine.core, state.sequence
+        for table, (size, *_) in enumerate(sequence.page_tables):
+            core.write_positions(sequence, table, 0, work.depth, np.zeros(size * work.depth, np.uint8))
+        core.write_state(sequence, np.zeros(sequence.state_bytes, np.uint8))
+
+
 def workload(text: str) -> Workload:
-    match = re.fullmatch(r"(pp|tg)(\d+)(?:@(\d+))?", text)
+    match = re.fullmatch(r"(pp|tg)(\d+)(?:@(\d+))?|tg(\d+)x(\d+)", text)
     if not match:
-        raise SystemExit(f"expected work such as pp512 or tg32@2048, not {text!r}")
+        raise SystemExit(f"expected work such as pp512, tg32@2048 or tg32x16, not {text!r}")
+    if match[4]:
+        return Workload(steps=int(match[4]), sequences=int(match[5]))
     return Workload(**{"prompt" if match[1] == "pp" else "steps": int(match[2])}, depth=int(match[3] or 0))
 
 
@@ -68,7 +90,7 @@ def race(
             stack.enter_context(closing(PeerTrial(peer, work, model.threads, flash)))
             for flash in (False, True)
         ]
-        ours = Trial(model, work)
+        ours = BlankTrial(model, work)
         seconds: dict[Trial | PeerTrial, list[float]] = {paths[0]: [], ours: [], paths[1]: []}
         bandwidths, peaks = [], []
         deadline = time.monotonic() + args.seconds
@@ -79,6 +101,10 @@ def race(
                 if trial is ours:
                     bandwidths.append(limits.bytes_per_second())
                     peaks.append(limits.multiply_adds_per_second(mix))
+            if len(peaks) == 1:  # a path that is far behind need not run again
+                fastest = min(seconds[path][0] for path in paths)
+                paths = [path for path in paths if seconds[path][0] < 1.15 * fastest]
+                seconds = {trial: each for trial, each in seconds.items() if trial is ours or trial in paths}
     best = min((seconds[path] for path in paths), key=median)
     read, multiply_adds = demands(model, work)
     floor, limit = max(

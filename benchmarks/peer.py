@@ -3,6 +3,7 @@
 import ctypes
 import random
 import time
+from functools import partial
 from pathlib import Path
 
 import llama_cpp as lc
@@ -22,7 +23,7 @@ class PeerModel:
             raise RuntimeError(f"llama.cpp cannot load {path}")
         self.vocab_size = lc.llama_vocab_n_tokens(lc.llama_model_get_vocab(self.handle))
 
-    def context(self, threads: int, **settings: int) -> lc.llama_context_p:
+    def context(self, threads: int, **settings: object) -> lc.llama_context_p:
         """`settings` are fields of `llama_context_params`."""
         params = lc.llama_context_default_params()
         params.n_threads = params.n_threads_batch = threads
@@ -75,16 +76,32 @@ class PeerModel:
 
 
 class PeerTrial:
-    """Like llamacore's Trial, on one of llama.cpp's two attention paths."""
+    """Like compare.py's BlankTrial, on one of llama.cpp's two attention paths."""
 
     def __init__(self, model: PeerModel, work: Workload, threads: int, flash: bool) -> None:
         self._model, self._work = model, work
+        self._together = partial(model.seconds_together, work.sequences, work.steps, threads, flash)
         size = work.depth + work.prompt + work.steps + 8
-        self._context = model.context(threads, n_ctx=size, n_batch=BATCH, flash_attn_type=flash)
-        self._decode(work.depth + 8)
+        new_context = partial(model.context, threads, n_ctx=size, n_batch=BATCH, flash_attn_type=flash)
+
+        # Cancelling each graph at its first node leaves a cache of zeros.
+        cancel = lc.ggml_backend_sched_eval_callback(lambda _node, asking, _data: asking)
+        self._context = new_context(cb_eval=cancel)
+        self._decode(work.depth)
+        self._start = (ctypes.c_uint8 * lc.llama_state_seq_get_size(self._context, 0))()
+        lc.llama_state_seq_get_data(self._context, self._start, len(self._start), 0)
+        self.close()
+
+        self._context = new_context()
+        self._decode(8)
 
     def seconds(self) -> float:
-        if not lc.llama_memory_seq_rm(lc.llama_get_memory(self._context), 0, self._work.depth, -1):
+        if self._work.sequences > 1:
+            return self._together()
+        lc.llama_memory_clear(lc.llama_get_memory(self._context), False)
+        if self._work.depth and not lc.llama_state_seq_set_data(
+            self._context, self._start, len(self._start), 0
+        ):
             raise RuntimeError("llama.cpp cannot go back to this depth")
         start = time.perf_counter()
         for count in [self._work.prompt] + [1] * self._work.steps:

@@ -41,6 +41,18 @@ _GRANITE = {"layer_types": (["mamba"] * 5 + ["attention"] + ["mamba"] * 4) * 4, 
 _GRANITE |= {"mamba_n_heads": 48, "mamba_d_state": 128, "shared_intermediate_size": 4096, "num_experts": 0}
 SHAPES = {
     "7B": _config("llama", 32000, 32, 4096, 11008, 32, max_position_embeddings=4096, rms_norm_eps=1e-5),
+    "smol-135M": _config(
+        "llama",
+        49152,
+        30,
+        576,
+        1536,
+        9,
+        num_key_value_heads=3,
+        max_position_embeddings=8192,
+        rms_norm_eps=1e-5,
+        **_TIED,
+    ),
     "smol-1.7B": _config(
         "llama", 49152, 24, 2048, 8192, 32, max_position_embeddings=8192, rms_norm_eps=1e-5, **_TIED
     ),
