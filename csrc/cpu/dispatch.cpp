@@ -21,16 +21,15 @@ void add_own_sets(std::vector<const KernelSet*>& sets) {
   if (__get_cpuid_count(7, 0, &a, &b, &c, &d) == 0 || !has(saved, kSavesYmm) || !has(b, bit_AVX2)) return;
   sets.push_back(&kAvx2Kernels);
 #ifndef LLAMACORE_NARROW
-  constexpr unsigned kSavesZmm = 0xE6, kSavesTiles = 3U << 17, kAvxVnni = 1U << 4, kAmxInt8 = 3U << 24;
+  constexpr unsigned kSavesZmm = 0xE6, kSavesTiles = 3U << 17, kAvxVnni = 1U << 4, kAmx = 13U << 22;
   unsigned more = 0, unused = 0;
   if (a >= 1) __get_cpuid_count(7, 1, &more, &unused, &unused, &unused);
   if (has(more, kAvxVnni)) sets.push_back(&kAvxVnniKernels);
-  if (!has(saved, kSavesZmm) || !has(b, bit_AVX512F | bit_AVX512BW | bit_AVX512VL | bit_AVX512DQ) ||
-      !has(c, bit_AVX512VNNI))
-    return;
+  if (!has(saved, kSavesZmm) || !has(b, bit_AVX512F | bit_AVX512BW | bit_AVX512VL | bit_AVX512DQ)) return;
+  sets.push_back(&kAvx512BwKernels);
+  if (!has(c, bit_AVX512VNNI)) return;
   sets.push_back(&kAvx512Kernels);
-  if (has(d, kAmxInt8) && has(saved, kSavesTiles) && system_allows(Feature::kAmx))
-    sets.push_back(&kAmxKernels);
+  if (has(d, kAmx) && has(saved, kSavesTiles) && system_allows(Feature::kAmx)) sets.push_back(&kAmxKernels);
 #endif
 }
 #elif defined(__aarch64__)

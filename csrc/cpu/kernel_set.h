@@ -157,7 +157,7 @@ struct KernelSet {
 };
 
 extern const KernelSet kScalarKernels;
-extern const KernelSet kAvx2Kernels, kAvxVnniKernels, kAvx512Kernels, kAmxKernels;
+extern const KernelSet kAvx2Kernels, kAvxVnniKernels, kAvx512BwKernels, kAvx512Kernels, kAmxKernels;
 extern const KernelSet kNeonKernels, kDotProdKernels, kI8mmKernels;
 
 }  // namespace llamacore

@@ -74,6 +74,7 @@ def test_the_instruction_set_cap(monkeypatch):
         ("", "avx2"),
         ("scalar", "scalar"),
         ("AVX2", "avx2"),
+        ("avx512bw", "avx2"),
         ("avx512", "avx2"),
         ("neon", "scalar"),
     ]:

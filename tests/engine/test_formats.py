@@ -6,7 +6,7 @@ import gguf
 import numpy as np
 import pytest
 from blocks import FLOATS, FORMATS, QUANTIZED, SCALES, block_values, decode, kind, peer_decode, random_blocks
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from reference import doubles
 from units import GPUS, NVIDIA, open_unit, units_of
@@ -187,7 +187,7 @@ def test_a_product_large_enough_for_the_largest_tiles(gpu, name):
 def test_a_result_ignores_its_neighbours_and_the_threads(isa, name):
     rng = np.random.default_rng(1)
     cols = 600 if name in FLOATS else 768
-    raw, x = random_blocks(rng, name, 171, cols), rng.standard_normal((21, cols), np.float32)
+    raw, x = random_blocks(rng, name, 171, cols), rng.standard_normal((45, cols), np.float32)
     whole = _core.Cpu(isa, 1).matmul(x, raw, name)
     threaded = _core.Cpu(isa, 5)
     for count in range(1, 10):
@@ -198,7 +198,8 @@ def test_a_result_ignores_its_neighbours_and_the_threads(isa, name):
 
 @pytest.mark.parametrize("name", QUANTIZED)
 @settings(max_examples=10)
-@given(rng=rngs, rows=st.integers(1, 600), tokens=st.integers(1, 50), blocks=st.integers(1, 19))
+@given(rng=rngs, rows=st.integers(1, 600), tokens=st.integers(1, 70), blocks=st.integers(1, 19))
+@example(rng=np.random.default_rng(0), rows=560, tokens=49, blocks=11)
 def test_the_best_instruction_set_gives_the_bits_of_its_sibling(name, rng, rows, tokens, blocks):
     """AMX takes the steps of VNNI. Any other is held to one token at a time."""
     best = _core.instruction_sets()[-1]

@@ -55,7 +55,7 @@ def test_partial_rope(tmp_path):
 )
 def test_every_format_runs_packed_and_mapped(isa, tmp_path, formats):
     model = TinyModel(formats, tied=len(formats) == 1, layers=2, **WIDE)
-    path, tokens = model.write(tmp_path / "m.gguf"), TOKENS[:20]
+    path, tokens = model.write(tmp_path / "m.gguf"), TOKENS[:35]
     packed = all_logits(path, tokens, weights="packed")
     assert np.array_equal(packed, all_logits(path, tokens, weights="mapped"))
     # An input with a peak of 4 deviations gets noise of 4 / 127 / sqrt(12), or 0.9%. There are nine in a row.

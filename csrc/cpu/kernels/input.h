@@ -14,8 +14,8 @@ constexpr int kSpan = 32, kMostShift = 3;
 template <class S>
 struct InputBlock {
   uint32_t groups[S::kGroups];
-  // What a run's sums start from: -kZero times the sum of their inputs. They may wrap on the way.
-  uint32_t seeds[S::kSeeded ? S::kRuns : 1];
+  // What each part's sums start from: -kZero times the sum of their inputs. They may wrap on the way.
+  uint32_t seeds[S::kSeeded ? S::kParts : 1];
   // For the minimums: the sums of the sub-blocks as pairs of int16, or the whole block's as a float.
   uint32_t sums[greater(S::kMinPairs, 1)];
   uint32_t shifts[S::kNested ? S::kColumns / kSpan : 1];
@@ -61,11 +61,12 @@ LLAMACORE_INLINE void quantize_block(InputBlock<S>& out, const float* x, int zer
   const float inverse = out.scale >= __FLT_MIN__ ? 1 / out.scale : 0;
 
   if constexpr (S::kWide) {
-    uint32_t rounded[S::kColumns];  // in the low bits of the mantissas
-    for (int i = 0; i < S::kColumns; i += kLanes) store(rounded + i, load<F32>(x + i) * inverse + 0x1.8p23F);
-    for (int g = 0; g < S::kGroups; ++g) {
-      const uint32_t* pair = rounded + g / 2 * 4 + g % 2;
-      out.groups[g] = (pair[0] & 0xFFFF) | pair[2] << 16;
+    using Fours = uint64_t __attribute__((vector_size(2 * kLanes)));
+    for (int i = 0; i < S::kColumns; i += kLanes) {
+      Fours fours;  // of int16, from the low bits of the mantissas
+      store_low<2>(reinterpret_cast<uint8_t*>(&fours), as<U32>(load<F32>(x + i) * inverse + 0x1.8p23F));
+      const Fours swapped = (fours ^ fours >> 16) & 0xFFFF0000;  // the middle two change places
+      store(out.groups + i / 2, fours ^ swapped ^ swapped << 16);
     }
     return;
   }
@@ -82,9 +83,10 @@ LLAMACORE_INLINE void quantize_block(InputBlock<S>& out, const float* x, int zer
     round_to_bytes(bytes + span * kSpan, scaled);
   }
   if constexpr (S::kSeeded) {
-    for (int run = 0; run < S::kRuns; ++run) {
-      const HalfSums sums = half_sums<S::kRun>(bytes + run * S::kRun);
-      out.seeds[run] =
+    constexpr int kPart = S::kColumns / S::kParts;
+    for (int part = 0; part < S::kParts; ++part) {
+      const HalfSums sums = half_sums<kPart>(bytes + part * kPart);
+      out.seeds[part] =
           kInt32Sums ? -zero * (sums.low + sums.high) : int16_pair(-zero * sums.low, -zero * sums.high);
     }
   }

@@ -4,6 +4,7 @@
 //   scale * run_scale * (code - kZero) + the format's minimum.
 // Codes come in groups of 4 columns, a byte each. The products of a run of kRun columns may be summed in
 // int16, half of them in each of a lane's two, so kRun is as long as kRun / 2 * |code - kZero| * 127 fits.
+// VNNI sums in int32, but scales a sum fastest if it fits an int16, as that of kShortRun columns does.
 #pragma once
 
 #include "cpu/kernels/entry_points.h"
@@ -85,7 +86,7 @@ LLAMACORE_INLINE U32 run_factor(U32 bytes, int i, int16_t bias = 0) {
 constexpr uint32_t kUnitFactor = kInt32Sums ? 1 : 0x00010001;
 
 struct Flat {
-  static constexpr int kColumns = 32, kRun = 32, kZero = 0, kSub = 0;
+  static constexpr int kColumns = 32, kRun = 32, kShortRun = 0, kZero = 0, kSub = 0;
   static constexpr Minimum kMinimum = Minimum::kNone;
   static constexpr Codes kCodes = Codes::kUnsigned;
   LLAMACORE_INLINE static F32 scale(auto w) { return w.half(0); }
@@ -118,7 +119,7 @@ struct Q5_0 : Flat {
 
 struct Q5_1 : Flat {
   static constexpr Type kType = Type::kQ5_1;
-  static constexpr int kBytes = 24, kRun = 16;
+  static constexpr int kBytes = 24, kRun = kInt32Sums ? 32 : 16;
   static constexpr Minimum kMinimum = Minimum::kBlock;
   LLAMACORE_INLINE static U32 codes(auto w, int g) { return nibbles(w, 8, g) | w.bits(4, g, 1, 4); }
 };
@@ -153,7 +154,7 @@ struct MXFP4 : Flat {
 };
 
 struct Nested {
-  static constexpr int kColumns = 256, kRun = 16, kZero = 0, kSub = 0;
+  static constexpr int kColumns = 256, kRun = 16, kShortRun = 0, kZero = 0, kSub = 0;
   static constexpr Minimum kMinimum = Minimum::kNone;
   static constexpr Codes kCodes = Codes::kUnsigned;
 
@@ -169,7 +170,7 @@ struct Nested {
 
 struct Q2_K : Nested {
   static constexpr Type kType = Type::kQ2_K;
-  static constexpr int kBytes = 84, kSub = 16;
+  static constexpr int kBytes = 84, kShortRun = 16, kSub = 16;
   static constexpr Minimum kMinimum = Minimum::kSub;
   LLAMACORE_INLINE static U32 codes(auto w, int g) { return field<2, 32>(w, 16, g); }
   LLAMACORE_INLINE static F32 scale(auto w) { return w.half(80); }
@@ -184,7 +185,7 @@ struct Q2_K : Nested {
 
 struct Q3_K : Nested {
   static constexpr Type kType = Type::kQ3_K;
-  static constexpr int kBytes = 110, kZero = 4;
+  static constexpr int kBytes = 110, kShortRun = 16, kZero = 4;
   LLAMACORE_INLINE static U32 codes(auto w, int g) {
     return field<2, 32>(w, 32, g) | field<1, 32>(w, 0, g, 2);
   }
@@ -196,7 +197,7 @@ struct Q3_K : Nested {
 
 struct Q4_K : Nested {
   static constexpr Type kType = Type::kQ4_K;
-  static constexpr int kBytes = 144, kRun = 32, kSub = 32;
+  static constexpr int kBytes = 144, kRun = 32, kShortRun = 16, kSub = 32;
   static constexpr Minimum kMinimum = Minimum::kSub;
   LLAMACORE_INLINE static U32 codes(auto w, int g) { return field<4, 32>(w, 16, g); }
   LLAMACORE_INLINE static F32 scale(auto w) { return w.half(0); }
@@ -216,16 +217,18 @@ struct Q4_K : Nested {
 
 struct Q5_K : Q4_K {
   static constexpr Type kType = Type::kQ5_K;
-  static constexpr int kBytes = 176, kRun = 16;
+  static constexpr int kBytes = 176, kRun = kInt32Sums ? 32 : 16, kShortRun = 0;
   LLAMACORE_INLINE static U32 codes(auto w, int g) {
     return field<4, 32>(w, 48, g) | field<1, 32>(w, 16, g, 4);
   }
-  LLAMACORE_INLINE static U32 run_scale(auto w, int run) { return Q4_K::run_scale(w, run / 2); }
+  LLAMACORE_INLINE static U32 run_scale(auto w, int run) {
+    return Q4_K::run_scale(w, run * kRun / Q4_K::kRun);
+  }
 };
 
 struct Q6_K : Nested {
   static constexpr Type kType = Type::kQ6_K;
-  static constexpr int kBytes = 210, kZero = 32;
+  static constexpr int kBytes = 210, kShortRun = 8, kZero = 32;
   LLAMACORE_INLINE static U32 codes(auto w, int g) {
     return field<4, 64>(w, 0, g) | field<2, 32>(w, 128, g, 4);
   }
@@ -236,7 +239,7 @@ struct Q6_K : Nested {
 };
 
 // The arithmetic that a layout needs. Layouts of one shape share the code for it.
-template <int Columns, int Run, bool Seeded, Codes Kind, Minimum Min, int Sub>
+template <int Columns, int Run, int ShortRun, bool Seeded, Codes Kind, Minimum Min, int Sub>
 struct Shape {
   static constexpr int kColumns = Columns, kRun = Run, kSub = Sub;
   static constexpr bool kSeeded = Seeded;  // has a zero point
@@ -246,12 +249,16 @@ struct Shape {
   static constexpr int kRuns = kColumns / kRun;
   static constexpr int kRunGroups = kRun / (kWide ? 2 : 4);
   static constexpr int kGroups = kRuns * kRunGroups;
+  // A run is summed and scaled in parts.
+  static constexpr bool kShortSums = ShortRun != 0;
+  static constexpr int kRunParts = kShortSums ? kRun / greater(ShortRun, 1) : 1, kParts = kRuns * kRunParts;
   static constexpr bool kNested = kColumns == Nested::kColumns;
   static constexpr int kMinPairs = kMinimum == Minimum::kSub ? kColumns / greater(kSub, 1) / 2 : 0;
 };
 
 template <class L>
-using ShapeOf = Shape<L::kColumns, L::kRun, L::kZero != 0, L::kCodes, L::kMinimum, L::kSub>;
+using ShapeOf = Shape<L::kColumns, L::kRun, kDots == Dots::kQuads ? L::kShortRun : 0, L::kZero != 0,
+                      L::kCodes, L::kMinimum, L::kSub>;
 
 }  // namespace
 }  // namespace llamacore

@@ -65,7 +65,9 @@ struct QuantMatmul {
   using InputSlab = T::InputSlab;
   static constexpr int kSlabBlocks = T::kSlabBlocks, kSteps = S::kColumns / Step::kColumns;
   static constexpr int kPromptPanels = kStreams;
-  static constexpr int kDirectTokens = requires { requires L::kSlow; } ? 1 : kTileTokens;
+  // Each further count of tokens adds to the build time, so the older instructions stop at four.
+  static constexpr int kMostDirect = kInt32Sums ? kTileTokens : lesser(kTileTokens, 4);
+  static constexpr int kDirectTokens = requires { requires L::kSlow; } ? 1 : kMostDirect;
 
   static size_t input_bytes(int cols) { return T::input_bytes(cols); }
   static void prepare(uint8_t* input, int token, int tokens, const float* row, int cols) {

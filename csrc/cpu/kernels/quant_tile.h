@@ -23,7 +23,9 @@ template <int Groups, int Tokens, int Vectors>
 void sum_squares(U32 (&sums)[Tokens][Vectors], const volatile U32& start, const auto& codes,
                  const auto& inputs);
 
+template <class S>
 LLAMACORE_INLINE U32 shifted(U32 factor, uint32_t shift) {
+  if constexpr (S::kShortSums) return factor << splat(shift) & 0xFFFF;
   return kInt32Sums ? factor << splat(shift) : as<U32>(as<U16>(factor) << shift);
 }
 
@@ -31,8 +33,8 @@ template <class S>
 struct UnpackedBlock {
   // ARM's cores have loads to spare, and arithmetic is scarce. So there the codes have lost their zero point.
   static constexpr bool kReady = kSignedDots, kSquares = kDots == Dots::kSquares;
-  // Except with VNNI, a run's scale is at hand for each step of the inputs.
-  static constexpr int kSteps = S::kNested && kDots != Dots::kQuads ? kMostShift + 1 : 1;
+  // A run's scale is at hand for each step of the inputs.
+  static constexpr int kSteps = S::kNested ? kMostShift + 1 : 1;
   U32 all_codes[S::kGroups][kSlabVectors];
   U32 run_scales[S::kNested ? S::kRuns : 1][kSteps][kSlabVectors];
   U32 all_sub_mins[greater(S::kMinPairs, 1)][kSlabVectors];
@@ -41,7 +43,7 @@ struct UnpackedBlock {
 
   LLAMACORE_INLINE void set_run_scale(int run, int v, U32 scale) {
     LLAMACORE_UNROLL
-    for (int shift = 0; shift < kSteps; ++shift) run_scales[run][shift][v] = shifted(scale, shift);
+    for (int shift = 0; shift < kSteps; ++shift) run_scales[run][shift][v] = shifted<S>(scale, shift);
   }
 
   __attribute__((noinline)) void make_ready(uint8_t zero) {
@@ -97,25 +99,29 @@ struct Tiles {
 
   // A run's scale, times the step of its inputs.
   template <class Block>
-  LLAMACORE_INLINE static U32 stepped(const Block& w, int run, int v, const InputBlock<S>& x, int skipped) {
+  LLAMACORE_INLINE static U32 stepped(const Block& w, int run, int v, const InputBlock<S>& x, int skipped,
+                                      int part = 0) {
     if constexpr (!S::kNested) return w.run_scale(run, v);
     constexpr unsigned kSpanRuns = kSpan / S::kRun;
     const uint32_t shift = x.shifts[skipped / kSpanRuns + run / kSpanRuns];
     if constexpr (requires { requires Block::kSteps > 1; }) {
       const U32* scales = w.run_scales[run][0];
       size_t offset = shift * sizeof w.run_scales[run][0];
-      asm("" : "+r"(offset));  // or the compiler works out each vector's address anew
+      // Or the compiler works out each vector's address anew, and spills a scale to keep it for the next
+      // part.
+      asm("" : "+r"(offset) : "X"(part));
       return load<U32>(reinterpret_cast<const uint8_t*>(scales + v) + offset);
     }
-    return shifted(w.run_scale(run, v), shift);
+    return shifted<S>(w.run_scale(run, v), shift);
   }
 
   template <int Tokens, int Vectors, class Block>
   LLAMACORE_INLINE static void add_each_group(U32 (&sums)[Tokens][Vectors], const Block& w,
-                                              const InputSlab* x, int b, int run, int skipped) {
+                                              const InputSlab* x, int b, int run, int skipped, int part) {
+    constexpr int kPartGroups = S::kRunGroups / S::kRunParts;
     LLAMACORE_UNROLL
-    for (int i = 0; i < S::kRunGroups; ++i) {
-      const int g = run * S::kRunGroups + i;
+    for (int i = 0; i < kPartGroups; ++i) {
+      const int g = run * S::kRunGroups + part * kPartGroups + i;
       U32 codes[Vectors];
       LLAMACORE_UNROLL
       for (int v = 0; v < Vectors; ++v) codes[v] = w.codes(g, v);
@@ -136,7 +142,7 @@ struct Tiles {
   }
 
   // dots += run_scale * (codes - kZero) . x, over one run of block b. `w` starts `skipped` runs into it.
-  template <int Tokens, int Vectors, class Block>
+  template <int Part = 0, int Tokens, int Vectors, class Block>
     requires(!Ready<Block>)
   LLAMACORE_INLINE static void add_run(U32 (&dots)[Tokens][Vectors], const Block& w, const InputSlab* x,
                                        int b, int run, int skipped = 0) {
@@ -146,7 +152,7 @@ struct Tiles {
       LLAMACORE_UNROLL
       for (int v = 0; v < Vectors; ++v)
         sums[t][v] = S::kSigned   ? dots[t][v]
-                     : S::kSeeded ? splat(x[t].blocks[b].seeds[skipped + run])
+                     : S::kSeeded ? splat(x[t].blocks[b].seeds[(skipped + run) * S::kRunParts + Part])
                                   : U32{};
     }
     if constexpr (kSignedDots) {
@@ -155,20 +161,21 @@ struct Tiles {
       const auto inputs = [&](int t) { return x[t].blocks[b].groups + (skipped + run) * S::kRunGroups; };
       add_groups<S::kRunGroups>(sums, codes, inputs);
     } else {
-      add_each_group(sums, w, x, b, run, skipped);
+      add_each_group(sums, w, x, b, run, skipped, Part);
     }
     LLAMACORE_UNROLL
     for (int v = 0; v < Vectors; ++v) {
       LLAMACORE_UNROLL
       for (int t = 0; t < Tokens; ++t) {
-        const U32 run_scale = stepped(w, run, v, x[t].blocks[b], skipped);
-        if constexpr (kInt32Sums) {
+        const U32 run_scale = stepped(w, run, v, x[t].blocks[b], skipped, Part);
+        if constexpr (kInt32Sums && !S::kShortSums) {
           dots[t][v] += sums[t][v] * run_scale;
         } else {
           dots[t][v] = S::kWide || S::kSigned ? sums[t][v] : dot2(dots[t][v], sums[t][v], run_scale);
         }
       }
     }
+    if constexpr (Part + 1 < S::kRunParts) add_run<Part + 1>(dots, w, x, b, run, skipped);
   }
 
   // The same from a ready block. A lone run's sums start from the bits of a large float, which spares

@@ -90,10 +90,14 @@ LLAMACORE_INLINE float fold_lanes(F32 x) {
 LLAMACORE_INLINE U32 even_bytes(U32 x) { return as<U32>(as<I16>(as<U16>(x) << 8) >> 8); }
 LLAMACORE_INLINE U32 odd_bytes(U32 x) { return as<U32>(as<I16>(x) >> 8); }
 
+enum class Cache : uint8_t { kSecond = 2, kFirst = 3 };  // levels, as __builtin_prefetch numbers them
+
 // The address may lie past the end of anything.
+template <Cache Into = Cache::kFirst>
 LLAMACORE_INLINE void prefetch_at(const void* start, size_t offset) {
   // NOLINTNEXTLINE(performance-no-int-to-ptr)
-  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(start) + offset));
+  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(start) + offset), 0,
+                     static_cast<int>(Into));
 }
 
 // Asks for a range of memory in even shares. It begins `ahead` bytes from `start`.
@@ -103,8 +107,9 @@ class Prefetcher {
   Prefetcher(const void* start, size_t bytes, size_t shares, size_t ahead = 0)
       : start_(start), ahead_(ahead), share_(bytes / shares + 1) {}
 
+  template <Cache Into = Cache::kFirst>
   LLAMACORE_INLINE void advance() {
-    for (goal_ += share_; at_ < goal_; at_ += 64) prefetch_at(start_, ahead_ + at_);
+    for (goal_ += share_; at_ < goal_; at_ += 64) prefetch_at<Into>(start_, ahead_ + at_);
   }
 
  private:

@@ -12,7 +12,10 @@ from llamacore.arguments import integer
 _ROOT = Path("/")
 _MAX_THREADS = 1024
 # Each family from plain to best. A cap may name a set that this build or this processor lacks.
-_INSTRUCTION_SETS = (("scalar", "avx2", "avxvnni", "avx512", "amx"), ("scalar", "neon", "dotprod", "i8mm"))
+_INSTRUCTION_SETS = (
+    ("scalar", "avx2", "avxvnni", "avx512bw", "avx512", "amx"),
+    ("scalar", "neon", "dotprod", "i8mm"),
+)
 
 
 def instruction_set() -> str:
