@@ -78,6 +78,9 @@ class CpuBackend final : public Host {
   // For feedback.cpp.
   const KernelSet& kernels() const { return kernels_; }
   ThreadPool& pool() { return pool_; }
+  void in_parallel(int count, const std::function<void(int)>& work) override {
+    pool_.run(count, [&](int item, int /*thread*/) { work(item); });
+  }
 
  private:
   struct alignas(128) ThreadScratch {

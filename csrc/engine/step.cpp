@@ -184,12 +184,15 @@ void Engine::run(Results out, std::span<Span> spans, const std::function<void()>
   network().run(batch, poll, seen);
   for (const auto& file : mapped_) file->check_unchanged();
 
-  std::vector<int> rejected;
-  for (int row = 0; const Span& span : spans) {
-    rejected.push_back(span.samples != nullptr ? sample(span, logits.part(row, row + span.outputs)) : 0);
-    span.sequence->commit(static_cast<int>(span.tokens.size()), rejected.back());
-    if (span.output == kLogits) row += span.outputs;
+  std::vector<int> rows{0}, rejected(spans.size());
+  for (const Span& span : spans) rows.push_back(rows.back() + (span.output == kLogits ? span.outputs : 0));
+  if (std::ranges::any_of(spans, &Span::samples)) {
+    host_->in_parallel(static_cast<int>(spans.size()), [&](int i) {
+      if (spans[i].samples != nullptr) rejected[i] = sample(spans[i], logits.part(rows[i], rows[i + 1]));
+    });
   }
+  for (int i = 0; const Span& span : spans)
+    span.sequence->commit(static_cast<int>(span.tokens.size()), rejected[i++]);
   if (timed) {
     const std::chrono::duration<double> taken = std::chrono::steady_clock::now() - drafted_at +
                                                 (drafted_at - start) * spans[0].policy->verified_share();

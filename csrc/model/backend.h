@@ -183,6 +183,11 @@ class Ops {
   virtual void select(const Indexer& indexer, std::span<const Slot> slots, Rows queries, Rows keys) = 0;
   // softmax(scale RoPE(q) Kᵀ) V, over each slot's window in the cache. Both may overwrite their inputs.
   virtual void attend(Rows out, const Attention& attention, std::span<const Slot> slots, Rows queries) = 0;
+  virtual void store_and_attend(Rows out, const Attention& attention, std::span<const Slot> slots,
+                                Rows queries, Rows keys, Rows values) {
+    store(attention, slots, keys, values);
+    attend(out, attention, slots, queries);
+  }
 };
 
 // Some consecutive positions of one layer, in the form that saved contexts have on every device
@@ -206,6 +211,8 @@ class Host : public Backend {
   // Copies the matrices into its own layout. Returns the memory that they then point to.
   // `progress` gets the bytes of each, and may throw.
   virtual Memory pack(std::span<Matrix* const> matrices, const std::function<void(size_t)>& progress) = 0;
+  // Calls work(i) for each i below `count`, on its threads.
+  virtual void in_parallel(int count, const std::function<void(int)>& work) = 0;
 };
 
 // What keeps a block off the GPU.

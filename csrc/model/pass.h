@@ -38,6 +38,7 @@ class Pass {
   // A block calls this once it has written its cache or state. After the last such block, only the tokens
   // that want outputs matter, so the stream and `pending` lose all other rows. Returns whether any are left.
   bool drop_finished_tokens(Rows& pending);
+  bool drops_tokens() const { return index_ == last_writer_ && batch.output_slots.size() != slots.size(); }
 
   const Batch& batch;
   Ops& host;

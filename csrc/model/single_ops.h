@@ -142,8 +142,12 @@ class SingleOps {
       if (attention.sparse)
         op_.select(sparse.indexer, batch.slots, copied(Scratch::kQ, sparse.queries),
                    copied(Scratch::kK, sparse.keys));
-      op_.store(attention, batch.slots, sent(Scratch::kK, k), sent(Scratch::kV, v));
-      op_.attend(to, attention, batch.output_slots, sent(Scratch::kQ, q));
+      const int old = k.count - q.count;
+      const Rows keys = sent(Scratch::kK, k), values = sent(Scratch::kV, v);
+      op_.store(attention, std::span(batch.slots).first(old), keys.part(0, old), values.part(0, old));
+      op_.wait();  // as between two passes
+      op_.store_and_attend(to, attention, batch.output_slots, sent(Scratch::kQ, q), keys.part(old, k.count),
+                           values.part(old, k.count));
     });
   }
   void convolve(Rows out, const Convolution& convolution, const Steps& steps, Rows in) const {

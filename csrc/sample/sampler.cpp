@@ -12,6 +12,7 @@ namespace llamacore {
 namespace {
 
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
+constexpr size_t kRun = 32;  // of logits
 
 // A total order, so that no result depends on how the standard library sorts.
 constexpr auto kBetter = [](const auto& a, const auto& b) {
@@ -35,6 +36,19 @@ float to_logit(double value) {
   return static_cast<float>(std::isinf(value) ? value : std::clamp(value, -kLargest, kLargest));
 }
 
+void check_finite(std::span<const float> logits) {
+  int bad = 0;
+  for (const float logit : logits) bad |= logit < kInfinity ? 0 : 1;
+  if (bad != 0) throw NonFiniteLogits("the logits hold a NaN or +inf");
+}
+
+// A NaN counts as above.
+bool any_above(std::span<const float, kRun> logits, float floor) {
+  int below = -1;
+  for (const float logit : logits) below &= logit <= floor ? -1 : 0;
+  return below == 0;
+}
+
 }  // namespace
 
 Sampler::Sampler(SamplerSettings settings, std::vector<int32_t> history)
@@ -48,11 +62,13 @@ bool Sampler::ends(int32_t token) const {
   return std::ranges::find(settings_.end_tokens, token) != settings_.end_tokens.end();
 }
 
-void Sampler::adjust(std::span<const float> logits) {
-  int bad = 0;
-  for (const float logit : logits) bad |= logit < kInfinity ? 0 : 1;
-  if (bad != 0) throw NonFiniteLogits("the logits hold a NaN or +inf");
-  logits_.assign(logits.begin(), logits.end());
+// Logits that nothing changes are not copied, and are checked in the pass that `keep_top_k` makes anyway.
+void Sampler::adjust(std::span<const float> logits, bool masked) {
+  logits_ = logits;
+  if (!masked && settings_.logit_bias.empty() && !penalizes() && !dry_) return;
+  check_finite(logits);
+  adjusted_.assign(logits.begin(), logits.end());
+  logits_ = adjusted_;
   for (const auto& [token, bias] : settings_.logit_bias) {
     float& logit = logit_of(token, "logit_bias");
     logit = to_logit(logit + bias);
@@ -70,12 +86,16 @@ float& Sampler::logit_of(int32_t token, const char* where) {
     fail<std::invalid_argument>("the token id ", token, " in ", where, " is outside the vocabulary of ",
                                 logits_.size());
   }
-  return logits_[token];
+  return adjusted_[token];
+}
+
+bool Sampler::penalizes() const {
+  return settings_.repeat_penalty != 1 || settings_.presence_penalty != 0 || settings_.frequency_penalty != 0;
 }
 
 void Sampler::penalize_seen() {
   const SamplerSettings& s = settings_;
-  if (s.repeat_penalty == 1 && s.presence_penalty == 0 && s.frequency_penalty == 0) return;
+  if (!penalizes()) return;
   for (; counted_ < std::ssize(history_); ++counted_) {
     count(history_[counted_], 1);
     if (s.repeat_last_n >= 0 && counted_ >= s.repeat_last_n) count(history_[counted_ - s.repeat_last_n], -1);
@@ -101,7 +121,7 @@ void Sampler::count(int32_t token, int change) {
 
 void Sampler::keep_allowed(std::string_view allowed) {
   for (size_t id = 0; id < logits_.size(); ++id) {
-    if (id / 8 >= allowed.size() || (allowed[id / 8] >> id % 8 & 1) == 0) logits_[id] = -kInfinity;
+    if (id / 8 >= allowed.size() || (allowed[id / 8] >> id % 8 & 1) == 0) adjusted_[id] = -kInfinity;
   }
 }
 
@@ -113,12 +133,11 @@ void Sampler::keep_top_k(size_t k) {
   };
   candidates_.clear();
   float floor = -kInfinity;
-  constexpr size_t kRun = 64;
   for (size_t first = 0; first < logits_.size(); first += kRun) {
     const size_t end = std::min(first + kRun, logits_.size());
-    int above = 0;
-    for (size_t id = first; id < end; ++id) above |= logits_[id] > floor ? 1 : 0;
-    for (size_t id = first; above != 0 && id < end; ++id) {
+    if (end - first == kRun && !any_above(logits_.subspan(first).first<kRun>(), floor)) continue;
+    if (logits_.data() != adjusted_.data()) check_finite(logits_.subspan(first, end - first));
+    for (size_t id = first; id < end; ++id) {
       if (logits_[id] <= floor) continue;
       candidates_.push_back({static_cast<int32_t>(id), logits_[id]});
       if (candidates_.size() == 2 * k) {
@@ -226,7 +245,7 @@ void Sampler::filter(bool exclude_top) {
 
 void Sampler::probabilities(float* out, std::span<const float> logits) {
   const FloatMode mode;
-  adjust(logits);
+  adjust(logits, false);
   std::fill_n(out, logits.size(), 0.0F);
   for (const bool exclude_top : {false, true}) {
     const double chance = exclude_top ? settings_.xtc_probability : 1 - settings_.xtc_probability;
@@ -239,7 +258,7 @@ void Sampler::probabilities(float* out, std::span<const float> logits) {
 int32_t Sampler::sample(std::span<const float> logits, std::string_view allowed) {
   const auto start = std::chrono::steady_clock::now();
   const FloatMode mode;
-  adjust(logits);
+  adjust(logits, !allowed.empty());
   if (!allowed.empty()) keep_allowed(allowed);
   // XTC's coins come from the far end of the seed's sequence, so that they shift no other random number.
   filter(uniform(settings_.seed, ~sampled_) < settings_.xtc_probability);

@@ -62,8 +62,9 @@ class Sampler {
     double p = 0;
   };
 
-  void adjust(std::span<const float> logits);
+  void adjust(std::span<const float> logits, bool masked);
   float& logit_of(int32_t token, const char* where);
+  bool penalizes() const;
   void penalize_seen();
   void count(int32_t token, int change);
   void keep_allowed(std::string_view allowed);
@@ -88,7 +89,8 @@ class Sampler {
   Mirostat mirostat_;
   uint64_t sampled_ = 0;
   double seconds_ = 0;
-  std::vector<float> logits_;
+  std::span<const float> logits_;  // during a call: the caller's own, or `adjusted_`
+  std::vector<float> adjusted_;
   std::vector<Candidate> candidates_;
 };
 

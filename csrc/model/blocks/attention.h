@@ -33,8 +33,9 @@ struct AttentionBlock : Block {
       if (!wv) p.op->copy(v, k, 0);
       p.norm(k, k_norm);
       p.norm(v, v_norm);
-      p.op->store(attention, p.slots, k, v);
     }
+    const bool stores_first = wk && p.drops_tokens();
+    if (stores_first) p.op->store(attention, p.slots, k, v);
     if (!p.drop_finished_tokens(q)) return;
 
     const Rows out = p.rows(kA, wo.weight->cols), gate = gated || wg ? p.rows(kGate, out.width) : Rows();
@@ -47,7 +48,8 @@ struct AttentionBlock : Block {
       p.op->copy(gate.reshaped(size), both, size);
     }
     p.norm(q, q_norm);
-    p.op->attend(out, attention, p.slots, q);
+    wk && !stores_first ? p.op->store_and_attend(out, attention, p.slots, q, k, v)
+                        : p.op->attend(out, attention, p.slots, q);
     if (gated || wg) p.op->modulate(out, {Activation::kSigmoid, 0}, gate);
     p.add_to_stream(wo, out);
   }
