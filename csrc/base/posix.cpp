@@ -15,6 +15,7 @@
 
 #include <algorithm>
 #include <array>
+#include <atomic>
 #include <cerrno>
 #include <csignal>
 
@@ -124,7 +125,12 @@ void lock_in_memory(const uint8_t* start, size_t bytes) {
                          ". Raise it with `ulimit -l`, free some memory, or do without mlock");
 }
 
-int64_t process_id() { return getpid(); }
+// It is asked for at every launch of a kernel, and getpid is a system call.
+int64_t process_id() {
+  static constinit std::atomic<pid_t> known = 0;
+  if (known == 0 && pthread_atfork(nullptr, nullptr, [] { known = getpid(); }) == 0) known = getpid();
+  return known != 0 ? known.load() : getpid();
+}
 
 #if defined(__APPLE__)
 namespace {
