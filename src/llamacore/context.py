@@ -83,12 +83,9 @@ class Context:
         state = self._state
 
         def append() -> NDArray[np.float32]:
-            history = state.tokens + ids
-            if len(history) > self.size and not state.shifts:
-                raise state.overflow_error(len(history))
-            logits = self._runtime.scheduler.evaluate(state, history, len(ids) if all_logits else 1)
-            state.tokens = history
-            return logits
+            if (length := len(state.tokens) + len(ids)) > self.size and not state.shifts:
+                raise state.overflow_error(length)
+            return self._runtime.scheduler.extend(state, ids, len(ids) if all_logits else 1)
 
         logits = state.alone(append)
         return logits if all_logits else logits[0]

@@ -30,5 +30,11 @@ def record_steps(model, hold=lambda: None):
         steps.append([share.count + len(share.draft) for share in shares])
         type(scheduler)._run(scheduler, shares, own)
 
-    scheduler._run = recording
+    def recording_alone(state, ids, outputs):
+        hold()
+        rows = type(scheduler)._run_alone(scheduler, state, ids, outputs)
+        steps.append([len(ids)])
+        return rows
+
+    scheduler._run, scheduler._run_alone = recording, recording_alone
     return steps

@@ -3,7 +3,7 @@
 import os
 import time
 from collections.abc import Callable, Collection, Generator, Iterable
-from contextlib import closing
+from contextlib import closing, suppress
 from copy import copy
 from functools import partial
 from itertools import islice
@@ -12,7 +12,7 @@ from typing import TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from llamacore.errors import LlamacoreError
+from llamacore.errors import LlamacoreError, OutOfMemoryError
 from llamacore.runtime.engine import Engine
 from llamacore.runtime.idle import IdlePages
 from llamacore.runtime.jobs import Job, PrefillJob
@@ -94,6 +94,23 @@ class Scheduler:
         self.complete([job])
         return job.rows
 
+    def extend(self, state: SequenceState, ids: list[int], outputs: int) -> NDArray[np.float32]:
+        """Append `ids` to the state's tokens, and return the logits of the last `outputs`."""
+        rows: list[NDArray[np.float32]] = []
+
+        def step_alone() -> None:
+            """Planning a job would take a tenth as long as a GPU takes for a token."""
+            if not self._jobs and state.can_extend(ids):
+                with suppress(OutOfMemoryError):  # a job makes room
+                    rows.append(self._run_alone(state, ids, outputs))
+
+        self.engine.lock.refuse_reentry()
+        self.engine.lock.attempt(step_alone)
+        if not rows:
+            rows.append(self.evaluate(state, history := state.tokens + ids, outputs))
+            state.tokens = history
+        return rows[0]
+
     def allocate(self, take_pages: Callable[[], object]) -> None:
         """Take pages outside any job, at the cost of idle ones."""
         self.idle.update_budget()
@@ -131,6 +148,11 @@ class Scheduler:
         for chunk, rows in zip(chunks, results, strict=True):
             chunk.job.deliver(rows, seconds)
             chunk.job.share(self.idle.prefixes, chunk.count)
+
+    def _run_alone(self, state: SequenceState, ids: list[int], outputs: int) -> NDArray[np.float32]:
+        self.idle.add_context(state)
+        self.idle.update_budget()
+        return state.extend(ids, outputs)
 
     def _encode_images(self, chunks: list[Chunk], check: Callable[[], None]) -> list[Chunk]:
         """Encode one tile that a chunk lacks, and return the chunks that can run now.

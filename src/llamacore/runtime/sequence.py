@@ -10,10 +10,13 @@ from contextlib import suppress
 from itertools import takewhile
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
+import numpy as np
+from numpy.typing import NDArray
+
 from llamacore import _core
 from llamacore.arguments import one_of
 from llamacore.errors import ContextOverflowError
-from llamacore.images.rows import uncuttable
+from llamacore.images.rows import uncuttable, without_rows
 from llamacore.runtime.adapters import LoadedLora
 from llamacore.runtime.engine import Engine
 
@@ -82,6 +85,7 @@ class SequenceState:
         self.tokens: list[int] = []
         self.forgotten = 0  # the tokens of a chat's earlier turns, which are not among `tokens`
         self.target: list[int] = []
+        self._without_images = self.tokens  # spares a search of `tokens` for as long as it is that list
         self.skipped = 0
         short = engine.traits.short_context
         self.long_rope_from = short if config.size > short else sys.maxsize  # a position
@@ -181,6 +185,25 @@ class SequenceState:
                 self.sequence = earlier
         while cut := uncuttable(tokens, len(self.sequence)):
             self.sequence.truncate(cut.start)
+
+    def can_extend(self, ids: list[int]) -> bool:
+        """Whether one plain step computes these tokens after its own, with no `seek`."""
+        is_current = self.target is self.tokens and len(self.sequence) == len(self.tokens) and not self.lora
+        if not (is_current and len(ids) <= min(self.room, self.engine.batch_size) and min(ids) >= 0):
+            return False
+        if self._without_images is not self.tokens:
+            self._without_images = without_rows(self.tokens)
+        return self._without_images is self.tokens
+
+    def extend(self, ids: list[int], outputs: int) -> NDArray[np.float32]:
+        try:
+            (rows,) = self.engine.step([_core.Span(self.sequence, ids, outputs)], observer=self.observer)
+            self.sequence.drop_spare_states()
+            self.tokens += ids
+        except BaseException:
+            self.seek(self.tokens, len(self.tokens))
+            raise
+        return rows
 
     def checkpoint(self) -> None:
         """Keep the way back to this length open, although a window will move past these pages."""
