@@ -114,11 +114,16 @@ std::shared_ptr<uint8_t> CudaDevice::allocate_pinned(size_t bytes) {
   return {start, [this](uint8_t* pinned) { release([&] { api().MemFreeHost(pinned); }); }};
 }
 
-// The driver has copied pageable memory by the time that it returns.
+// The driver has copied pageable memory by the time that it returns. An upload overtakes launches that cannot
+// notice it, which then stay in one graph with those after it.
 void CudaDevice::write(DeviceMemory& to, size_t offset, const void* from, size_t bytes) {
   if (bytes == 0) return;
-  after_launches("an upload",
-                 [&] { return api().MemcpyHtoDAsync_v2(address_of(to) + offset, from, bytes, stream_); });
+  const auto upload = [&] { return api().MemcpyHtoDAsync_v2(address_of(to) + offset, from, bytes, stream_); };
+  const InContext scope(context_);
+  std::unique_lock lock(queue_mutex_);
+  const bool overtakes = bytes <= kMostQueuedBytes && !queue_.needs(address_of(to));
+  lock.unlock();
+  overtakes ? check(upload(), "an upload") : after_launches("an upload", upload);
 }
 
 void CudaDevice::read(void* to, const DeviceMemory& from, size_t offset, size_t bytes) {
@@ -190,6 +195,7 @@ void* CudaDevice::compile(const Program& program) {
   check(api().ModuleGetFunction(&function.handle, module, name.c_str()), "loading a kernel");
   check(api().FuncSetAttribute(function.handle, kMostDynamicSharedBytes, program.shared_bytes),
         "reserving shared memory");
+  const std::scoped_lock lock(queue_mutex_);
   return &functions_.emplace_back(function);
 }
 

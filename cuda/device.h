@@ -42,6 +42,7 @@ class CudaDevice final : public Device {
 
   static Address address_of(const DeviceMemory& memory);
   void* compile(const Program& program) override;
+  bool compiles_in_parallel() const override { return true; }
   void report_lost_launches();
   template <class Work>
   void after_launches(const char* doing, const Work& work);

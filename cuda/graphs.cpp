@@ -66,6 +66,11 @@ bool GraphQueue::add(const Launch& launch) {
   return pending_.size() >= kShortestRun << std::min(runs_, kMostDoublings);
 }
 
+bool GraphQueue::needs(Address buffer) const {
+  return std::ranges::any_of(
+      pending_, [&](const Launch& launch) { return std::ranges::count(launch.buffers, buffer) != 0; });
+}
+
 void GraphQueue::submit(Handle stream) {
   if (pending_.empty()) return;
   std::vector<Launch> run = std::exchange(pending_, {});

@@ -35,6 +35,8 @@ class GraphQueue {
   // Returns whether it is time to `submit`.
   bool add(const Launch& launch);
   void submit(Handle stream);
+  // Whether a launch that is not yet submitted has this buffer.
+  bool needs(Address buffer) const;
   // The stream has been waited for, so the next launch starts a new step.
   void restart() { runs_ = 0; }
 

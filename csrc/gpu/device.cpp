@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstdlib>
 #include <fstream>
+#include <future>
 #include <sstream>
 
 #include "base/error.h"
@@ -36,7 +37,7 @@ Kernel& Device::kernel(const Program& program) {
   Compiled& compiled = kernels_[program.key()];
   finding.unlock();
   if (!compiled.tried) {
-    const std::scoped_lock lock(compiler_mutex_);
+    const std::scoped_lock lock(compiles_in_parallel() ? compiled.mutex : compiler_mutex_);
     try {
       if (!compiled.tried) {
         compiled.kernel = std::make_unique<Kernel>(compile(program), program.threads);
@@ -49,6 +50,12 @@ Kernel& Device::kernel(const Program& program) {
   }
   if (!compiled.kernel) fail<DeviceError>(compiled.error);
   return *compiled.kernel;
+}
+
+void Device::compile_ahead(std::span<const Program> programs) {
+  if (!compiles_in_parallel()) return;
+  std::vector<std::future<void>> jobs;
+  for (const Program& program : programs) jobs.push_back(std::async([&] { kernel(program); }));
 }
 
 uint64_t Device::test_once(const std::string& name, const std::function<uint64_t()>& test) {

@@ -27,18 +27,14 @@ struct DeviceInfo {
   size_t memory = 0, largest_buffer = 0;
   int units = 1;  // compute units, such as NVIDIA's SMs
   // What tuned kernels may use: NVIDIA's instructions, and operations across a SIMD group.
-  bool byte_dots = false, tensor_cores = false;
+  bool tensor_cores = false;
   bool warpgroups = false;  // Hopper's wgmma, which only CUDA reaches
   bool simd_sums = false, simd_matrices = false;
   int ptx = 0;  // ten times the compute capability whose instructions they use, on NVIDIA's GPUs
 
-  // Whether its kernels round a token alike in any batch. NVIDIA's round by the size of the batch, and the
-  // portable kernels that serve beside them are then spared the effort.
-  bool invariant() const { return !byte_dots; }
-
   void allow_nvidia(int capability) {
-    byte_dots = simd_sums = capability >= 61, tensor_cores = capability >= 75;
-    ptx = byte_dots ? capability : 0;
+    simd_sums = capability >= 61, tensor_cores = capability >= 75;
+    ptx = simd_sums ? capability : 0;
   }
 };
 
@@ -109,6 +105,8 @@ class Device {
 
   // Compiled once, and kept.
   Kernel& kernel(const Program& program);
+  // Compiles them side by side, if the driver can. A failure waits for `kernel`.
+  void compile_ahead(std::span<const Program> programs);
   size_t kernel_count() const { return kernel_count_; }
   // Returns what `test` returned when it first passed under this name. A test fails by throwing.
   uint64_t test_once(const std::string& name, const std::function<uint64_t()>& test);
@@ -134,6 +132,7 @@ class Device {
   static constexpr size_t kMostQueuedBytes = size_t{1} << 20;
 
   virtual void* compile(const Program& program) = 0;
+  virtual bool compiles_in_parallel() const { return false; }
 
   std::atomic<size_t> used_ = 0;
 
@@ -142,6 +141,7 @@ class Device {
     std::unique_ptr<Kernel> kernel;
     std::string error;  // why there is none
     std::atomic<bool> tried = false;
+    std::mutex mutex;
   };
 
   DeviceInfo info_;

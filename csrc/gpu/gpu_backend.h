@@ -23,6 +23,7 @@ struct Resident {
   float f16_scale;  // as in MatmulWeights
   // Of streamed experts: the bytes that must be copied to `memory` before each use.
   std::shared_ptr<const Memory> streamed = nullptr;
+  mutable NextWeights next{};  // only a step uses it
 };
 
 // Where the positions are that an indexer has picked for some tokens (kernels/args.h).
@@ -115,8 +116,14 @@ class GpuBackend final : public Accelerator {
 
   // gpu_attention.cpp
   void store(const Attention& attention, std::span<const Slot> slots, Rows keys, Rows values) override;
+  void attend(Rows out, const Attention& attention, std::span<const Slot> slots, Rows queries) override {
+    attend(out, attention, slots, queries, {}, {});
+  }
+  void store_and_attend(Rows out, const Attention& attention, std::span<const Slot> slots, Rows queries,
+                        Rows keys, Rows values) override;
+
+  // gpu_indexer.cpp
   void select(const Indexer& indexer, std::span<const Slot> slots, Rows queries, Rows keys) override;
-  void attend(Rows out, const Attention& attention, std::span<const Slot> slots, Rows queries) override;
 
  private:
   template <class Variant>
@@ -133,13 +140,12 @@ class GpuBackend final : public Accelerator {
   };
   struct HeadKernels {
     std::array<AttentionChoice, 2> attention;  // for few new tokens, and for many
-    Kernel *store = nullptr, *merge = nullptr, *queries = nullptr;
+    Kernel *store = nullptr, *queries = nullptr;
     std::string fault;
   };
   struct DeltaKernels {
     Kernel* whole_heads = nullptr;  // for steps with one token of each sequence; may be null
     Kernel *strips = nullptr, *gate = nullptr;
-    Kernel* drafts = nullptr;  // like `strips`, with a state after any token
     std::string fault;
   };
 
@@ -167,7 +173,6 @@ class GpuBackend final : public Accelerator {
     std::tuple<const Sequence*, int, size_t, bool, int, int, int, const HeadKernels*> key;
     DeviceMemory* memory = nullptr;
     std::array<int, 2> tiles{}, tile_counts{};  // for each of the two kernels
-    std::array<int, 2> longest{};               // window
     std::array<int, 2> segments{};              // the most of any tile
     int picks = 0;                              // where it lists the offset of each token's picks
     bool prefixes = false;
@@ -217,10 +222,14 @@ class GpuBackend final : public Accelerator {
   void fill(const Stack& stack, std::shared_ptr<DeviceMemory> memory, size_t offset);
   void dequantize_rows(Rows out, const Matrix& table, int first, DeviceMemory* list);
 
-  const MatmulChoice& select_matmul(const Matrix& matrix, int tokens, int all_rows) const;
+  // `tokens` is how many a matrix usually gets, of `all_tokens` for a stack of experts.
+  const MatmulChoice& select_matmul(const Matrix& matrix, int tokens, int all_tokens, int all_rows) const;
   Rows normed(Prepared& prepared);
   void multiply(std::span<const Operand> operands, Prepared& prepared, const Gate* gate,
                 const Routing& routing);
+  void link_matvec(std::shared_ptr<const Resident> weights, MatmulArgs& args, const MatmulVariant& variant);
+  std::array<DeviceMemory*, 2> input_for(const MatmulVariant& variant, Prepared& prepared,
+                                         DeviceMemory* routes, MatmulArgs& args);
   void multiply_with_sgemm(const Operand& operand, Rows in);
   void gate(const Operand& gate, const Operand& up, Activation activation, Prepared& prepared,
             const Routing& routing);
@@ -231,6 +240,9 @@ class GpuBackend final : public Accelerator {
   std::pair<DeviceMemory*, int> tile_tokens(const Routing& routing, int tile);
 
   DeviceMemory* fuse_norm(AttentionArgs& args, const Norm& head_norm, Rows rows, bool possible);
+  // Unless `keys` is empty, the kernel stores them and the values too.
+  void attend(Rows out, const Attention& attention, std::span<const Slot> slots, Rows queries, Rows keys,
+              Rows values);
   void apply_temperature(const Attention& attention, std::span<const Slot> slots, Rows queries);
   const HeadKernels& head_kernels(const Attention& attention, const Slot& slot) const;
   const AttentionMetadata& metadata(const Attention& attention, std::span<const Slot> slots,
@@ -292,6 +304,7 @@ class GpuBackend final : public Accelerator {
   std::map<std::array<int, 3>, DeviceMemory*> counting_lists_;
   Picks picks_;  // of the last `select`
   std::map<const void*, std::shared_ptr<DeviceMemory>> vectors_;
+  std::shared_ptr<const Resident> last_matvec_;
   RouteArgs routed_{};
   DeviceMemory* chosen_ = nullptr;  // the expert of each assignment
 };

@@ -78,7 +78,7 @@ std::pair<DeviceMemory*, int> GpuBackend::tile_tokens(const Routing& routing, in
 // Only a kernel for one token can give each its own expert.
 bool GpuBackend::multiplies_each(std::initializer_list<const Matrix*> matrices) const {
   return std::ranges::all_of(matrices, [&](const Matrix* matrix) {
-    return matrix == nullptr || select_matmul(*matrix, 1, 1).variant.tokens == 1;
+    return matrix == nullptr || select_matmul(*matrix, 1, 1, 1).variant.tokens == 1;
   });
 }
 

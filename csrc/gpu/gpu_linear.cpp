@@ -12,6 +12,7 @@ namespace {
 constexpr int kMostOperands = 3;
 constexpr int kDequantizedFloats = 1 << 24;  // of the weights, for one call of `sgemm`
 constexpr int kMostGroupTokens = 128 + 8;
+constexpr unsigned kPrefetchedBytes = 64 << 10;  // for each multiprocessor, of the next matvec's weights
 
 // The activations that a matmul kernel can fuse.
 std::optional<Gate> gate_for(Activation activation) {
@@ -25,20 +26,23 @@ std::optional<Gate> gate_for(Activation activation) {
 }  // namespace
 
 // Large tiles are the fastest, unless they are too few to keep the device busy.
-const GpuBackend::MatmulChoice& GpuBackend::select_matmul(const Matrix& matrix, int tokens,
+const GpuBackend::MatmulChoice& GpuBackend::select_matmul(const Matrix& matrix, int tokens, int all_tokens,
                                                           int all_rows) const {
   const std::scoped_lock lock(mutex_);
   const auto& matmuls = formats_.at(matrix.format->type()).matmuls;
   size_t index = std::ranges::lower_bound(kBucketTokens, tokens) - kBucketTokens.begin();
+  if (index == 2) ++index;  // the second for 32 tokens
   const auto idles = [&](const MatmulVariant& variant) {
-    return 3 * int64_t{ceil_div(all_rows, 2 * variant.side_rows)} * ceil_div(tokens, variant.tokens) <
-           info_.units;
+    const int64_t groups =
+        int64_t{ceil_div(all_rows, 2 * variant.side_rows)} * ceil_div(tokens, variant.tokens);
+    return (variant.tokens >= kBucketTokens.back() || variant.reads == MatmulVariant::kWarpgroupInput) &&
+           2 * groups < info_.units;
   };
-  while (index > 1 && matmuls[index].variant.tokens >= kBucketTokens.back() && idles(matmuls[index].variant))
-    --index;
-  if (matmuls[index].variant.reads == MatmulVariant::kRoundedInput &&
-      most_matvec_pairs(*matrix.resident->tiles, matrix.cols) == 0)
-    ++index;
+  while (index > 1 && idles(matmuls[index].variant)) --index;
+  const auto lacks_room = [&](const MatmulVariant& variant) {
+    return variant.groups_per_unit != 0 && most_matvec_pairs(variant, all_tokens, matrix.cols) == 0;
+  };
+  while (lacks_room(matmuls[index].variant)) ++index;
   return matmuls[index];
 }
 
@@ -66,6 +70,54 @@ void GpuBackend::multiply_with_sgemm(const Operand& operand, Rows in) {
   if (operand.bias != nullptr) add(operand.out, {nullptr, 0, matrix.rows, operand.bias});
 }
 
+// Each step has the same order of matrices, so a launch learns which one follows it from the step before.
+// Prefetching that one is known to pay only on Hopper, with overlapped launches.
+void GpuBackend::link_matvec(std::shared_ptr<const Resident> weights, MatmulArgs& args,
+                             const MatmulVariant& variant) {
+  args.next = weights->next;
+  const unsigned run = args.span * (args.panel_bytes / 16);  // a group has two
+  const unsigned length = std::min<unsigned>(run, kPrefetchedBytes / 32 / variant.groups_per_unit);
+  if (last_matvec_ && last_matvec_->memory == weights->memory && (args.gated == 0 || args.b.buffer == 0)) {
+    last_matvec_->next = {
+        args.a.start,
+        args.gated != 0 ? args.b.start : args.a.start + length,
+        args.gated != 0 ? run : 2 * run,
+        length,
+        static_cast<unsigned>(std::min<size_t>(weights->memory->bytes / 16, UINT32_MAX / 2)),
+        ceil_div(args.a.blocks + args.b.blocks + args.c.blocks, args.span)};
+  }
+  last_matvec_ = std::move(weights);
+}
+
+// The two buffers that a variant reads its input from. Makes them unless an earlier launch has.
+std::array<DeviceMemory*, 2> GpuBackend::input_for(const MatmulVariant& variant, Prepared& prepared,
+                                                   DeviceMemory* routes, MatmulArgs& args) {
+  const Rows in = prepared.in.rows;
+  DeviceMemory* weights = prepared.in.norm != nullptr ? vector(prepared.in.norm->weight) : nullptr;
+  if (variant.reads == MatmulVariant::kAnyInput ||
+      (variant.reads == MatmulVariant::kWeightedInput && weights == nullptr))
+    return {in.memory, weights};
+  const bool made = std::exchange(prepared.made, variant.reads) == variant.reads;
+  if (variant.reads == MatmulVariant::kWeightedInput) {
+    DeviceMemory *weighted = temporary(kNormed, in.count, in.width).memory,
+                 *factors = temporary(kScales, in.count, 1).memory;
+    if (!made)
+      launch(device_.kernel({"norm_input", MATVEC_THREADS}), in.count, 1,
+             {weighted, factors, in.memory, weights}, args);
+    args.in = 0;
+    return {weighted, factors};
+  }
+  const int slices = ceil_div(args.tiles, 2), room = args.tokens + kMostGroupTokens;
+  DeviceMemory *halves = temporary(kF16Input, room, slices * TILE_COLS).memory,
+               *scales = temporary(kScales, room, 2 * slices).memory;
+  if (!made) {
+    const char* layout = variant.reads == MatmulVariant::kWarpgroupInput ? "#define WARPGROUPS 1\n" : "";
+    launch(device_.kernel({"mma_input", 8 * LANES, layout, true}), ceil_div(args.tokens, 8), slices,
+           {halves, scales, in.memory, weights, routes}, args);
+  }
+  return {halves, scales};
+}
+
 // One launch, for up to three operands of one format.
 void GpuBackend::multiply(std::span<const Operand> operands, Prepared& prepared, const Gate* gate,
                           const Routing& routing) {
@@ -82,11 +134,9 @@ void GpuBackend::multiply(std::span<const Operand> operands, Prepared& prepared,
                            : routing.kind == ROUTE_NONE
                                ? count
                                : std::max(2, count / routing.experts * 3 / 2);  // busy ones matter most
-  const MatmulChoice& choice = select_matmul(matrix, usual_tokens, all_rows * routing.experts);
+  const MatmulChoice& choice = select_matmul(matrix, usual_tokens, count, all_rows * routing.experts);
   const MatmulVariant& variant = choice.variant;
-  if (prepared.in.norm != nullptr &&
-      (variant.reads == MatmulVariant::kNormedInput || !prepared.in.norm->is_rms_of(matrix.cols)))
-    normed(prepared);
+  if (prepared.in.norm != nullptr && !prepared.in.norm->is_rms_of(matrix.cols)) normed(prepared);
   const Input in = prepared.in;
 
   MatmulArgs args{};
@@ -121,30 +171,18 @@ void GpuBackend::multiply(std::span<const Operand> operands, Prepared& prepared,
   args.share = routing.share, args.listed = routing.listed ? 1 : 0;
   if (in.norm != nullptr) args.normed = 1, args.epsilon = in.norm->epsilon;
 
-  DeviceMemory *input = in.rows.memory, *beside = in.norm != nullptr ? vector(in.norm->weight) : nullptr;
-  if (variant.reads >= MatmulVariant::kF16Input) {
-    DeviceMemory* halves = temporary(kF16Input, count + kMostGroupTokens, args.tiles * TILE_COLS / 2).memory;
-    DeviceMemory* scales = temporary(kScales, count, 1).memory;
-    if (std::exchange(prepared.made, variant.reads) != variant.reads) {
-      const char* layout = variant.reads == MatmulVariant::kWarpgroupInput ? "#define WARPGROUPS 1\n" : "";
-      launch(device_.kernel({"mma_input", count <= kBucketTokens.back() ? 1024 : 256, layout, true}), count,
-             1, {halves, scales, input, beside, routes}, args);
-    }
-    input = halves, beside = scales;
-  } else if (variant.reads == MatmulVariant::kWeightedInput && in.norm != nullptr) {
-    DeviceMemory* weighted = temporary(kNormed, in.rows.count, in.rows.width).memory;
-    DeviceMemory* factors = temporary(kScales, in.rows.count, 1).memory;
-    if (std::exchange(prepared.made, variant.reads) != variant.reads)
-      launch(device_.kernel({"norm_input", MATVEC_THREADS}), in.rows.count, 1,
-             {weighted, factors, input, beside}, args);
-    input = weighted, beside = factors, args.in = 0;
-  }
+  const auto [input, beside] = input_for(variant, prepared, routes, args);
   const int blocks = args.a.blocks + args.b.blocks + args.c.blocks;
   args.span = 1;
-  if (variant.reads == MatmulVariant::kRoundedInput) {  // whole waves of equal groups
-    const int wave = std::max(1, 2 * info_.units / token_tiles);
-    const int waves = ceil_div(blocks, wave * most_matvec_pairs(*matrix.resident->tiles, matrix.cols));
+  if (variant.groups_per_unit != 0) {  // whole waves of equal groups
+    const int wave = std::max(1, variant.groups_per_unit * info_.units / token_tiles);
+    const int waves = ceil_div(blocks, wave * most_matvec_pairs(variant, count, matrix.cols));
     args.span = ceil_div(blocks, wave * waves);
+  }
+  if (variant.groups_per_unit != 0 && routing.kind == ROUTE_NONE && info_.warpgroups) {
+    link_matvec(matrix.resident, args, variant);
+  } else {
+    last_matvec_ = nullptr;
   }
   launch(*choice.kernel, static_cast<size_t>(ceil_div(blocks, args.span)) * args.token_tiles, 1,
          {weights[0], weights[1], weights[2], biases[0], biases[1], biases[2], outs[0], outs[1], outs[2],

@@ -99,17 +99,14 @@ void GpuBackend::scan(Rows out, const StateSpace& net, std::span<const Slot> slo
 
 GpuBackend::DeltaKernels GpuBackend::compile_delta(const DeltaRule& net, bool whole_heads) {
   const std::string shape = delta_options(net);
-  const auto rule = [&](bool whole, const char* option) {
+  const auto rule = [&](bool whole) {
     const int chunk = whole ? 1 : chunk_tokens(kMostChunkTokens, net.head_size);
-    return &device_.kernel(
-        {"delta_rule", kRuleThreads,
-         text(shape, "#define WHOLE_HEAD ", whole, "\n#define CHUNK ", chunk, "\n", option)});
+    return &device_.kernel({"delta_rule", kRuleThreads,
+                            text(shape, "#define WHOLE_HEAD ", whole, "\n#define CHUNK ", chunk, "\n")});
   };
   DeltaKernels out;
-  out.whole_heads = whole_heads && net.head_size <= kLargestWholeHead ? rule(true, "") : nullptr;
-  out.drafts = rule(false, "#define DRAFTS 1\n");
-  // On NVIDIA's GPUs, prompts keep the form that was tuned there. Others are spared compiling it.
-  out.strips = info_.byte_dots ? rule(false, "") : out.drafts;
+  out.whole_heads = whole_heads && net.head_size <= kLargestWholeHead ? rule(true) : nullptr;
+  out.strips = rule(false);
   out.gate = &device_.kernel({"delta_gate", 128, shape});
   return out;
 }
@@ -121,10 +118,8 @@ void GpuBackend::delta_rule(Rows out, const DeltaRule& net, std::span<const Slot
   const bool whole_heads = kernels.whole_heads != nullptr && std::ranges::all_of(slots, [](const Slot& slot) {
                              return slot.position + 1 == slot.end;
                            });
-  const bool drafts =
-      std::ranges::any_of(slots, [](const Slot& slot) { return slot.sequence->states().wanted() > 1; });
-  Kernel* kernel = whole_heads ? kernels.whole_heads : drafts ? kernels.drafts : kernels.strips;
-  const Spans& all = spans(slots, kernel == kernels.drafts);
+  Kernel* kernel = whole_heads ? kernels.whole_heads : kernels.strips;
+  const Spans& all = spans(slots, !whole_heads);
   const DeltaArgs args{at(out),
                        at(in.qkv),
                        at(in.gate),

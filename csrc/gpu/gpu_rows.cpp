@@ -10,7 +10,7 @@ namespace llamacore {
 namespace {
 
 constexpr int kThreads = 256;
-constexpr size_t kStagingBytes = size_t{32} << 20, kPieceBytes = size_t{1} << 20;
+constexpr size_t kStageBytes = size_t{4} << 20, kPieceBytes = size_t{512} << 10;
 
 static_assert(+Activation::kScale == ACTIVATION_SCALE && +Activation::kClamp == ACTIVATION_CLAMP &&
               +Activation::kCap == ACTIVATION_CAP && +Activation::kSigmoid == ACTIVATION_SIGMOID &&
@@ -27,8 +27,7 @@ GpuBackend::GpuBackend(Device& device, const GpuOptions& options, std::shared_pt
       options_(options),
       reference_(std::move(reference)),
       pool_(options.threads) {
-  if (!options.tuned)
-    info_.byte_dots = info_.tensor_cores = info_.warpgroups = info_.simd_sums = info_.simd_matrices = false;
+  if (!options.tuned) info_.allow_nvidia(0), info_.warpgroups = info_.simd_matrices = false;
   const size_t spare = std::min(
       {info_.memory, options.budget, info_.shares_memory ? options.host_spare : device.free_memory()});
   info_.memory = std::min(info_.memory, device.used_bytes() + spare);
@@ -51,18 +50,23 @@ void GpuBackend::upload(Rows out, const float* in) {
   device_.write(*out.memory, sizeof(float) * out.offset, in, sizeof(float) * out.size());
 }
 
-// A driver copies to ordinary memory on one thread, which is slow for the logits of a whole batch.
+// A driver copies to ordinary memory on one thread, which is slow for the logits of a whole batch. So they
+// pass through two stages of pinned memory, of which one fills while the other is copied out.
 void GpuBackend::download(float* out, Rows in) {
   const size_t offset = sizeof(float) * in.offset, bytes = sizeof(float) * in.size();
-  if (bytes > 2 * kPieceBytes && !staging_) staging_ = device_.allocate_pinned(kStagingBytes);
-  if (bytes <= 2 * kPieceBytes || !staging_) return device_.read(out, *in.memory, offset, bytes);
-  for (size_t first = 0; first < bytes; first += kStagingBytes) {
-    const size_t count = std::min(kStagingBytes, bytes - first);
-    device_.read(staging_.get(), *in.memory, offset + first, count);
-    pool_.run(static_cast<int>(ceil_div(count, kPieceBytes)), [&](int piece, int /*thread*/) {
-      const size_t at = piece * kPieceBytes;
-      std::memcpy(reinterpret_cast<uint8_t*>(out) + first + at, staging_.get() + at,
-                  std::min(kPieceBytes, count - at));
+  if (bytes > kStageBytes / 2 && !staging_) staging_ = device_.allocate_pinned(2 * kStageBytes);
+  if (bytes <= kStageBytes / 2 || !staging_) return device_.read(out, *in.memory, offset, bytes);
+  const auto staged = [&](size_t at) { return staging_.get() + at % (2 * kStageBytes); };
+  const auto fill = [&](size_t at) {
+    if (at < bytes) device_.read(staged(at), *in.memory, offset + at, std::min(kStageBytes, bytes - at));
+  };
+  fill(0);
+  for (size_t first = 0; first < bytes; first += kStageBytes) {
+    const size_t pieces = ceil_div(std::min(kStageBytes, bytes - first), kPieceBytes);
+    pool_.run(static_cast<int>(pieces) + 1, [&](int task, int /*thread*/) {
+      if (task == 0) return fill(first + kStageBytes);
+      const size_t at = first + (task - 1) * kPieceBytes;
+      std::memcpy(reinterpret_cast<uint8_t*>(out) + at, staged(at), std::min(kPieceBytes, bytes - at));
     });
   }
 }
@@ -72,6 +76,7 @@ void GpuBackend::begin() {
   metadata_.clear();
   counting_lists_.clear();
   spans_ = {};
+  last_matvec_ = nullptr;
 }
 
 DeviceMemory* GpuBackend::list(std::span<const int32_t> numbers) {
@@ -117,10 +122,7 @@ void GpuBackend::elementwise(Rows out, Rows in, int op, Activation activation, D
                              activation.kind,
                              activation.c,
                              in_place ? 1 : 0};
-  const std::string options =
-      text(info_.invariant() ? kInvariant : "",
-           activation.kind == Activation::kReluSquared ? "#define RELU_SQUARED 1\n" : "");
-  launch(device_.kernel({"elementwise", kThreads, options}), ceil_div<size_t>(out.size(), kThreads), 1,
+  launch(device_.kernel({"elementwise", kThreads}), ceil_div<size_t>(out.size(), kThreads), 1,
          {out.memory, in_place ? nullptr : in.memory, list}, args);
 }
 
@@ -154,11 +156,11 @@ void GpuBackend::normalize(Rows out, const Norm& norm, Rows in, bool add, int ru
   const NormArgs args{
       at(out),      at(in),           size,       norm.centered ? 1 : 0, norm.bias.empty() ? 0 : 1,
       norm.epsilon, in_place ? 1 : 0, add ? 1 : 0};
-  const int threads = !info_.byte_dots   ? kThreads
+  const int threads = info_.ptx == 0     ? kThreads
                       : size <= kThreads ? LANES
-                                         : 2 * kThreads;  // one warp for a head
+                                         : 4 * kThreads;  // one warp for a head
   const std::string option = runs > 1 ? text("#define RUNS ", runs, "\n") : "";
-  launch(device_.kernel({"norm", threads, option, info_.byte_dots}), in.size() / size, 1,
+  launch(device_.kernel({"norm", threads, option, info_.ptx != 0}), in.size() / size, 1,
          {out.memory, in_place ? nullptr : in.memory, vector(norm.weight), vector(norm.bias)}, args);
 }
 

@@ -52,7 +52,7 @@ std::optional<Obstacle> as_obstacle(const std::string& fault) {
 template <class Test>
 std::optional<Obstacle> GpuBackend::operation_fault(const std::string& what, const std::string& options,
                                                     const Test& test) {
-  const std::string name = text(what, options, info_.byte_dots);
+  const std::string name = text(what, options, info_.ptx);
   if (!operations_.contains(name)) {
     operations_[name] = self_test(
         what, [&](GpuBackend& tester) { tester.check_once(name, [&] { test(tester, *reference_); }); });
@@ -88,7 +88,6 @@ void GpuBackend::note_difference(const std::string& what) {
 
 std::string GpuBackend::batch_dependence() const {
   const std::scoped_lock lock(mutex_);
-  if (!info_.invariant()) return "NVIDIA's kernels round by the size of the batch";
   return sgemm_ ? "CLBlast multiplies prompts" : difference_;
 }
 
@@ -107,20 +106,20 @@ GpuBackend::FormatKernels GpuBackend::test_format(const Format& format) {
   const auto test = [&](GpuBackend& tester, const MatmulVariant& variant, Kernel& kernel) {
     tester.formats_[format.type()].matmuls.fill({variant, &kernel});
     const std::string name = text(format.name, variant.program.key());
-    const auto check = [&](int tokens) {
-      tester.check_once(text(name, tokens), [&] { check_matmuls(tester, *reference_, format, tokens); });
-    };
-    check(variant.tokens + 1);
-    // Experts and narrow matrices bring it large batches too, for which `mma_input` has another form.
-    if (variant.reads >= MatmulVariant::kF16Input && variant.tokens < kBucketTokens.back())
-      check(kBucketTokens.back() + 1);
-    return info_.invariant() ? tester.check_once(name, [&] { return matmul_bits(tester, format); }) : 0;
+    tester.check_once(name, [&] { check_matmuls(tester, *reference_, format, variant.tokens + 1); });
+    return tester.check_once(text(name, "bits"), [&] { return matmul_bits(tester, format); });
   };
   const std::string what = text(format.name, " matmuls");
+  std::array<std::vector<MatmulVariant>, kTokenBuckets> variants;
+  std::vector<Program> best;
+  for (size_t i = 0; i < kTokenBuckets; ++i) {
+    for (MatmulVariant& variant : variants[i] = matmul_variants(i, tiles, info_))
+      variant.program.defines += tiles.defines();
+    best.push_back(variants[i][0].program);
+  }
+  device_.compile_ahead(best);
   for (size_t i = 0; i < kTokenBuckets && out.fault.empty(); ++i) {
-    std::vector<MatmulVariant> variants = matmul_variants(i, tiles, info_);
-    for (MatmulVariant& variant : variants) variant.program.defines += tiles.defines();
-    out.matmuls[i] = first_passing(what, variants, verdicts, test);
+    out.matmuls[i] = first_passing(what, variants[i], verdicts, test);
     if (out.matmuls[i].kernel == nullptr) out.fault = faults().back();
     if (out.fault.empty() && out.matmuls[i].bits != out.matmuls[0].bits) note_difference(what);
   }
@@ -134,29 +133,33 @@ GpuBackend::HeadKernels GpuBackend::test_heads(const Attention& attention, Cache
       text(attention.latent ? "latent " : "", attention.sparse ? "sparse " : "", "attention with heads of ",
            attention.query_size(), " and keys of ", shape.key_bits, " bits");
   std::map<std::string, AttentionChoice> verdicts;
+  const std::array variants{attention_variants(false, shape, info_), attention_variants(true, shape, info_)};
+  device_.compile_ahead(std::array{variants[0][0].program, variants[0][0].fold, variants[1][0].program});
+  // More than a tile of any variant. They all get the same problem, so that their bits can be compared.
+  const int tokens = std::max<int>(variants[1][0].queries, MOST_QUERIES) / shape.group + 1;
   const auto test = [&](GpuBackend& tester, const AttentionVariant& variant, Kernel& kernel) {
-    out.store = &device_.kernel({"store", info_.byte_dots ? 64 : 128, shape.defines(info_), info_.byte_dots});
-    out.merge = &device_.kernel({variant.segmented ? "fold_segments" : "merge", 128, {}, info_.byte_dots});
-    if (variant.reads_f16) out.queries = &device_.kernel({"mma_queries", LANES, shape.defines(info_), true});
+    const bool nvidia = info_.ptx != 0;
+    out.store = &device_.kernel({"store", nvidia ? LANES : 128, shape.defines(info_), nvidia});
+    const bool many = variant.kind == AttentionVariant::kManyOnTensorCores;
+    if (many) out.queries = &device_.kernel({"mma_queries", 4 * LANES, variant.program.defines, true});
     (tester.heads_[shape] = out).attention.fill({variant, &kernel});
-    const int tokens = (variant.segmented ? MOST_QUERIES : variant.queries) / shape.group + 1;
     const auto check = [&](int units) {
       tester.info_.units = units;
       const std::string name = text(what, attention.value_size, ",", shape.value_bits, ",", shape.group, ",",
-                                    units, info_.byte_dots, variant.program.key());
+                                    units, info_.ptx, variant.program.key());
       return tester.check_once(
           name, [&] { return check_attention(tester, *reference_, attention, types, tokens); });
     };
     const uint64_t split = check(tester.info_.units);
-    if (variant.segmented && check(0) != split) note_difference(what);
+    if (!many && check(0) != split) note_difference(what);
     return split;
   };
   for (const int many : {0, 1}) {
-    out.attention[many] = first_passing(what, attention_variants(many != 0, shape, info_), verdicts, test);
+    out.attention[many] = first_passing(what, variants[many], verdicts, test);
     if (out.attention[many].kernel == nullptr) out.fault = faults().back();
   }
   // A context may bring a new type of cache at any time, which must not take away what was promised.
-  if (info_.invariant() && out.fault.empty() && out.attention[1].bits != out.attention[0].bits)
+  if (out.fault.empty() && out.attention[1].bits != out.attention[0].bits)
     out.attention[1] = out.attention[0];
   return out;
 }
@@ -168,7 +171,7 @@ GpuBackend::DeltaKernels GpuBackend::test_delta(const DeltaRule& net) {
     const std::string what = text("delta nets with heads of ", net.head_size, whole_heads ? "" : " (strips)");
     const std::string fault = self_test(what, [&](GpuBackend& tester) {
       tester.deltas_[delta_options(net)] = kernels = compile_delta(net, whole_heads);
-      bits = tester.check_once(text(what, delta_options(net), info_.byte_dots),
+      bits = tester.check_once(text(what, delta_options(net), info_.ptx),
                                [&] { return check_delta_rule(tester, *reference_, net); });
     });
     kernels.fault = fault;
@@ -178,7 +181,7 @@ GpuBackend::DeltaKernels GpuBackend::test_delta(const DeltaRule& net) {
   DeltaKernels strips = test(false, bits[0]);
   if (!strips.fault.empty()) return strips;
   const DeltaKernels best = test(true, bits[1]);
-  return best.fault.empty() && (bits[0] == bits[1] || !info_.invariant()) ? best : strips;
+  return best.fault.empty() && bits[0] == bits[1] ? best : strips;
 }
 
 // The verdict is kept on disk. It takes seconds, and another one would change the results' last bits.
@@ -227,7 +230,14 @@ std::optional<Obstacle> GpuBackend::obstacle(const Attention& attention, CacheTy
     if (auto found = operation_fault("the matrices of heads", "", check_linear_heads)) return found;
   }
   const HeadShape shape(attention, types);
-  if (!heads_.contains(shape)) heads_[shape] = test_heads(attention, types);
+  if (!heads_.contains(shape)) {
+    // A context may ask while the device is briefly full, which must not decide for all later ones.
+    short_of_memory_ = false;
+    const HeadKernels tested = test_heads(attention, types);
+    if (short_of_memory_)
+      return Obstacle{Obstacle::kNoMemory, "the device lacks the memory to test its attention"};
+    heads_[shape] = tested;
+  }
   return as_obstacle(heads_[shape].fault);
 }
 

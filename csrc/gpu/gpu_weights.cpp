@@ -19,7 +19,8 @@ int panels_of(const Matrix& matrix) { return ceil_div<int>(matrix.rows, PANEL_RO
 
 size_t GpuBackend::bytes_for(const Stack& stack) const {
   const TileFormat& tiles = tile_format(*stack[0]->format);
-  return stack.size() * panels_of(*stack[0]) * tiles.panel_bytes(stack[0]->cols) + tiles.codebook().size();
+  return stack.size() * panels_of(*stack[0]) * tiles.panel_bytes(stack[0]->cols) +
+         tiles.trailer(stack[0]->cols).size();
 }
 
 size_t GpuBackend::free_bytes() const {
@@ -62,12 +63,14 @@ void GpuBackend::fill(const Stack& stack, std::shared_ptr<DeviceMemory> memory, 
     });
     device_.write(*out.memory, offset + first * panel_bytes, slab.get(), count * panel_bytes);
   }
-  const std::vector<uint8_t> codebook = out.tiles->codebook();
-  if (!codebook.empty())
-    device_.write(*out.memory, offset + all * panel_bytes, codebook.data(), codebook.size());
+  const std::vector<uint8_t> trailer = out.tiles->trailer(shape.cols);
+  if (!trailer.empty())
+    device_.write(*out.memory, offset + all * panel_bytes, trailer.data(), trailer.size());
   device_.wait();
+  // The bound goes to the top of float16's range. A scale is also multiplied by 2^24 (half_weights.cl).
   if (const float bound = std::ranges::max(largest); bound > 0)
-    out.f16_scale = std::ldexp(1.0F, std::clamp(13 - std::ilogb(bound), -120, 120));
+    out.f16_scale =
+        std::ldexp(1.0F, std::clamp((out.tiles->bits > 8 ? 15 : -9) - std::ilogb(bound), -126, 100));
   const auto resident = std::make_shared<Resident>(std::move(out));
   for (const Matrix* matrix : stack) matrix->resident = resident;
 }

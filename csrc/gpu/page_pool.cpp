@@ -7,8 +7,9 @@
 namespace llamacore {
 namespace {
 
-// The pool doubles, but takes at most the larger of these two more than was asked for, or a sixteenth of the
-// memory. It shrinks once twice as much lies unused at its end. It starts with the smaller of them.
+// The pool doubles, but takes at most the larger of these two more than was asked for, within a 128th and a
+// 16th of the memory. It shrinks once twice as much lies unused at its end. It starts with the smaller of the
+// two.
 constexpr size_t kSpareBytes = size_t{192} << 20, kSpareSlots = 16;
 
 }  // namespace
@@ -19,8 +20,8 @@ DevicePages::DevicePages(Device& device, size_t memory, const std::vector<size_t
     layers_.push_back({slot_bytes(bytes), nullptr});
     slot_bytes_ += layers_.back().slot_bytes;
   }
-  most_spare_ =
-      ceil_div(std::min(std::max(kSpareBytes, kSpareSlots * slot_bytes_), memory / 16), slot_bytes_);
+  most_spare_ = ceil_div(
+      std::min(std::max({kSpareBytes, kSpareSlots * slot_bytes_, memory / 128}), memory / 16), slot_bytes_);
 }
 
 // One layer moves at a time, so this needs little more memory than the larger of the two sizes.

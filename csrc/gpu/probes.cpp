@@ -245,10 +245,14 @@ uint64_t check_attention(Backend& tested, Backend& reference, const Attention& s
   // A row of very few numbers may be near zero by chance, so such rows are judged together.
   const int width = a.heads * a.value_size, together = width < 16 ? queries : 1;
   const bool exact = types.keys == CacheType::kF16 && types.values == CacheType::kF16 && width >= 16;
+  const auto attend = [&](const SingleOps& t, Rows out) {
+    out = out.reshaped(width);
+    t.attention(out, a, rope, {300, 4}, types, q.part(0, out.count), k, v, sparse);
+  };
   p.compare(tested, reference, queries / together, together * width, exact ? kFloatError : kQuantizedError,
-            [&](const SingleOps& t, Rows out) {
-              t.attention(out.reshaped(width), a, rope, {300, 4}, types, q, k, v, sparse);
-            });
+            attend);
+  if (exact && !a.sparse && !a.latent)
+    p.compare(tested, reference, 1, width, kFloatError, attend);  // as in decoding
 
   // Each of these fits in float16, and with equal scores no two of them do.
   const Rows large = p.rows(kTokens, a.value_size, 10000, 50000);

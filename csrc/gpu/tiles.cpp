@@ -201,7 +201,7 @@ uint32_t larger_finite(uint32_t largest, uint32_t pair, uint32_t infinity) {
 
 template <TileFormat F>
 float pack_row(uint8_t* panel, int row, const Format& format, const uint8_t* source, int cols) {
-  uint32_t largest = 0;
+  uint32_t largest = 0, largest_min = 0;
   const int shift = std::countr_zero(static_cast<unsigned>(format.block_values / 32));  // from chunk to block
   for (int c = 0; 32 * c < cols; ++c) {
     uint8_t* tile = panel + c / 4 * tile_bytes(F) + (F.nested ? (c / 8 + 1) * kSuperBytes : 0);
@@ -221,14 +221,17 @@ float pack_row(uint8_t* panel, int row, const Format& format, const uint8_t* sou
       write_planes<size_t{4} * F.bits, LANES>(tile, lane, chunk.words.data());
       write_planes<F.sub_bytes, LANES / F.sharing>(tile + 4 * F.bits * LANES, lane / F.sharing, &chunk.sub);
       if (F.nested) write_as(panel + c / 8 * (2 * tile_bytes(F) + kSuperBytes) + 4 * row, chunk.super);
-      largest = larger_finite(largest, F.nested ? chunk.super : chunk.sub, 0x7C00);
+      const uint32_t scales = F.nested ? chunk.super : chunk.sub;
+      largest = larger_finite(largest, scales & 0xFFFF, 0x7C00);
+      largest_min = larger_finite(largest_min, scales >> 16, 0x7C00);
     }
   }
   if (F.type == kBF16) return bfloat_to_float(static_cast<uint16_t>(largest));
-  if (F.type == kMXFP4) return std::ldexp(1.0F, std::min(static_cast<int>(largest) - 124, 127));
-  const int most_scale = F.index_bits != 0 ? 32 / F.divisor : F.nested ? 128 : 1;
-  return half_to_float(static_cast<uint16_t>(largest)) *
-         static_cast<float>(std::max(F.zero, 1 << F.bits % 16) * most_scale);
+  if (F.type == kMXFP4) return std::ldexp(1.0F, static_cast<int>(largest) - 128);
+  const int most_step = F.index_bits != 0 ? 32 / F.divisor : !F.nested ? 1 : F.mins ? 64 : 128;
+  return static_cast<float>(most_step) *
+         std::max(half_to_float(static_cast<uint16_t>(largest)),
+                  half_to_float(static_cast<uint16_t>(largest_min)) * 0x1p-20F);
 }
 
 template <class Book>
@@ -263,14 +266,14 @@ std::string TileFormat::defines() const {
   return text(out, "#define LEVELS ", word(0), ", ", word(1), ", ", word(2), ", ", word(3), "\n");
 }
 
-std::vector<uint8_t> TileFormat::codebook() const {
+std::vector<uint8_t> TileFormat::trailer(int cols) const {
   if (type == kIQ1_S || type == kIQ1_M) return codes_of(kIq1Book, std::array{-7, 1, 9}, zero);  // moved up
   if (type == kIQ2_XXS) return codes_of(kIq2XxsBook, kIq2Sizes, zero);
   if (type == kIQ2_XS) return codes_of(kIq2XsBook, kIq2Sizes, zero);
   if (type == kIQ2_S) return codes_of(kIq2SBook, kIq2Sizes, zero);
   if (type == kIQ3_XXS) return codes_of(kIq3XxsBook, kIq3XxsSizes, zero);
   if (type == kIQ3_S) return codes_of(kIq3SBook, kIq3SSizes, zero);
-  return {};
+  return std::vector<uint8_t>(ceil_div<int>(cols, TILE_COLS) % 2 * tile_bytes(*this));
 }
 
 std::span<const TileFormat> tile_formats() { return kFormats; }

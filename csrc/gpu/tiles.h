@@ -43,15 +43,16 @@ struct TileFormat {
   size_t panel_bytes(int cols) const;
   // The same as macros.
   std::string defines() const;
-  // Empty if the format has none.
-  std::vector<uint8_t> codebook() const;
+  // What follows the last panel of a stack: the codebook, or a tile of zeros if a panel's tiles are odd.
+  std::vector<uint8_t> trailer(int cols) const;
 };
 
 std::span<const TileFormat> tile_formats();
 const TileFormat& tile_format(const Format& format);
 
 // `source` has up to 8 rows as GGUF stores them. On the device, `panels_left` panels lie between this one's
-// start and the codebook. Returns a bound on the magnitude of the finite weights.
+// start and the codebook. Returns a bound on the magnitudes of the finite scales and of 2^-20 times the
+// mins, or in BF16 on those of the weights.
 float pack_tiles(uint8_t* panel, const Format& format, const uint8_t* source, int rows, int cols,
                  size_t panels_left);
 

@@ -4,31 +4,35 @@
 
 #include "base/bits.h"
 #include "base/error.h"
-#include "gpu/kernels/args.h"
 
 namespace llamacore {
 namespace {
 
-MatmulVariant matvec(const char* name, int tokens, int depth, const char* option) {
+MatmulVariant matvec(const char* name, int tokens, int depth) {
   const std::string defines =
-      text("#define TOKENS ", tokens, "\n#define PANELS 2\n#define DEPTH ", depth, "\n", option);
+      text("#define TOKENS ", tokens, "\n#define PANELS 2\n#define DEPTH ", depth, "\n");
   return {name, {"matvec", MATVEC_THREADS, defines}, tokens, PANEL_ROWS, MatmulVariant::kAnyInput};
 }
 
-MatmulVariant dot_matvec() {
-  return {"byte dots",
-          {"dot_matvec", 512, "#define LEAST_GROUPS 2\n", true},
-          1,
+// Two groups fit a multiprocessor only if a slice's weights and inputs take few registers.
+MatmulVariant mma_matvec(const char* name, int tokens, const TileFormat& format) {
+  const int threads = 512, groups = tokens == 1 && format.bits < 8 ? 2 : 1;
+  const std::string defines = text("#define TOKENS ", tokens, "\n#define LEAST_GROUPS ", groups, "\n");
+  return {name,
+          {"mma_matvec", threads, defines, true},
+          tokens,
           PANEL_ROWS,
-          MatmulVariant::kRoundedInput};
+          tokens == 1 ? MatmulVariant::kAnyInput : MatmulVariant::kF16Input,
+          groups};
 }
 
 MatmulVariant wgmma(const char* name, int tokens, int groups_per_unit) {
-  constexpr int kWarps = 8, kStages = 4;
-  const std::string defines = text("#define TOKENS ", tokens, "\n#define STAGES ", kStages,
-                                   "\n#define LEAST_GROUPS ", groups_per_unit, "\n");
+  constexpr int kWarps = 8, kStages = 6;
+  const std::string defines =
+      text("#define TOKENS ", tokens, "\n#define STAGES ", kStages, "\n#define PENDING ",
+           groups_per_unit == 1 || tokens == 32, "\n#define LEAST_GROUPS ", groups_per_unit, "\n");
   return {name,
-          {"wgmma_matmul", (kWarps + 1) * LANES, defines, true, kStages * tokens * TILE_COLS * 2},
+          {"wgmma_matmul", kWarps * LANES, defines, true, kStages * tokens * (TILE_COLS * 2 + 8)},
           tokens,
           kWarps * PANEL_ROWS,
           MatmulVariant::kWarpgroupInput};
@@ -38,6 +42,7 @@ MatmulVariant wgmma(const char* name, int tokens, int groups_per_unit) {
 template <class Variant>
 Variant across_simd(Variant variant) {
   variant.name += ", SIMD groups", variant.program.tuned = true;
+  if constexpr (requires { variant.fold; }) variant.fold.tuned = true;
   return variant;
 }
 
@@ -59,22 +64,15 @@ std::vector<MatmulVariant> matmul_variants(size_t bucket, const TileFormat& form
                                            const DeviceInfo& device) {
   // A CPU device such as PoCL has no latency to hide, and compiles unrolled code slowly.
   const int depth = format.bits > 8 || !device.gpu ? 1 : 2;
-  const char* option = device.invariant() ? kInvariant : "";
-  const MatmulVariant one = matvec("one token", 1, depth, option);
-  const MatmulVariant four = matvec("four tokens", 4, 1, option);
-  const MatmulVariant tiles{"tiles",
-                            {"matmul", 128, text("#define TOKENS 64\n", option)},
-                            64,
-                            64,
-                            device.invariant() ? MatmulVariant::kWeightedInput : MatmulVariant::kNormedInput};
+  const MatmulVariant one = matvec("one token", 1, depth), four = matvec("four tokens", 4, 1);
+  const MatmulVariant tiles{
+      "tiles", {"matmul", 128, "#define TOKENS 64\n"}, 64, 64, MatmulVariant::kWeightedInput};
   std::vector variants = bucket == 0   ? std::vector{one, four, tiles}
                          : bucket == 1 ? std::vector{four, one, tiles}
                                        : std::vector{tiles, four, one};
   const auto prefer = [&](const MatmulVariant& variant) { variants.insert(variants.begin(), variant); };
 
-  // As on the CPU, 8-bit weights are not multiplied with 8-bit inputs, whose error would be the larger.
-  if (bucket == 0 && device.byte_dots && format.bits < 8) prefer(dot_matvec());
-  if (bucket < 2 && device.simd_sums && !variants[0].program.tuned) prefer(across_simd(variants[0]));
+  if (bucket < 2 && device.simd_sums) prefer(across_simd(variants[0]));
   if (bucket >= 2 && device.simd_matrices)
     prefer({"SIMD matrices",
             {"simd_matmul", 128, "#define TOKENS 32\n", true},
@@ -82,17 +80,20 @@ std::vector<MatmulVariant> matmul_variants(size_t bucket, const TileFormat& form
             64,
             MatmulVariant::kWeightedInput});
   if (!device.tensor_cores || format.bits > 16) return variants;
-  if (bucket == 1) prefer(mma("tensor cores, 8 tokens", 8, true));
-  if (bucket == 2 || bucket == 3) prefer(mma("tensor cores, 32 tokens", 32, true));
-  if (bucket == 3 && device.warpgroups) prefer(wgmma("warpgroups, 64 tokens", 64, format.bits > 8 ? 1 : 2));
-  if (bucket == 4) prefer(mma("tensor cores", format.bits > 8 ? 64 : 128, false));
-  if (bucket == 4 && device.warpgroups) prefer(wgmma("warpgroups", 128, 1));
+  if (bucket < 2) prefer(mma_matvec("tensor cores, 8 tokens", 8, format));
+  if (bucket == 0) prefer(mma_matvec("tensor cores, one token", 1, format));
+  if (bucket >= 2 && bucket <= 4) prefer(mma("tensor cores, 32 tokens", 32, true));
+  if (bucket == 3 && device.warpgroups) prefer(wgmma("warpgroups, 32 tokens", 32, format.bits > 8 ? 1 : 2));
+  if (bucket >= 4) prefer(mma("tensor cores", 64, false));
+  if (bucket == 4 && device.warpgroups) prefer(wgmma("warpgroups, 64 tokens", 64, format.bits > 8 ? 1 : 2));
+  if (bucket == 5 && device.warpgroups) prefer(wgmma("warpgroups", format.bits > 8 ? 64 : 128, 1));
   return variants;
 }
 
-int most_matvec_pairs(const TileFormat& format, int cols) {
-  const int slices = ceil_div(cols, 2 * TILE_COLS), chunk_bytes = 32 + 4 * (1 + format.parts);
-  return std::clamp<int>((MATVEC_SHARED_BYTES / slices - 8 * chunk_bytes) / (8 * PANEL_ROWS), 0,
+int most_matvec_pairs(const MatmulVariant& variant, int tokens, int cols) {
+  const int slices = ceil_div(cols, 2 * TILE_COLS), width = std::min(tokens, variant.tokens);
+  const int input_bytes = 8 * width + (variant.reads == MatmulVariant::kAnyInput ? 4 * TILE_COLS : 0);
+  return std::clamp<int>((MATVEC_SHARED_BYTES / slices - input_bytes) / (8 * PANEL_ROWS * width), 0,
                          MATVEC_MOST_PAIRS);
 }
 
@@ -126,35 +127,37 @@ std::string HeadShape::defines(const DeviceInfo& device) const {
 
 std::vector<AttentionVariant> attention_variants(bool many, const HeadShape& shape,
                                                  const DeviceInfo& device) {
-  // Only the portable kernel has latent and sparse attention. Sparse tiles have one token.
-  const bool portable = shape.latent || shape.sparse, segmented = device.invariant() || portable;
-  many = many && !shape.sparse;
+  many = many && !shape.sparse;  // whose tiles have one token
+  const auto variant = [&](std::string name, AttentionVariant::Kind kind, Program program, int queries) {
+    const int segment = kind == AttentionVariant::kPortable ? 256 : 128;
+    const std::string segments = text("#define SEGMENT ", segment, "\n#define TOP_WEIGHT ",
+                                      kind == AttentionVariant::kPortable ? "1.0F\n" : "0x1p14F\n");
+    const Program fold{"fold_segments", device.gpu ? 256 : 32, segments, program.tuned};
+    program.defines += text(segments, shape.defines(device));
+    return AttentionVariant{std::move(name), kind, std::move(program), fold, queries, segment};
+  };
   const auto plain = [&](int queries) {
     const int room = shape.latent ? 5120 / (shape.key_size + shape.value_size) : 4096 / shape.key_size;
     queries = std::min<int>({queries, MOST_QUERIES, room});
     const int ahead = !device.gpu ? 1 : queries > 2 ? 4 : 16;
     const std::string defines =
-        text("#define QUERIES ", queries, "\n#define KEYS_AHEAD ", ahead, "\n", shape.defines(device),
-             segmented ? kInvariant : "", shape.latent ? "#define LATENT 1\n" : "",
-             shape.sparse ? "#define SPARSE 1\n" : "");
-    return AttentionVariant{.name = text(queries, " queries"),
-                            .program = {segmented ? "attend" : "split_attend", 128, defines},
-                            .queries = queries,
-                            .reads_f16 = false,
-                            .segmented = segmented};
+        text("#define QUERIES ", queries, "\n#define KEYS_AHEAD ", ahead, "\n",
+             shape.latent ? "#define LATENT 1\n" : "", shape.sparse ? "#define SPARSE 1\n" : "");
+    return variant(text(queries, " queries"), AttentionVariant::kPortable, {"attend", 128, defines}, queries);
   };
-  const bool on_tensor_cores =
-      device.tensor_cores && !portable && shape.key_size <= 256 && shape.value_size <= 256;
-  if (!many && on_tensor_cores)
-    return {{"tensor cores, 8 queries", {"mma_decode", 128, shape.defines(device), true}, 8, false, true, 2},
-            plain(shape.group),
-            plain(1)};
-  if (!many && device.simd_sums) return {across_simd(plain(shape.group)), plain(shape.group), plain(1)};
-  if (!many || !device.gpu) return {plain(device.gpu ? shape.group : 2), plain(1)};
-  std::vector variants{plain(8), plain(shape.group), plain(1)};
-  if (on_tensor_cores)
-    variants.insert(variants.begin(),
-                    {"tensor cores", {"mma_attend", 128, shape.defines(device), true}, 64, true, true});
+  std::vector variants{plain(device.gpu ? shape.group : 2), plain(1)};
+  const auto prefer = [&](const AttentionVariant& better) { variants.insert(variants.begin(), better); };
+
+  if (many && device.gpu) prefer(plain(8));
+  if (!many && device.simd_sums) prefer(across_simd(variants[0]));
+  // Only the portable kernel has latent and sparse attention.
+  const int size = std::max(shape.key_size, shape.value_size);
+  if (!device.tensor_cores || shape.latent || shape.sparse || size > 256) return variants;
+  const std::string groups = text("#define LEAST_GROUPS ", size > 128 ? 1 : 2, "\n");
+  prefer(
+      many ? variant("tensor cores", AttentionVariant::kManyOnTensorCores, {"mma_attend", 128, {}, true}, 64)
+           : variant("tensor cores, 8 queries", AttentionVariant::kFewOnTensorCores,
+                     {"mma_decode", 256, groups, true}, MOST_QUERIES));
   return variants;
 }
 

@@ -6,31 +6,31 @@
 #include <vector>
 
 #include "gpu/device.h"
+#include "gpu/kernels/args.h"
 #include "gpu/tiles.h"
 #include "kv/page.h"
 #include "model/operands.h"
 
 namespace llamacore {
 
-// The kernel option under which a token's bits do not depend on its batch.
-constexpr const char* kInvariant = "#define INVARIANT 1\n";
-
 struct MatmulVariant {
   // kWeightedInput is what `norm_input` makes, and the last two are `mma_input`'s.
-  enum Reads : uint8_t { kAnyInput, kRoundedInput, kNormedInput, kWeightedInput, kF16Input, kWarpgroupInput };
+  enum Reads : uint8_t { kAnyInput, kWeightedInput, kF16Input, kWarpgroupInput };
 
   std::string name;
   Program program;        // without a format's definitions
   int tokens, side_rows;  // of one group
   Reads reads;
+  int groups_per_unit = 0;  // of `mma_matvec`, whose groups take as many blocks of rows as that leaves them
 };
 
 // Matmuls are bucketed by their number of tokens. These are the upper limits of all buckets but the last.
-constexpr std::array kBucketTokens{1, 8, 32, 64};
+// Of the two for 32 tokens, the first is only for matrices whose rows are too few for the second.
+constexpr std::array kBucketTokens{1, 8, 32, 32, 64};
 constexpr size_t kTokenBuckets = kBucketTokens.size() + 1;
 
-// The most pairs of panels that a group of `dot_matvec` has the shared memory for. It may be 0.
-int most_matvec_pairs(const TileFormat& format, int cols);
+// The most pairs of panels that a group of `mma_matvec` has the shared memory for. It may be 0.
+int most_matvec_pairs(const MatmulVariant& variant, int tokens, int cols);
 
 // Best first. The later ones are fallbacks.
 std::vector<MatmulVariant> matmul_variants(size_t bucket, const TileFormat& format, const DeviceInfo& device);
@@ -56,13 +56,15 @@ struct HeadShape {
 };
 
 struct AttentionVariant {
+  // The last two are `mma_decode` and `mma_attend`, which apply the queries' norm too.
+  enum Kind : uint8_t { kPortable, kFewOnTensorCores, kManyOnTensorCores };
+
   std::string name;
+  Kind kind = kPortable;
   Program program;
-  int queries;  // of one group
-  bool reads_f16;
-  bool fuses_norm = false;
-  int groups_per_unit = 8;  // that keep a device's memory busy
-  bool segmented = false;   // it splits a context as segments.cl says, and not evenly
+  Program fold;                // for a context that is split among groups
+  int queries = MOST_QUERIES;  // of one group
+  int segment = 256;           // as in kernels/segments.cl
 };
 
 // For a sequence with few new tokens, or with many.

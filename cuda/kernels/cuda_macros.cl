@@ -13,6 +13,7 @@ typedef unsigned int uint;
 #define THREAD ((int)threadIdx.x)
 #define GROUP_X ((int)blockIdx.x)
 #define GROUP_Y ((int)blockIdx.y)
+#define GROUPS_X ((int)gridDim.x)
 #define BARRIER __syncthreads()
 
 #define GLOBAL
@@ -30,8 +31,6 @@ typedef unsigned int uint;
 #define MAD fmaf
 #define INFINITY __int_as_float(0x7F800000)
 #define __asm__ asm
-#define native_exp __expf
-#define native_recip(x) __fdividef(1, x)
 
 #if OVERLAPS
 // Lets the next kernel start, and waits until the previous one has finished and its writes are visible.

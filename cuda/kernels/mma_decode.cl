@@ -1,168 +1,209 @@
-// Attention for up to 8 queries of one KV head, on the tensor cores: the form for decoding. It
-// may take one split of a long context.
+// Attention for up to 8 queries of one KV head, on the tensor cores: the form for decoding. A group takes
+// `args.span` segments. Unless those are all, it leaves the folding to `fold_segments` (split-KV).
 //
-// Each warp takes 16 positions at a time, and reads them straight into the fragments. The order of a head's
-// dimensions is free, so a lane reads whole units. Lane 4g + t has the scores of query g, and the transposed
-// sums of queries 2t and 2t + 1.
+// For the scores, a warp has 16 of a segment's positions, whose keys it reads straight into fragments. For
+// the sums, it has two units of every position's value, which pass through shared memory in slabs. Lane 4g +
+// t works for query g throughout.
+//
+// With `args.stores`, a tile has its sequence's only new token, and the group does the work of `store` too.
+// It then needs nothing in the cache from this pass, and reads that while the kernel before still runs.
 #include "half_cache.cl"
 
-#define QUERIES 8
 #define WARPS (THREADS / LANES)
-#define STEP 16
-#define VALUE_LOADS ((VALUE_UNITS + 7) / 8)
+#define WIDTH (2 * WARPS)  // of a slab, in units
+#define SLABS ((VALUE_UNITS + WIDTH - 1) / WIDTH)
+#define NEWEST 0xFFFFFFFFU                  // the place of the position that the group stores
+#define NEW_KEY (MOST_QUERIES * KEY_UNITS)  // in `heads`, where the new value follows
 
-KERNEL mma_decode(GLOBAL float* out, GLOBAL const uchar* cache, GLOBAL const int* metadata,
+// Positions outside `all` read its nearest, and weigh nothing.
+INLINE uint place_of(GLOBAL const int* metadata, View all, int position, int stores) {
+  position = clamp(position, all.first, all.end - 1);
+  const uint place = metadata[all.pages + position / PAGE_TOKENS] * PAGE_TOKENS + position % PAGE_TOKENS;
+  return stores && position == all.end - 1 ? NEWEST : place;
+}
+
+// The first 16 lanes ask for keys, and the others for values.
+INLINE void prefetch_place(GLOBAL const uchar* cache, uint place, int kv_head, AttentionArgs args, int lane) {
+  cache += (size_t)place * args.position_bytes +
+           (lane < 16 ? key_offsets(args, kv_head) : value_offsets(args, kv_head)).codes;
+  for (int i = 0; i < (lane < 16 ? KEY_UNITS * KEY_BITS : VALUE_UNITS * VALUE_BITS); i += 128)
+    prefetch_line(cache + i);
+}
+
+// A warp has its own positions of a slab, each of which has its place in one of the first 16 lanes. A spare
+// unit keeps the rows of a fragment in different banks.
+INLINE LOCAL uint4* own_unit(LOCAL uint4* slab, int i, int id) {
+  return slab + (id / LANES * 16 + 2 * i + id % LANES / WIDTH) * (WIDTH + 1) + id % WIDTH;
+}
+
+INLINE void fetch_values(LOCAL uint4* slab, GLOBAL const uchar* cache, uint places, int unit, int kv_head,
+                         AttentionArgs args, int id) {
+  UNROLL
+  for (int i = 0; i < 8; ++i) {
+    const uint place = shuffle_from(places, 2 * i + id % LANES / WIDTH);
+    if (unit < VALUE_UNITS && place != NEWEST)
+      start_unit_copy(own_unit(slab, i, id), cache + (size_t)place * args.position_bytes,
+                      value_offsets(args, kv_head), unit, VALUE_BITS);
+  }
+  COMMIT_COPIES;
+}
+
+KERNEL mma_decode(GLOBAL float* out, GLOBAL uchar* cache, GLOBAL const int* metadata,
                   GLOBAL const float* queries, GLOBAL const float* slopes, GLOBAL const float* sinks,
-                  GLOBAL const float* norm, ARGS(AttentionArgs)) {
-  SHARED float4 q[QUERIES * KEY_SIZE / 4];
-  SHARED float2 results[WARPS * QUERIES * VALUE_SIZE / 2];
-  SHARED float2 softmaxes[WARPS * QUERIES];  // the largest score, and the total weight
-  const int id = THREAD, warp = id / LANES, lane = id % LANES, g = lane / 4, t = lane % 4, split = GROUP_Y;
+                  GLOBAL const float* norm, GLOBAL const float* new_keys, GLOBAL const float* new_values,
+                  GLOBAL const float* key_norm, ARGS(AttentionArgs)) {
+  SHARED uint4 heads[NEW_KEY + KEY_UNITS + VALUE_UNITS];
+  SHARED uint4 slab[SEGMENT * (WIDTH + 1)];
+  SHARED uint2 weights[THREADS];
+  SHARED float4 tops[MOST_QUERIES * WARPS / 4];
+  const int id = THREAD, warp = id / LANES, lane = id % LANES, g = lane / 4, t = lane % 4,
+            split = args.splits != 1;
   const Tile tile = find_tile(metadata, args, GROUP_X);
-  const HeadOffsets keys = key_offsets(args, tile.kv_head), values = value_offsets(args, tile.kv_head);
-  const float slope = args.has_alibi ? slopes[head_of(tile, g)] : 0;
-  float top = NO_SCORE, total = 0, sums[VALUE_LOADS][4][4] = {{{0}}};
+  const int token = token_of(tile, g), head = head_of(tile, g);
+  const float slope = args.has_alibi ? slopes[head] : 0;
+  Softmax whole = empty_softmax(sinks, head, args);
+  float sums[SLABS][4] = {{0}};
 
-  for (int prefix = split == 0 && metadata[token_of(tile, 0) * SLOT_INTS + SLOT_KEPT] != 0; prefix >= 0;
-       --prefix) {
-    const View leader = view_of(metadata, token_of(tile, 0), prefix),
-               own = view_of(metadata, token_of(tile, g), prefix);
-    const int last = view_of(metadata, token_of(tile, QUERIES), prefix).end, all = last - leader.first;
-    const int round = WARPS * STEP,
-              share = prefix ? all : (all + args.splits * round - 1) / (args.splits * round) * round;
-    const int first = leader.first + split * share, end = min(first + share, last);
-    if (first + id < end) {
-      GLOBAL const uchar* position = cache + position_at(metadata, leader.pages, first + id, args);
-      for (int i = 0; i < KEY_UNITS * KEY_BITS; i += 128) prefetch_line(position + keys.codes + i);
-      for (int i = 0; i < VALUE_UNITS * VALUE_BITS; i += 128) prefetch_line(position + values.codes + i);
+  const int leading = count_segments(metadata, tile, 1),
+            segments = leading + count_segments(metadata, tile, 0);
+  const int first = GROUP_Y * args.span, end = min(first + args.span, segments);
+  UNROLL_BY(1)
+  for (int segment = first; segment < end; ++segment) {
+    const int prefix = segment < leading,
+              stores = KEY_BITS + VALUE_BITS == 32 && args.stores && segment == segments - 1;
+    const View own = view_of(metadata, token, prefix);
+    View all = view_of(metadata, token_of(tile, 0), prefix);
+    all.end = view_of(metadata, token_of(tile, MOST_QUERIES), prefix).end;
+    const int base = (all.first / SEGMENT + segment - (prefix ? 0 : leading)) * SEGMENT + 16 * warp;
+    const uint places = place_of(metadata, all, base + lane % 16, stores);
+    if (segment == first && !args.stores) {
+      prefetch_place(cache, places, tile.kv_head, args, lane);
+      AWAIT_INPUTS;
     }
-    if (args.normed && 32 * id < args.key_size) prefetch_line(norm + 32 * id);
-    AWAIT_INPUTS;
 
-    BARRIER;
-    for (int r = warp; r < tile.count; r += WARPS) {
-      GLOBAL const float* head = queries + args.queries +
-                                 (size_t)(token_of(tile, r) * args.heads + head_of(tile, r)) * args.key_size;
-      GLOBAL const int* rope = metadata + view_of(metadata, token_of(tile, r), prefix).rope;
-      const float factor = norm_factor(warp_sum(squares_of(head, lane, LANES, args)), args);
+    uint4 k[2][KEY_UNITS / 4];
+    int newest[2];
+    UNROLL
+    for (int n = 0; n < 2; ++n) {
+      const uint place = shuffle_from(places, 8 * n + g);
+      newest[n] = stores && place == NEWEST;
       UNROLL
-      for (int i = 0; i < KEY_SIZE; i += LANES)
-        ((LOCAL float*)q)[r * KEY_SIZE + i + lane] =
-            args.scale * HADAMARD_SCALE * factor * rotated(head, norm, rope, i + lane, args);
+      for (int i = 0; i < KEY_UNITS / 4 && !newest[n]; ++i)
+        k[n][i] = load_unit(cache + (size_t)place * args.position_bytes, key_offsets(args, tile.kv_head),
+                            4 * i + t, KEY_BITS);
     }
-    hadamard((LOCAL float*)q, tile.count * KEY_SIZE, id, args);
-    uint4 query[KEY_UNITS / 4];
+    if (segment != first) BARRIER;
+    fetch_values(slab, cache, places, id % WIDTH, tile.kv_head, args, id);
+
+    // A warp prepares a query, or the new key and value.
+    const int changes = segment == first || segment == leading;
+    for (int r = changes ? warp : warp + tile.count; r < tile.count + stores; r += WARPS) {
+      const int is_key = r == tile.count, own_token = token_of(tile, r),
+                kv_row = own_token * args.kv_heads + tile.kv_head;
+      const View view = view_of(metadata, own_token, prefix);
+      GLOBAL const float* from =
+          is_key
+              ? new_keys + args.keys + (size_t)kv_row * args.key_size
+              : queries + args.queries + (size_t)(own_token * args.heads + head_of(tile, r)) * args.key_size;
+      GLOBAL uchar* position = cache + (is_key ? position_at(metadata, view.pages, view.position, args) : 0);
+      AttentionArgs as_head = args;
+      if (is_key) as_head.scale = 1, as_head.normed = args.keys_normed, as_head.epsilon = args.keys_epsilon;
+      if (as_head.normed && 32 * lane < args.key_size) prefetch_line((is_key ? key_norm : norm) + 32 * lane);
+      AWAIT_INPUTS;
+      float value[VALUE_SIZE / LANES];
+      UNROLL
+      for (int i = 0; i < VALUE_SIZE; i += LANES)
+        value[i / LANES] = is_key && i + lane < args.value_size
+                               ? new_values[args.values + (size_t)kv_row * args.value_size + i + lane]
+                               : 0;
+      ushort halves[KEY_SIZE / LANES];
+      head_halves(halves, from, is_key ? key_norm : norm, metadata + view.rope, as_head, lane);
+      LOCAL ushort* to = (LOCAL ushort*)(heads + (is_key ? NEW_KEY : r * KEY_UNITS));
+      UNROLL
+      for (int i = 0; i < KEY_SIZE; i += LANES) {
+        to[i + lane] = halves[i / LANES];
+        if (is_key)
+          ((GLOBAL ushort*)(position + key_offsets(args, tile.kv_head).codes))[i + lane] = halves[i / LANES];
+      }
+      UNROLL
+      for (int i = 0; i < VALUE_SIZE && is_key; i += LANES)
+        ((GLOBAL ushort*)(position + value_offsets(args, tile.kv_head).codes))[i + lane] =
+            to[KEY_SIZE + i + lane] = bounded_half(value[i / LANES]);
+    }
+    AWAIT_INPUTS;
+    if (changes || stores) BARRIER;
+
+    float scores[2][4] = {{0}}, top = NO_SCORE;
     UNROLL
     for (int i = 0; i < KEY_UNITS / 4; ++i) {
-      LOCAL const float4* unit = q + min(g, tile.count - 1) * (KEY_SIZE / 4) + 2 * (4 * i + t);
-      query[i] = UINT4(bounded_pair(unit[0].x, unit[0].y), bounded_pair(unit[0].z, unit[0].w),
-                       bounded_pair(unit[1].x, unit[1].y), bounded_pair(unit[1].z, unit[1].w));
-    }
-
-    UNROLL_BY(1)
-    for (int base = first + warp * STEP; base < end; base += round) {
-      // Positions past the end read the last one, and weigh nothing.
-      const int position = min(base + lane % STEP, end - 1);
-      const uint place =
-          metadata[leader.pages + position / PAGE_TOKENS] * PAGE_TOKENS + position % PAGE_TOKENS;
-      uint4 k[2][KEY_UNITS / 4], v[4][VALUE_LOADS];
+      const uint4 a = heads[min(g, tile.count - 1) * KEY_UNITS + 4 * i + t];
       UNROLL
       for (int n = 0; n < 2; ++n) {
-        GLOBAL const uchar* at = cache + (size_t)shuffle_from(place, 8 * n + g) * args.position_bytes;
-        UNROLL
-        for (int i = 0; i < KEY_UNITS / 4; ++i) k[n][i] = load_unit(at, keys, 4 * i + t, KEY_BITS);
-      }
-      UNROLL
-      for (int n = 0; n < 4; ++n) {
-        GLOBAL const uchar* at =
-            cache + (size_t)shuffle_from(place, n / 2 * 8 + 2 * t + n % 2) * args.position_bytes;
-        UNROLL
-        for (int i = 0; i < VALUE_LOADS; ++i)
-          v[n][i] = load_unit(at, values, min(8 * i + g, VALUE_UNITS - 1), VALUE_BITS);
-      }
-      SIMD_BARRIER;  // keeps the loads ahead of the arithmetic
-
-      float products[2][4] = {{0}}, scores[4], most = top;
-      UNROLL
-      for (int i = 0; i < 2 * (KEY_UNITS / 4); ++i) {
-        const uint4 a = query[i / 2], b = unit_halves(k[i % 2][i / 2], KEY_BITS);
-        MMA(products[i % 2], a.x, 0, a.y, 0, b.x, b.y);
-        MMA(products[i % 2], a.z, 0, a.w, 0, b.z, b.w);
-      }
-      UNROLL
-      for (int n = 0; n < 4; ++n) {
-        const int at = base + n / 2 * 8 + 2 * t + n % 2;
-        const float product = products[n / 2][n % 2];
-        const float score =
-            (args.cap != 0 ? soft_cap(product, args.cap) : product) - slope * (float)(own.position - at);
-        scores[n] = at >= own.first && at < min(own.end, end) ? score : -INFINITY;
-        most = fmax(most, scores[n]);
-      }
-      most = fmax(most, SIMD_SWAP(most, 1));
-      most = fmax(most, SIMD_SWAP(most, 2));
-      const float rescale = native_exp(top - most);
-      top = most, total *= rescale;
-      UNROLL
-      for (int n = 0; n < 4; ++n) total += scores[n] = native_exp(scores[n] - most);
-      const uint low = pair_of(scores[0] * WEIGHT_SCALE, scores[1] * WEIGHT_SCALE),
-                 high = pair_of(scores[2] * WEIGHT_SCALE, scores[3] * WEIGHT_SCALE);
-      const float rescales[2] = {AS_FLOAT(shuffle_from(AS_UINT(rescale), 8 * t)),
-                                 AS_FLOAT(shuffle_from(AS_UINT(rescale), 8 * t + 4))};
-      UNROLL
-      for (int i = 0; i < VALUE_LOADS; ++i) {
-        uint words[4][4];
-        UNROLL
-        for (int n = 0; n < 4; ++n) {
-          const uint4 unit = unit_halves(v[n][i], VALUE_BITS);
-          words[0][n] = unit.x, words[1][n] = unit.y, words[2][n] = unit.z, words[3][n] = unit.w;
-        }
-        UNROLL
-        for (int w = 0; w < 4; ++w) {
-          UNROLL
-          for (int e = 0; e < 4; ++e) sums[i][w][e] *= rescales[e % 2];
-          MMA(sums[i][w], permute(words[w][0], words[w][1], 0x5410),
-              permute(words[w][0], words[w][1], 0x7632), permute(words[w][2], words[w][3], 0x5410),
-              permute(words[w][2], words[w][3], 0x7632), low, high);
-        }
+        if (newest[n]) k[n][i] = heads[NEW_KEY + 4 * i + t];
+        const uint4 b = unit_halves(k[n][i], KEY_BITS);
+        MMA(scores[n], a.x, 0, a.y, 0, b.x, b.y);
+        MMA(scores[n], a.z, 0, a.w, 0, b.z, b.w);
       }
     }
+    UNROLL
+    for (int i = 0; i < 4; ++i) {
+      PRIVATE float* score = &scores[i / 2][i % 2];
+      *score = score_at(args.cap != 0 ? soft_cap(*score, args.cap) : *score, base + i / 2 * 8 + 2 * t + i % 2,
+                        own, slope);
+      top = fmax(top, *score);
+    }
+    top = quad_max(top);
+    if (t == 0) ((LOCAL float*)tops)[g * WARPS + warp] = top;
+    BARRIER;
+    const float4 four = fmax(tops[2 * g], tops[2 * g + 1]);
+    Softmax part = {fmax(fmax(four.x, four.y), fmax(four.z, four.w)), 0};
+    weights[id] = UINT2(weight_pair(scores[0][0], scores[0][1], part.top),
+                        weight_pair(scores[1][0], scores[1][1], part.top));
+
+    GLOBAL float* record = out + record_at(GROUP_X, g, segment, args);
+    float2 rescales;
+    UNROLL
+    for (int s = 0; s < SLABS; ++s) {
+      const int unit = s * WIDTH + id % WIDTH;
+      if (s != 0) {
+        BARRIER;
+        fetch_values(slab, cache, places, unit, tile.kv_head, args, id);
+      }
+      if (stores && unit < VALUE_UNITS) {
+        const uint4 value = heads[NEW_KEY + KEY_UNITS + unit];
+        UNROLL
+        for (int i = 0; i < 8; ++i) {
+          if (base + 2 * i + lane / WIDTH >= all.end - 1 || all.first == all.end - 1)
+            *own_unit(slab, i, id) = value;
+        }
+      }
+      WAIT_FOR_COPIES(0);
+      BARRIER;
+      float parts[2][4] = {{0}}, total[4] = {0};
+      UNROLL
+      for (int n = 0; n < WARPS; ++n) {
+        const uint2 w = weights[n * LANES + lane];
+        const uint4 v = load_transposed(slab + (16 * n + lane % 16) * (WIDTH + 1) + 2 * warp + lane / 16);
+        MMA(parts[0], w.x, 0, w.y, 0, v.x, v.y);
+        MMA(parts[1], w.x, 0, w.y, 0, v.z, v.w);
+        if (s == 0) MMA(total, w.x, 0, w.y, 0, ONES, ONES);
+      }
+      if (s == 0) part.total = total[0], rescales = fold_softmax(&whole, part);
+      UNROLL
+      for (int i = 0; i < 4; ++i) {
+        const int at = (s * WIDTH + 2 * warp + i / 2) * 8 + 2 * t + i % 2;
+        sums[s][i] = folded(sums[s][i], parts[i / 2][i % 2], rescales);
+        if (split && g < tile.count && at < args.value_size) record[at] = parts[i / 2][i % 2];
+      }
+    }
+    if (split && g < tile.count && warp == 0 && t == 0)
+      record[args.value_size] = part.top, record[args.value_size + 1] = part.total;
   }
 
-  total += SIMD_SWAP(total, 1);
-  total += SIMD_SWAP(total, 2);
-  if (t == 0) softmaxes[g * WARPS + warp] = FLOAT2(top, total);
+  out += args.out + (size_t)(token * args.heads + head) * args.value_size;
   UNROLL
-  for (int i = 0; i < VALUE_LOADS * 8; ++i) {
-    const int unit = i / 8 * 8 + g, w = i / 2 % 4, r = 2 * t + i % 2;
-    if (unit < VALUE_UNITS && r < tile.count)
-      results[(r * WARPS + warp) * (VALUE_SIZE / 2) + 4 * unit + w] =
-          FLOAT2(sums[i / 8][w][i % 2], sums[i / 8][w][2 + i % 2]);
-  }
-  BARRIER;
-  for (int r = warp; r < tile.count; r += WARPS) {
-    const int has_sink = args.has_sinks && split == 0;
-    const float sink = has_sink ? sinks[head_of(tile, r)] : NO_SCORE;
-    float most = sink, rescales[WARPS];
-    UNROLL
-    for (int w = 0; w < WARPS; ++w) most = fmax(most, softmaxes[r * WARPS + w].x);
-    float whole = has_sink ? native_exp(sink - most) : 0;
-    UNROLL
-    for (int w = 0; w < WARPS; ++w) {
-      rescales[w] = native_exp(softmaxes[r * WARPS + w].x - most);
-      whole = MAD(softmaxes[r * WARPS + w].y, rescales[w], whole);
-    }
-    const size_t head = token_of(tile, r) * args.heads + head_of(tile, r);
-    GLOBAL float* to = out + (args.splits == 1 ? args.out + head * args.value_size
-                                               : (head * args.splits + split) * (args.value_size + 2));
-    const float factor = 1 / (args.splits == 1 ? WEIGHT_SCALE * whole : WEIGHT_SCALE);
-    UNROLL
-    for (int i = 0; i < VALUE_SIZE; i += LANES) {
-      float sum = 0;
-      UNROLL
-      for (int w = 0; w < WARPS; ++w)
-        sum = MAD(((LOCAL float*)results)[(r * WARPS + w) * VALUE_SIZE + i + lane], rescales[w], sum);
-      if (i + lane < args.value_size) to[i + lane] = sum * factor;
-    }
-    if (args.splits != 1 && lane == 0) to[args.value_size] = most, to[args.value_size + 1] = whole;
+  for (int i = 0; i < 4 * SLABS && !split && g < tile.count; ++i) {
+    const int at = (i / 4 * WIDTH + 2 * warp + i / 2 % 2) * 8 + 2 * t + i % 2;
+    if (at < args.value_size) out[at] = normalized(sums[i / 4][i % 4], whole);
   }
 }

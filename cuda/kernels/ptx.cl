@@ -37,17 +37,14 @@ INLINE uint look_up(uint indexes, uint4 table) {
   return (permute(table.x, table.y, picks) & ~upper) | (permute(table.z, table.w, picks) & upper);
 }
 
-// Unsigned bytes times signed ones.
-INLINE int dot_bytes(uint a, uint b, int sum) {
-  __asm__("dp4a.u32.s32 %0,%1,%2,%0;" : "+r"(sum) : "r"(a), "r"(b));
-  return sum;
+#define LOG2_E 1.44269504F
+INLINE float power_of_two(float x) {
+  __asm__("ex2.approx.ftz.f32 %0,%0;" : "+f"(x));
+  return x;
 }
 
-// Adding 1.5 * 2^23 leaves the nearest integer in the low bits.
-INLINE uint round_to_bytes(float4 x) {
-  const uint4 bits = as_uint4(x + 12582912.0F);
-  return permute(permute(bits.x, bits.y, 0x40), permute(bits.z, bits.w, 0x40), 0x5410);
-}
+// The reciprocal of a power of two.
+INLINE float inverse_power(float x) { return AS_FLOAT(0x7F000000U - AS_UINT(x)); }
 
 INLINE uint shuffle_from(uint value, int lane) {
   __asm__ volatile("shfl.sync.idx.b32 %0,%0,%1,31,0xffffffff;" : "+r"(value) : "r"(lane));
@@ -64,6 +61,16 @@ INLINE void warp_barrier() { __asm__ volatile("bar.warp.sync 0xffffffff;" ::: "m
 INLINE float warp_max(float value) {
   UNROLL
   for (int apart = 1; apart < 32; apart *= 2) value = fmax(value, SIMD_SWAP(value, apart));
+  return value;
+}
+
+INLINE uint warp_max_bits(uint value) {
+#if PTX >= 80
+  __asm__ volatile("redux.sync.max.u32 %0,%0,0xffffffff;" : "+r"(value));
+#else
+  UNROLL
+  for (int apart = 1; apart < 32; apart *= 2) value = max(value, shuffle_xor(value, apart));
+#endif
   return value;
 }
 
@@ -85,8 +92,8 @@ INLINE uint pair_of(float low, float high) {
 #endif
 }
 
-INLINE uint pair_minus(uint a, uint b) {
-  __asm__("sub.rn.f16x2 %0,%0,%1;" : "+r"(a) : "r"(b));
+INLINE uint pair_times(uint a, uint b) {
+  __asm__("mul.rn.f16x2 %0,%0,%1;" : "+r"(a) : "r"(b));
   return a;
 }
 
@@ -117,20 +124,13 @@ INLINE uint pair_fma(uint a, uint b, uint c) {
 #endif
 
 // Four fragments of 8 by 8 float16. Lane 8i + r points to row r of fragment i, and lane 4g + t gets pair t of
-// row g of each: of its transpose, if asked.
-INLINE uint4 load_fragments(LOCAL const uint4* row, int transposed) {
+// column g of each.
+INLINE uint4 load_transposed(LOCAL const uint4* row) {
   uint a, b, c, d;
-  if (transposed) {
-    __asm__ volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0,%1,%2,%3},[%4];"
-                     : "=r"(a), "=r"(b), "=r"(c), "=r"(d)
-                     : "r"(SHARED_ADDRESS(row))
-                     : "memory");
-  } else {
-    __asm__ volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3},[%4];"
-                     : "=r"(a), "=r"(b), "=r"(c), "=r"(d)
-                     : "r"(SHARED_ADDRESS(row))
-                     : "memory");
-  }
+  __asm__ volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0,%1,%2,%3},[%4];"
+                   : "=r"(a), "=r"(b), "=r"(c), "=r"(d)
+                   : "r"(SHARED_ADDRESS(row))
+                   : "memory");
   return UINT4(a, b, c, d);
 }
 

@@ -4,6 +4,7 @@
 #define THREAD ((int)get_local_id(0))
 #define GROUP_X ((int)get_group_id(0))
 #define GROUP_Y ((int)get_group_id(1))
+#define GROUPS_X ((int)get_num_groups(0))
 #define BARRIER barrier(CLK_LOCAL_MEM_FENCE)
 
 #define GLOBAL __global

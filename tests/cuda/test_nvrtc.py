@@ -18,36 +18,32 @@ SOURCES = {
 Q4_K = "BITS=4 ZERO=0 SUB_BYTES=2 PARTS=1 NESTED=1 MINS=1 BFLOAT=0 TILE_BYTES=576"
 Q4_K += " SHARING=1 INDEX_BITS=0 SIGN_BITS=0 DIVISOR=1"
 HEADS = "KEY_SIZE=128 VALUE_SIZE=128 KEY_BITS=16 VALUE_BITS=16"
+PORTABLE = f"THREADS=128 QUERIES=2 KEYS_AHEAD=4 SEGMENT=256 TOP_WEIGHT=1.0F {HEADS}"
+TENSOR_CORES = f"SEGMENT=128 TOP_WEIGHT=0x1p14F {HEADS}"
 GROUPS = "GROUPS=8 USED_GROUPS=4 GROUP_BEST=2"
 # One set of definitions for each form of a kernel that needs any. The self-test compiles the others on a GPU.
 FORMS = {
-    "attend": [
-        f"THREADS=128 QUERIES=2 KEYS_AHEAD=4 INVARIANT=1 {HEADS}",
-        f"THREADS=128 QUERIES=2 KEYS_AHEAD=4 INVARIANT=1 LATENT=1 {HEADS} KEY_SIZE=64 VALUE_SIZE=512",
-        f"THREADS=128 QUERIES=2 KEYS_AHEAD=4 INVARIANT=1 SPARSE=1 {HEADS}",
-    ],
-    "split_attend": [f"THREADS=128 QUERIES=4 KEYS_AHEAD=4 {HEADS}"],
+    "attend": [PORTABLE, f"{PORTABLE} LATENT=1 KEY_SIZE=64 VALUE_SIZE=512", f"{PORTABLE} SPARSE=1"],
+    "fold_segments": [TENSOR_CORES],
     "delta_gate": ["THREADS=128 SIZE=128 TAPS=4"],
     "delta_rule": [
         "SIZE=128 TAPS=4 WHOLE_HEAD=1 CHUNK=1",
         "SIZE=128 TAPS=4 WHOLE_HEAD=0 CHUNK=16",
-        "SIZE=128 TAPS=4 WHOLE_HEAD=0 CHUNK=16 DRAFTS=1",
         "SIZE=128 TAPS=4 WHOLE_HEAD=1 CHUNK=1 GROUPED=1 SIGMOID_GATE=1",
     ],
     "scan": ["SIZE=128 CHUNK=8"],
-    "elementwise": ["", "INVARIANT=1 RELU_SQUARED=1"],
     "norm": ["", "RUNS=8"],
     "route": ["", f"SIGMOID=1 NORMALIZED=1 BIASED=1 {GROUPS}", f"SIGMOID=0 NORMALIZED=0 BIASED=0 {GROUPS}"],
     "gather": [Q4_K],
-    "matmul": [f"THREADS=128 TOKENS=64 INVARIANT={on} {Q4_K}" for on in (0, 1)],
-    "dot_matvec": [f"THREADS=512 LEAST_GROUPS=2 {Q4_K}"],
-    "matvec": [f"TOKENS=4 PANELS=2 DEPTH=1 INVARIANT={on} {Q4_K}" for on in (0, 1)],
-    "mma_decode": [f"THREADS=128 {HEADS}"],
-    "mma_attend": [f"THREADS=128 {HEADS}"],
+    "matmul": [f"THREADS=128 TOKENS=64 {Q4_K}"],
+    "matvec": [f"TOKENS=4 PANELS=2 DEPTH=1 {Q4_K}"],
+    "mma_matvec": [f"THREADS=512 TOKENS={tokens} {Q4_K}" for tokens in (1, 8)],
+    "mma_decode": [TENSOR_CORES],
+    "mma_attend": [f"THREADS=128 {TENSOR_CORES}"],
     "mma_input": ["WARPGROUPS=0", "WARPGROUPS=1"],
-    "mma_matmul": [f"TOKENS=8 PAIRS=2 SPLIT=1 {Q4_K}", f"THREADS=128 TOKENS=128 PAIRS=2 SPLIT=0 {Q4_K}"],
-    "mma_queries": [f"THREADS=32 {HEADS}"],
-    "wgmma_matmul": [f"THREADS=288 TOKENS=128 STAGES=4 LEAST_GROUPS=1 {Q4_K}"],
+    "mma_matmul": [f"TOKENS=32 PAIRS=2 SPLIT=1 {Q4_K}", f"THREADS=128 TOKENS=64 PAIRS=2 SPLIT=0 {Q4_K}"],
+    "mma_queries": [f"THREADS=128 {TENSOR_CORES}"],
+    "wgmma_matmul": [f"TOKENS={tokens} STAGES=6 PENDING=1 {Q4_K}" for tokens in (32, 64, 128)],
 }
 KERNELS = sorted(name.removesuffix(".cl") for name, text in SOURCES.items() if "\nKERNEL " in text)
 

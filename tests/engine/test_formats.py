@@ -59,11 +59,6 @@ def device_bound(unit, x, raw, name):
     bound = x.shape[1] / 2 * EPS * sizes @ weights + x.shape[1] * TINY
     if unit not in NVIDIA or name == "F32":
         return bound
-    if len(x) == 1:  # each 32 inputs are rounded to 8 bits
-        if name in ("F16", "BF16", "Q8_0"):
-            return bound
-        peaks = np.repeat(sizes.reshape(1, -1, 32).max(-1), 32, axis=1)
-        return bound + (peaks + 2.0**-115) * (0.5 / 127 + 4 * EPS) @ weights
     # An input, a scale and a weight each become float16. The floor is 2^-24, where the peak is 2^14 or 2^6.
     floors = (
         2.0**-38 * sizes.max(1, keepdims=True) * weights.sum(0)

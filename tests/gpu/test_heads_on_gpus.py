@@ -16,7 +16,7 @@ BOUND = 2**-7  # as for whole models
 
 @pytest.fixture(params=DRIVERS)
 def device(request, monkeypatch):
-    monkeypatch.setenv("LLAMACORE_KERNELS", "portable")
+    monkeypatch.setenv("LLAMACORE_KERNELS", "auto" if request.param == "cuda" else "portable")
     monkeypatch.setenv("LLAMACORE_GEMM", "own")
     return device_of(request.param).id
 

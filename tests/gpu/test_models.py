@@ -68,9 +68,8 @@ def test_each_family_gives_the_logits_of_transformers(gpu, family, name):
     logits = in_pieces(Context(model), case.tokens)
     assert case.error(logits) < gpu.bound
     assert model.device.on_cpu == ({1: "the n-gram table stays in the file"} if name == "qwen4exp" else {})
-    assert model.device.batch_invariant == (gpu.name not in NVIDIA)
-    if model.device.batch_invariant:
-        assert np.array_equal(Context(model).eval(case.tokens, all_logits=True), logits)
+    assert model.device.batch_invariant
+    assert np.array_equal(Context(model).eval(case.tokens, all_logits=True), logits)
     half = Model(case.path, device=gpu.id, gpu_layers=model.device.gpu_layers // 2 or 1)
     assert error(Context(half).eval(case.tokens), on_cpu(case.path, case.tokens)[-1]) < gpu.bound
 
@@ -111,9 +110,9 @@ def test_encoders(gpu, family, name, layers):
 def test_every_format(gpu, tmp_path, formats, layers):
     tiny = TinyModel(formats, **WIDE)
     model = Model(tiny.write(tmp_path / "m.gguf"), device=gpu.id, gpu_layers=layers)
-    assert (model.device.gpu_layers, model.device.batch_invariant) == (layers or 2, gpu.name not in NVIDIA)
+    assert (model.device.gpu_layers, model.device.batch_invariant) == (layers or 2, True)
     # As on the CPU where inputs are rounded to 8 bits.
-    bound = gpu.bound if gpu.name not in NVIDIA and layers is None else 0.009 * 9**0.5 * 2
+    bound = gpu.bound if layers is None else 0.009 * 9**0.5 * 2
     assert error(in_pieces(Context(model), TOKENS[:100]), tiny.logits(TOKENS[:100])) < bound
 
 
@@ -146,8 +145,7 @@ def test_stacked_experts_share_a_codebook(gpu, tmp_path):
     tiny.tensors |= {key: (decode(*stack), "F32") for key, stack in stacks.items()}
     expected = on_cpu(tiny.write(tmp_path / "floats.gguf"), TOKENS[:40])
     assert model.device.on_cpu == {}
-    bound = 0.009 * 2**0.5 * 2 if gpu.name == "opencl-tuned" else gpu.bound  # two matmuls with 8-bit inputs
-    assert error(in_pieces(Context(model), TOKENS[:40]), expected) < bound
+    assert error(in_pieces(Context(model), TOKENS[:40]), expected) < gpu.bound
 
 
 @pytest.mark.parametrize(("size", "keep"), [(40, 4), (16, 0), (100, 37)])
@@ -167,7 +165,7 @@ def test_sparse_attention_picks_the_blocks_that_the_cpu_does(gpu, family, size, 
         np.sort(list(map(error, logits, expected)))[-3] < 2 * gpu.bound
     )  # two scores may be too close to call
     last = Context(model, size=size, keep=keep).eval(TOKENS[:70])
-    assert error(last, logits[-1]) <= (0 if model.device.batch_invariant else 2 * gpu.bound)
+    assert np.array_equal(last, logits[-1])
 
 
 def test_sparse_attention_reads_a_cache_of_4_bits_as_the_cpu_does(gpu, family):
@@ -215,14 +213,12 @@ def test_a_saved_context_opens_on_any_device(gpu, tiny_file, tmp_path, kind):
         assert error(loaded.eval(TOKENS[200:201]), expected) < (gpu.bound if kind == "f16" else 2**-6)
 
 
-def test_a_seed_gives_the_same_text_in_every_run_and_drafts_are_made_where_they_change_nothing(
-    gpu, tiny_file
-):
+def test_a_seed_gives_the_same_text_in_every_run_with_or_without_drafts(gpu, tiny_file):
     options = {"max_tokens": 60, "ignore_eos": True, "seed": 1, "logprobs": 0, "logit_bias": {10: 12, 11: 12}}
     first, second = (Model(tiny_file, device=gpu.id) for _ in "12")
     steps = record_steps(first)
     assert first.generate(TOKENS[:20], **options) == second.generate(TOKENS[:20], draft=None, **options)
-    assert (max(map(sum, steps[1:])) > 1) == first.device.batch_invariant == (gpu.name not in NVIDIA)
+    assert max(map(sum, steps[1:])) > 1
 
 
 def test_activations_beyond_float16_stay_right_over_a_long_text(gpu, tmp_path):

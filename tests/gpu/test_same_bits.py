@@ -1,4 +1,4 @@
-"""On the portable and Metal kernels, a token's logits do not depend on how the work is batched."""
+"""On every GPU, a token's logits do not depend on how the work is batched."""
 
 # ruff: noqa: F811 (the fixture is imported)
 import numpy as np
@@ -7,19 +7,18 @@ from cache import record_steps
 from rewriting import adapter_for
 from test_models import TOKENS, gpu, in_pieces  # noqa: F401
 from tiny_model import WIDE, TinyModel
-from units import GPUS, NVIDIA
+from units import NVIDIA
 
 from llamacore import Context, Model, _core
-
-pytestmark = pytest.mark.parametrize("gpu", [name for name in GPUS if name not in NVIDIA], indirect=True)
 
 
 def test_wide_matrices_round_alike_in_every_kernel(gpu, tmp_path):
     """Rows of more than 1,024 columns give a slice several chunks, here in the middle of a round."""
     tiny = TinyModel(["Q4_K", "Q6_K", "F16"], layers=1, **WIDE | {"width": 1280, "hidden": 256})
     model = Model(tiny.write(tmp_path / "m.gguf"), device=gpu.id)
-    whole = Context(model).eval(TOKENS[:17], all_logits=True)
-    assert np.array_equal(in_pieces(Context(model), TOKENS[:17], (1, 2, 5)), whole)
+    sizes = (1, 2, 5, 9, 20, 40, 70) if gpu.name in NVIDIA else (1, 2, 5, 9)  # one for each of their kernels
+    whole = Context(model).eval(TOKENS[: sum(sizes)], all_logits=True)
+    assert np.array_equal(in_pieces(Context(model), TOKENS[: sum(sizes)], sizes), whole)
 
 
 @pytest.mark.parametrize(("size", "keep", "kind"), [(600, 0, "f16"), (300, 270, "q8_0"), (200, 3, "f16")])

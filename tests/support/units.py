@@ -12,8 +12,8 @@ from llamacore import _core
 from llamacore.cache_root import programs_folder
 from llamacore.hardware.devices import _devices_of
 
-# Each one's device, and whether it may use that device's own instructions. NVIDIA's round inputs to 8 bits or
-# float16, and all others compute in float32.
+# Each one's device, and whether it may use that device's own instructions. NVIDIA's round inputs to float16,
+# and all others compute in float32.
 GPUS = {
     "opencl": ("opencl:0", False),
     "opencl-tuned": ("opencl:0", True),

@@ -35,6 +35,13 @@ enum {
 };
 enum { ROUTE_EXPERT, ROUTE_FIRST, ROUTE_END, ROUTE_INTS };
 
+// Where the groups of the following `mma_matvec` will start to read, in units of 16 bytes of the first
+// buffer. Group g has `length` from each of the two starts, plus g times `stride`, but nothing from `end` on.
+typedef struct {
+  unsigned first, second, stride, length, end;
+  int groups;
+} NextWeights;
+
 typedef struct {
   MatmulWeights a, b, c;
   int gated;  // then `a` is the gate, `b` what it multiplies, and they have one output
@@ -48,10 +55,11 @@ typedef struct {
   int routing;
   int share;   // how many rows of the output have the same input
   int listed;  // instead, `routes` has each one's input
-  int span;    // how many blocks of rows a group of `dot_matvec` takes
+  int span;    // how many blocks of rows a group of `mma_matvec` takes
+  NextWeights next;
 } MatmulArgs;
 
-enum { MATVEC_SHARED_BYTES = 47 * 1024, MATVEC_MOST_PAIRS = 48 };
+enum { MATVEC_SHARED_BYTES = 44 * 1024, MATVEC_MOST_PAIRS = 32 };
 
 typedef struct {
   unsigned out, start;
@@ -120,8 +128,8 @@ enum {
   SLOT_INTS
 };
 
-// Of `attend`: the positions of a segment, and the most queries of a tile.
-enum { SEGMENT = 256, MOST_QUERIES = 8 };
+// Of a tile whose context may be split among groups.
+enum { MOST_QUERIES = 8, FOLD_WIDTH = 16 };
 
 typedef struct {
   // Sparse attention has in `keys` where the metadata lists the offset of each token's picks.
@@ -130,12 +138,14 @@ typedef struct {
   int key_bits, value_bits;
   int rope_pairs, split_pairs;  // how many pairs RoPE rotates, and whether in NeoX's order
   unsigned position_bytes;
-  int tiles;  // where the metadata has a first query and a count for each tile
-  int splits;
+  int tiles;         // where the metadata has a first query and a count for each tile
+  int splits, span;  // the segments that are folded apart, or 1, and how many a group of `mma_decode` takes
   int has_alibi, has_sinks;
   float scale, cap;
   int normed;  // the kernel applies an RMS norm to each key or query
   float epsilon;
+  int stores, keys_normed;  // for `mma_decode`, with the norm of the keys beside that of the queries
+  float keys_epsilon;
 } AttentionArgs;
 
 // The indexer of sparse attention (Indexer). A token's candidates are the whole blocks that reach into its

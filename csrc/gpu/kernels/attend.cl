@@ -81,7 +81,7 @@ KERNEL attend(GLOBAL float* out, GLOBAL const uchar* cache, GLOBAL const int* me
     for (int k = 0; k < OWN; ++k) {
       const int i = k * THREADS + id;
       if (!split && r < tile.count && i < args.value_size)
-        out[args.out + head * args.value_size + i] = results[r][k] / softmaxes[r].total;
+        out[args.out + head * args.value_size + i] = normalized(results[r][k], softmaxes[r]);
     }
   }
 }

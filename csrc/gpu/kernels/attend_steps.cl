@@ -71,10 +71,8 @@ INLINE void attend_step(PRIVATE Online* online, LOCAL const float4* q, LOCAL flo
   // Positions outside the range read the nearest one, and weigh nothing.
 #if SPARSE
   const int pick = picks[min(base + id, end - 1)], hidden = pick < 0, position = hidden ? ~pick : pick;
-#elif INVARIANT
-  const int position = max(first, min(base + id, end - 1)), hidden = base + id < first;
 #else
-  const int position = min(base + id, end - 1), hidden = 0;
+  const int position = max(first, min(base + id, end - 1)), hidden = base + id < first;
 #endif
   const uint place = metadata[views[0].pages + position / PAGE_TOKENS] * PAGE_TOKENS + position % PAGE_TOKENS;
   GLOBAL const uchar* own = cache + (size_t)place * args.position_bytes;

@@ -6,7 +6,7 @@
 //
 // With WHOLE_HEAD, a group has all of a head's columns and one token, and applies the norm and the gate too.
 // Without it, a group has one strip, which spreads a prompt over the device, and delta_gate.cl follows.
-// With DRAFTS, it writes the state after any token that asks for it, and otherwise only after the last.
+// That form writes the state after any token that asks for it, as draft tokens do.
 // GROUPED is as in DeltaRule.
 #include "recurrence_common.cl"
 #include "tails.cl"
@@ -78,7 +78,7 @@ KERNEL delta_rule(GLOBAL float* out, GLOBAL float* states, GLOBAL const int* spa
   const int tokens = WHOLE_HEAD ? 1 : span[SPAN_TOKENS], fresh = span[SPAN_BEFORE] < 0;
   const size_t row = (size_t)span[SPAN_ROW];
   GLOBAL const float* before = states + (size_t)max(span[SPAN_BEFORE], 0) * args.state_floats;
-#if DRAFTS
+#if !WHOLE_HEAD
   GLOBAL const int* afters = spans + span[SPAN_AFTER];
 #else
   GLOBAL float* after = states + (size_t)span[SPAN_AFTER] * args.state_floats;
@@ -133,7 +133,7 @@ KERNEL delta_rule(GLOBAL float* out, GLOBAL float* states, GLOBAL const int* spa
         UNROLL
         for (int i = 0; i < TAIL; ++i) inputs[r][i] = inputs[r][CHUNK + i];
         load_inputs(inputs[r] + TAIL, qkv, c, channels, first + CHUNK, tokens);
-#if !DRAFTS
+#if WHOLE_HEAD
       } else if (c >= 0 && (place >= 2 * PADDED || (LEADS_KEY_HEAD(head) && first_column == 0))) {
         // The last inputs go into the state. Of the groups that share a q and a k, the first writes those.
         UNROLL
@@ -186,7 +186,7 @@ KERNEL delta_rule(GLOBAL float* out, GLOBAL float* states, GLOBAL const int* spa
               MAD(sum_of_parts(read + s * STRIP, COLUMNS), f[READ], change * f[OVERLAP]);
         }
       }
-#if DRAFTS
+#if !WHOLE_HEAD
       if (afters[first + t] >= 0)
         store_part(states + (size_t)afters[first + t] * args.state_floats + own_column, state[0], part);
 #endif
@@ -198,7 +198,7 @@ KERNEL delta_rule(GLOBAL float* out, GLOBAL float* states, GLOBAL const int* spa
 #endif
   }
 
-#if DRAFTS
+#if !WHOLE_HEAD
   for (int t = tokens - 1; t >= 0 && afters[t] >= 0; --t) {
     for (int i = GROUP_X * THREADS + id; i < tail_floats; i += args.value_heads * GROUPS_PER_HEAD * THREADS)
       states[(size_t)afters[t] * args.state_floats + i] = tail_at(qkv, before, fresh, t, i, channels, TAIL);
@@ -207,8 +207,6 @@ KERNEL delta_rule(GLOBAL float* out, GLOBAL float* states, GLOBAL const int* spa
   UNROLL
   for (int s = 0; s < STRIPS; ++s) store_part(after + own_column + s * STRIP * SIZE, state[s], part);
   if (GROUP_X == 0 && TAIL * channels + id < tail_floats) after[TAIL * channels + id] = 0;
-#endif
-#if WHOLE_HEAD
   if (id < PARTS) dots[id] = part_of_dot(results, results, id);
   BARRIER;
   if (id < SIZE)

@@ -11,9 +11,6 @@ INLINE float exact_gelu(float x) {
 }
 
 INLINE float activation(int kind, float c, float x) {
-#if RELU_SQUARED
-  if (kind == ACTIVATION_RELU_SQUARED) return x < 0 ? 0 : x * x;
-#endif
   switch (kind) {
     case ACTIVATION_SCALE:
       return c * x;
@@ -25,14 +22,12 @@ INLINE float activation(int kind, float c, float x) {
       return times_sigmoid(1, x);
     case ACTIVATION_SILU:
       return times_sigmoid(x, x);
-    case ACTIVATION_GELU:
-#if INVARIANT  // as a matmul's fused gate rounds it
+    case ACTIVATION_GELU:  // as a matmul's fused gate rounds it
       return times_sigmoid(x, x * MAD(0.071354816F * x, x, 1.5957691F));
-#else
-      return times_sigmoid(x, x * MAD(x * x, 0.071354816F, 1.5957691F));
-#endif
     case ACTIVATION_EXACT_GELU:
       return exact_gelu(x);
+    case ACTIVATION_RELU_SQUARED:
+      return x < 0 ? 0 : x * x;
     default:
       return times_sigmoid(at_most(x, c), 1.702F * at_most(x, c));
   }

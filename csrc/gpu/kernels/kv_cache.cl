@@ -73,7 +73,7 @@ INLINE float rotated(GLOBAL const float* head, GLOBAL const float* norm, GLOBAL 
               other = (rotates ? head[partner] : 0) * (rotates && args.normed ? norm[partner] : 1);
   const float cosine = rotates ? AS_FLOAT(rope[2 * pair]) : 1,
               sine = rotates ? AS_FLOAT(rope[2 * pair + 1]) : 0;
-  return own * cosine + (second ? other : -other) * sine;
+  return fma(own, cosine, (second ? other : -other) * sine);  // which product is fused must not vary
 }
 
 // A thread's share of a head's sum of squares, and the norm's factor for the whole sum.

@@ -19,26 +19,17 @@ KERNEL matmul(MATMUL_BUFFERS, GLOBAL const float* in, GLOBAL const float* factor
   float4 sums[8][2];
   UNROLL
   for (int t = 0; t < 8; ++t) sums[t][0] = sums[t][1] = FLOAT4(0, 0, 0, 0);
-#if INVARIANT
   // `sums` has the slice at hand, and this the earlier ones.
   float4 totals[8][2];
   UNROLL
   for (int t = 0; t < 8; ++t) totals[t][0] = totals[t][1] = FLOAT4(0, 0, 0, 0);
-#else
-#define totals sums
-#endif
   Chunk chunk = load_chunk(panel, 0, lane);
   float4 inputs[4];
   UNROLL
   for (int i = 0; i < 4; ++i) inputs[i] = load4(row, column + 4 * i, args.cols);
 
-#if INVARIANT
   for (int slice = 0; slice < min(steps, (int)SLICES); ++slice) {
     for (int step = slice; step < steps; step += SLICES) {
-#else
-  {
-    for (int step = 1; step <= steps; ++step) {
-#endif
       const Scales scales = scales_of(chunk);
       UNROLL
       for (int j = 0; j < 8; ++j)
@@ -47,11 +38,7 @@ KERNEL matmul(MATMUL_BUFFERS, GLOBAL const float* in, GLOBAL const float* factor
       for (int i = 0; i < 4; ++i)
         put_columns((LOCAL float*)x + (column + 4 * i) * TOKENS + id % TOKENS, TOKENS, inputs[i]);
       BARRIER;
-#if INVARIANT
       const int next = next_chunk(step, steps);
-#else
-      const int next = min(step, steps - 1);
-#endif
       chunk = load_chunk(panel, next / 4, lane + next % 4);
       UNROLL
       for (int i = 0; i < 4; ++i) inputs[i] = load4(row, 32 * next + column + 4 * i, args.cols);
@@ -65,11 +52,9 @@ KERNEL matmul(MATMUL_BUFFERS, GLOBAL const float* in, GLOBAL const float* factor
       }
       BARRIER;
     }
-#if INVARIANT
     UNROLL
     for (int i = 0; i < 16; ++i)
       totals[i / 2][i % 2] += sums[i / 2][i % 2], sums[i / 2][i % 2] = FLOAT4(0, 0, 0, 0);
-#endif
   }
 
   // The results go through shared memory, so that the writes coalesce and `write_output` is compiled once.
@@ -87,12 +72,8 @@ KERNEL matmul(MATMUL_BUFFERS, GLOBAL const float* in, GLOBAL const float* factor
     for (int t = id / SIDE_ROWS; t < 32; t += 2) {
       LOCAL const float* pair = (LOCAL const float*)w + t * 2 * SIDE_ROWS + at;
       const int token = job.first + t / 4 * 8 + 4 * half_index + t % 4;
-#if INVARIANT
       const float factor = factor_at(factors, routes, args, token);
       write_output(job, args, token, at, MAD(pair[0], factor, first), MAD(pair[SIDE_ROWS], factor, second));
-#else
-      write_output(job, args, token, at, pair[0] + first, pair[SIDE_ROWS] + second);
-#endif
     }
     BARRIER;
   }

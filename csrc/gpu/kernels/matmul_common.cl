@@ -5,10 +5,11 @@
 //
 // A group without tokens runs through with nothing to do: PoCL miscompiles a return before a barrier.
 //
-// With INVARIANT, all kernels round alike, so that a token's bits do not depend on the size of its batch.
+// The portable kernels round alike, so that a token's bits do not depend on the size of its batch.
 // Chunk c of a row belongs to slice c % SLICES. A slice is one chain of multiply-adds of decoded weights, in
 // the order of the columns, and the slices are added in their order. An RMS norm's weights go into the input,
 // and its factor into the sum. A matvec gives each slice a thread, and the other kernels take them in turn.
+// The tensor cores have an order of their own (half_weights.cl).
 #include "weights.cl"
 
 #define MATMUL_BUFFERS                                                                         \
@@ -16,9 +17,20 @@
       GLOBAL const float *bias_a, GLOBAL const float *bias_b, GLOBAL const float *bias_c,      \
       GLOBAL float *out_a, GLOBAL float *out_b, GLOBAL float *out_c, GLOBAL const int *routes
 
-#define JOB_OF(group) \
-  find_job(weights_a, weights_b, weights_c, bias_a, bias_b, bias_c, out_a, out_b, out_c, routes, args, group)
-#define FIND_JOB() JOB_OF(GROUP_X)
+#define ROWS_OF(block) \
+  find_rows(weights_a, weights_b, weights_c, bias_a, bias_b, bias_c, out_a, out_b, out_c, routes, args, block)
+// Groups with the same rows are neighbours, so that they find each other's weights in the cache. With sorted
+// routes, few tiles share an expert's weights, so the groups of one tile are neighbours.
+#define FIND_JOB()                                                                                        \
+  routed(ROWS_OF(args.routing == ROUTE_SORTED ? GROUP_X % args.a.blocks : GROUP_X / args.token_tiles),    \
+         find_route(routes, args,                                                                         \
+                    args.routing == ROUTE_SORTED ? GROUP_X / args.a.blocks : GROUP_X % args.token_tiles), \
+         args)
+
+// Of a tile of tokens.
+typedef struct {
+  int expert, first, end;
+} Route;
 
 typedef struct {
   GLOBAL const uchar* weights;
@@ -37,36 +49,48 @@ typedef struct {
 #define OF(which, field) ((which) == 0 ? args.a.field : (which) == 1 ? args.b.field : args.c.field)
 #define BUFFER(which, name) ((which) == 0 ? name##_a : (which) == 1 ? name##_b : name##_c)
 
-// Groups with the same rows are neighbours, so that they find each other's weights in the cache. With sorted
-// routes, few tiles share an expert's weights, so the groups of one tile are neighbours.
-INLINE Job find_job(MATMUL_BUFFERS, MatmulArgs args, int group) {
-  Job job;
-  int block = group / args.token_tiles, expert = 0;
-  job.first = (group - block * args.token_tiles) * TOKENS, job.end = args.tokens;
+INLINE Route find_route(GLOBAL const int* routes, MatmulArgs args, int tile) {
+  Route route = {0, tile * TOKENS, args.tokens};
   if (args.routing != ROUTE_NONE) {
     AWAIT_INPUTS;
   }
-  if (args.routing == ROUTE_EACH) expert = routes[job.first];
+  if (args.routing == ROUTE_EACH) route.expert = routes[route.first];
   if (args.routing == ROUTE_SORTED) {
-    GLOBAL const int* tile = routes + args.tokens + group / args.a.blocks * ROUTE_INTS;
-    block = group % args.a.blocks, expert = tile[ROUTE_EXPERT];
-    job.first = tile[ROUTE_FIRST], job.end = tile[ROUTE_END];
+    GLOBAL const int* own = routes + args.tokens + tile * ROUTE_INTS;
+    route.expert = own[ROUTE_EXPERT], route.first = own[ROUTE_FIRST], route.end = own[ROUTE_END];
   }
+  return route;
+}
 
+INLINE size_t bytes_before(Route route, MatmulArgs args) {
+  return (size_t)(route.expert * ((args.a.rows + PANEL_ROWS - 1) / PANEL_ROWS)) * args.panel_bytes;
+}
+
+// A job before its route is known.
+INLINE Job find_rows(MATMUL_BUFFERS, MatmulArgs args, int block) {
+  Job job;
+  job.first = job.end = 0;
   const int which = block < args.a.blocks ? 0 : block < args.a.blocks + args.b.blocks ? 1 : 2;
   block -= which == 0 ? 0 : which == 1 ? args.a.blocks : args.a.blocks + args.b.blocks;
   job.out = BUFFER(which, out) + OF(which, out);
   job.rows = OF(which, rows), job.add = OF(which, add);
-  const size_t skipped = (size_t)(expert * ((job.rows + PANEL_ROWS - 1) / PANEL_ROWS)) * args.panel_bytes;
   UNROLL
   for (int s = 0; s < 2; ++s) {
     const int from = args.gated ? s : which;
     const int buffer = OF(from, buffer);
-    job.sides[s].weights = BUFFER(buffer, weights) + (size_t)OF(from, start) * 16 + skipped;
-    job.sides[s].bias = BUFFER(from, bias) + expert * job.rows;
+    job.sides[s].weights = BUFFER(buffer, weights) + (size_t)OF(from, start) * 16;
+    job.sides[s].bias = BUFFER(from, bias);
     job.sides[s].biased = OF(from, biased), job.sides[s].f16_scale = OF(from, f16_scale);
     job.sides[s].row = (args.gated ? block : 2 * block + s) * SIDE_ROWS;
   }
+  return job;
+}
+
+INLINE Job routed(Job job, Route route, MatmulArgs args) {
+  job.first = route.first, job.end = route.end;
+  UNROLL
+  for (int s = 0; s < 2; ++s)
+    job.sides[s].weights += bytes_before(route, args), job.sides[s].bias += route.expert * job.rows;
   return job;
 }
 

@@ -1,8 +1,7 @@
 // A matmul for one token or a few, bound by memory bandwidth. Each warp takes a share of the columns.
 // The input may go through an RMS norm on the way.
 //
-// With SIMD, a warp waits only for itself. Without INVARIANT, which is the form beside NVIDIA's kernels, a
-// scale is applied once for each part of a chunk, and with SIMD the partial sums are reduced by shuffles.
+// With SIMD, a warp waits only for itself.
 #define SIDE_ROWS (PANELS / 2 * PANEL_ROWS)
 #include "matmul_common.cl"
 
@@ -18,7 +17,6 @@
 
 // `x` has the chunk's columns, in every fourth place, and THREADS places on those of the next token.
 INLINE void add_tile(PRIVATE float* sums, PRIVATE const Chunk* chunks, LOCAL const float4* x) {
-#if INVARIANT
   Scales scales[PANELS];
   UNROLL
   for (int p = 0; p < PANELS; ++p) scales[p] = scales_of(chunks[p]);
@@ -32,32 +30,6 @@ INLINE void add_tile(PRIVATE float* sums, PRIVATE const Chunk* chunks, LOCAL con
         sums[t * SUMS + p] = add_dot(sums[t * SUMS + p], w, x[t * THREADS + 4 * j]);
     }
   }
-#else
-  UNROLL
-  for (int part = 0; part < PARTS; ++part) {
-    float dots[TOKENS * SUMS] = {0};
-    UNROLL
-    for (int j = part * 8 / PARTS; j < (part + 1) * 8 / PARTS; ++j) {
-      UNROLL
-      for (int t = 0; t < TOKENS; ++t) {
-        const float4 in = x[t * THREADS + 4 * j];
-        if (MINS) dots[t * SUMS + PANELS] += sum4(in);
-        UNROLL
-        for (int p = 0; p < PANELS; ++p)
-          dots[t * SUMS + p] = add_dot(dots[t * SUMS + p], codes(chunks[p], j), in);
-      }
-    }
-    UNROLL
-    for (int p = 0; p < PANELS; ++p) {
-      const Scales s = scales_of(chunks[p]);
-      UNROLL
-      for (int t = 0; t < TOKENS; ++t) {
-        sums[t * SUMS + p] = MAD(s.scale[part], dots[t * SUMS + p], sums[t * SUMS + p]);
-        if (MINS) sums[t * SUMS + p] = MAD(s.min[part], dots[t * SUMS + PANELS], sums[t * SUMS + p]);
-      }
-    }
-  }
-#endif
 }
 
 KERNEL matvec(MATMUL_BUFFERS, GLOBAL const float* in, GLOBAL const float* norm, ARGS(MatmulArgs)) {
@@ -111,43 +83,19 @@ KERNEL matvec(MATMUL_BUFFERS, GLOBAL const float* in, GLOBAL const float* norm, 
 #if SIMD
   BARRIER;
 #endif
-#if SIMD && !INVARIANT
-#define ROW_SUM(at) ((LOCAL float*)scratch)[at]
-  UNROLL
-  for (int i = 0; i < TOKENS * SUMS; ++i) {
-    const float two = sums[i] + SIMD_SWAP(sums[i], 1), four = two + SIMD_SWAP(two, 2);
-    if (id % 4 == 0) ROW_SUM((i * THREADS + id) / 4) = four;
-  }
-#else
-#define ROW_SUM(at) sum4(scratch[at])
   UNROLL
   for (int i = 0; i < TOKENS * SUMS; ++i) ((LOCAL float*)scratch)[i * THREADS + id] = sums[i];
-#endif
   BARRIER;
-  if (id < TOKENS * SUMS * PANEL_ROWS) {
-#if INVARIANT
+  if (id < TOKENS * SUMS * PANEL_ROWS)
     totals[id] = sum_of_slices(scratch + id / PANEL_ROWS * (THREADS / 4), id % PANEL_ROWS);
-#else
-    float total = 0;
-    UNROLL
-    for (int w = 0; w < WARPS; ++w)
-      total += ROW_SUM((id / PANEL_ROWS * WARPS + w) * PANEL_ROWS + id % PANEL_ROWS);
-    totals[id] = total;
-#endif
-  }
   BARRIER;
   if (id < TOKENS * SIDE_ROWS) {
     const int at = id % SIDE_ROWS;
     LOCAL const float* own = totals + id / SIDE_ROWS * SUMS * PANEL_ROWS;
     const float scale = input_factor(own + PANELS * PANEL_ROWS, args);
     own += at / PANEL_ROWS * 2 * PANEL_ROWS + at % PANEL_ROWS;
-#if INVARIANT
     write_output(job, args, job.first + id / SIDE_ROWS, at,
                  MAD(own[0], scale, bias_at(job, job.sides[0], at)),
                  MAD(own[PANEL_ROWS], scale, bias_at(job, job.sides[1], at)));
-#else
-    write_output(job, args, job.first + id / SIDE_ROWS, at, own[0] * scale + bias_at(job, job.sides[0], at),
-                 own[PANEL_ROWS] * scale + bias_at(job, job.sides[1], at));
-#endif
   }
 }

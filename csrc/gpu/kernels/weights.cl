@@ -15,13 +15,17 @@ typedef struct {
   float scale[PARTS], min[PARTS];
 } Scales;
 
-INLINE Chunk load_chunk(GLOBAL const uchar* panel, int tile, int lane) {
+#define TWO_TILES_BYTES (2 * TILE_BYTES + NESTED * 32)
+
+// From tile 2 * index + second.
+INLINE Chunk load_of_two(GLOBAL const uchar* panel, uint index, uint second, uint lane) {
   Chunk c;
 #if INDEX_BITS
   c.panel = panel, c.to_codebook = *(GLOBAL const uint*)panel;
   panel += PANEL_HEADER;
 #endif
-  GLOBAL const uchar* at = panel + (uint)(tile * TILE_BYTES + (NESTED ? (tile / 2 + 1) * 32 : 0));
+  panel += index * TWO_TILES_BYTES;
+  GLOBAL const uchar* at = panel + NESTED * 32 + second * TILE_BYTES;
   UNROLL
   for (int i = 0; i < BITS / 4; ++i) {
     const uint4 four = load_once((GLOBAL const uint4*)at + i * LANES + lane);
@@ -37,10 +41,14 @@ INLINE Chunk load_chunk(GLOBAL const uchar* panel, int tile, int lane) {
 #endif
   at += BITS * 4 * LANES;
   c.sub = SUB_BYTES == 4 ? ((GLOBAL const uint*)at)[lane] : 0;
-  if (SUB_BYTES & 2) c.sub = ((GLOBAL const ushort*)at)[(uint)lane / SHARING];
+  if (SUB_BYTES & 2) c.sub = ((GLOBAL const ushort*)at)[lane / SHARING];
   if (SUB_BYTES & 1) c.sub |= (uint)at[(SUB_BYTES & 2) * LANES + lane] << (SUB_BYTES & 2) * 8;
-  c.super = NESTED ? ((GLOBAL const uint*)(panel + (uint)(tile / 2 * (2 * TILE_BYTES + 32))))[lane / 4] : 0;
+  c.super = NESTED ? ((GLOBAL const uint*)panel)[lane / 4] : 0;
   return c;
+}
+
+INLINE Chunk load_chunk(GLOBAL const uchar* panel, uint tile, uint lane) {
+  return load_of_two(panel, tile / 2, tile % 2, lane);
 }
 
 // A codebook format's string of bits.
