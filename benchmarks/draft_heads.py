@@ -21,7 +21,6 @@ from statistics import median
 import numpy as np
 from gguf import GGUFValue, GGUFValueType
 from shapes import SHAPES, write_random
-from vocabularies import bpe
 
 import llamacore
 from llamacore import kernels
@@ -60,7 +59,7 @@ def with_rows(tensor: Tensor, ids: list[int], rows: np.ndarray) -> Tensor:
 
 def write_files(folder: Path, shape: str) -> None:
     folder.mkdir(parents=True, exist_ok=True)
-    write_random(folder / "random.gguf", shape)
+    write_random(folder / "random.gguf", shape, vocabulary=True)
     keys, listed = read_model(folder / "random.gguf")
     tensors, architecture = {tensor.name: tensor for tensor in listed}, keys["general.architecture"].value
     (vocab_size, width), layers = tensors["token_embd.weight"].shape, SHAPES[shape]["num_hidden_layers"]
@@ -77,12 +76,7 @@ def write_files(folder: Path, shape: str) -> None:
         ("output.weight", text[1:], 0.02 * np.vstack([vectors[:-1], vectors[missed][:, shifted]])),
     ]:
         tensors[name] = with_rows(tensors[name], ids + decoys, rows)
-    vocabulary = bpe(["a b"], normal=[f"t{index}" for index in range(257, vocab_size)])
-    typed = {
-        key: GGUFValue(value, GGUFValueType.get_type(list(value) if isinstance(value, tuple) else value))
-        for key, value in vocabulary.items()
-    }
-    write_gguf(folder / "model.gguf", keys | typed, list(tensors.values()))
+    write_gguf(folder / "model.gguf", keys, list(tensors.values()))
 
     last, own = f"blk.{layers - 1}.", f"blk.{layers}."
     head = [
@@ -90,6 +84,8 @@ def write_files(folder: Path, shape: str) -> None:
     ]
     head += [tensors["token_embd.weight"], tensors["output_norm.weight"]]
     head += [replace(head[-1], name=f"{own}nextn.{norm}.weight") for norm in ("enorm", "hnorm")]
+    keys = {key: value for key, value in keys.items() if not key.startswith("tokenizer.")}
+    keys["tokenizer.ggml.model"] = GGUFValue("none", GGUFValueType.STRING)
     keys[f"{architecture}.block_count"].value += 1
     keys[f"{architecture}.nextn_predict_layers"] = GGUFValue(1, GGUFValueType.UINT32)
     for name, scales in HEADS.items():

@@ -1,4 +1,4 @@
-"""GGUF files with the shapes of published models, random weights and no vocabulary, written at disk speed."""
+"""GGUF files with the shapes of published models and random weights, written at disk speed."""
 
 import sys
 from collections.abc import Iterator
@@ -7,7 +7,7 @@ from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
-from gguf import GGMLQuantizationType
+from gguf import GGMLQuantizationType, GGUFValue, GGUFValueType
 
 from llamacore import kernels
 from llamacore.conversion.families import FAMILIES
@@ -25,6 +25,7 @@ from llamacore.quantizing.mixes import (
 
 sys.path.append(str(Path(__file__).parents[1] / "tests" / "support"))
 from blocks import block_values, kind, random_blocks
+from vocabularies import bpe
 
 GGMLQuantizationType._member_map_.setdefault("Q2_0", kind("Q2_0"))  # gguf lacks it, and the writer asks there
 
@@ -95,10 +96,13 @@ class _AnyWeights:
         )
 
 
-def write_random(path: Path, shape: str, mix: str = "Q4_K_M", *, pure: bool = False) -> None:
+def write_random(
+    path: Path, shape: str, mix: str = "Q4_K_M", *, pure: bool = False, vocabulary: bool = False
+) -> None:
     """One of `SHAPES`, with each matrix in the format that `mix` gives it.
 
     With `pure`, or if it is no mix that llamacore writes, `mix` is the format of every matrix but the head.
+    With `vocabulary`, the tokens have made-up texts, so that the model can generate.
     """
     family = FAMILIES[SHAPES[shape]["model_type"]](SHAPES[shape])
     family.header.add_name(shape)
@@ -118,6 +122,13 @@ def write_random(path: Path, shape: str, mix: str = "Q4_K_M", *, pure: bool = Fa
         # Large embeddings keep the tokens apart through the layers, so that they go to different experts.
         spread = 1.0 if tensor.name == EMBEDDINGS != head_of(tensors) else 0.02
         filled.append(replace(tensor, chunks=partial(_chunks, tensor, spread, rng.integers(_POOL_BLOCKS))))
+    if vocabulary:
+        for key, value in bpe(
+            ["a b"], normal=[f"t{i}" for i in range(257, SHAPES[shape]["vocab_size"])]
+        ).items():
+            keys[key] = GGUFValue(
+                value, GGUFValueType.get_type(list(value) if isinstance(value, tuple) else value)
+            )
     write_gguf(path, keys, filled)
 
 
