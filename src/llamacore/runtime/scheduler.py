@@ -105,7 +105,12 @@ class Scheduler:
                     rows.append(self._run_alone(state, ids, outputs))
 
         self.engine.lock.refuse_reentry()
-        self.engine.lock.attempt(step_alone)
+        length = len(state.tokens)
+        try:
+            self.engine.lock.attempt(step_alone)
+        except BaseException:  # an interrupt may come after the step
+            state.tokens = state.tokens[:length]
+            raise
         if not rows:
             rows.append(self.evaluate(state, history := state.tokens + ids, outputs))
             state.tokens = history
