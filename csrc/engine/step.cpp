@@ -188,7 +188,8 @@ void Engine::run(Results out, std::span<Span> spans, const std::function<void()>
   for (const Span& span : spans) rows.push_back(rows.back() + (span.output == kLogits ? span.outputs : 0));
   if (std::ranges::any_of(spans, &Span::samples)) {
     host_->in_parallel(static_cast<int>(spans.size()), [&](int i) {
-      if (spans[i].samples != nullptr) rejected[i] = sample(spans[i], logits.part(rows[i], rows[i + 1]));
+      if (spans[i].samples != nullptr)
+        rejected[i] = sample(spans[i], {logits[rows[i]], spans[i].outputs, logits.width});
     });
   }
   for (int i = 0; const Span& span : spans)

@@ -18,7 +18,7 @@ Coordinates mrope_coordinates(int position, std::span<const ImageSpan> images) {
   return {position - saved, position - saved, position - saved};
 }
 
-// The cosine and sine, within 1e-13. The C library's take longer than a GPU needs for a layer of a prompt.
+// The cosine and sine, far beyond a float's precision. The C library's would hold up a GPU's prompt.
 std::array<double, 2> rotation_by(double angle) {
   constexpr double kRounder = 0x1.8p52;
   const double turns = angle * (std::numbers::inv_pi / 2),
