@@ -50,15 +50,17 @@ typedef struct {
 #define BUFFER(which, name) ((which) == 0 ? name##_a : (which) == 1 ? name##_b : name##_c)
 
 INLINE Route find_route(GLOBAL const int* routes, MatmulArgs args, int tile) {
-  Route route = {0, tile * TOKENS, args.tokens};
+  // Setting the fields in the branches would leave Oclgrind an intrinsic that it does not know.
+  int expert = 0, first = tile * TOKENS, end = args.tokens;
   if (args.routing != ROUTE_NONE) {
     AWAIT_INPUTS;
   }
-  if (args.routing == ROUTE_EACH) route.expert = routes[route.first];
+  if (args.routing == ROUTE_EACH) expert = routes[first];
   if (args.routing == ROUTE_SORTED) {
     GLOBAL const int* own = routes + args.tokens + tile * ROUTE_INTS;
-    route.expert = own[ROUTE_EXPERT], route.first = own[ROUTE_FIRST], route.end = own[ROUTE_END];
+    expert = own[ROUTE_EXPERT], first = own[ROUTE_FIRST], end = own[ROUTE_END];
   }
+  const Route route = {expert, first, end};
   return route;
 }
 
