@@ -20,7 +20,7 @@ int panels_of(const Matrix& matrix) { return ceil_div<int>(matrix.rows, PANEL_RO
 size_t GpuBackend::bytes_for(const Stack& stack) const {
   const TileFormat& tiles = tile_format(*stack[0]->format);
   return stack.size() * panels_of(*stack[0]) * tiles.panel_bytes(stack[0]->cols) +
-         tiles.trailer(stack[0]->cols).size();
+         tiles.trailer(stack[0]->cols, info_.tensor_cores).size();
 }
 
 size_t GpuBackend::free_bytes() const {
@@ -63,7 +63,7 @@ void GpuBackend::fill(const Stack& stack, std::shared_ptr<DeviceMemory> memory, 
     });
     device_.write(*out.memory, offset + first * panel_bytes, slab.get(), count * panel_bytes);
   }
-  const std::vector<uint8_t> trailer = out.tiles->trailer(shape.cols);
+  const std::vector<uint8_t> trailer = out.tiles->trailer(shape.cols, info_.tensor_cores);
   if (!trailer.empty())
     device_.write(*out.memory, offset + all * panel_bytes, trailer.data(), trailer.size());
   device_.wait();

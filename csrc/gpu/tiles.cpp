@@ -266,14 +266,14 @@ std::string TileFormat::defines() const {
   return text(out, "#define LEVELS ", word(0), ", ", word(1), ", ", word(2), ", ", word(3), "\n");
 }
 
-std::vector<uint8_t> TileFormat::trailer(int cols) const {
+std::vector<uint8_t> TileFormat::trailer(int cols, bool in_twos) const {
   if (type == kIQ1_S || type == kIQ1_M) return codes_of(kIq1Book, std::array{-7, 1, 9}, zero);  // moved up
   if (type == kIQ2_XXS) return codes_of(kIq2XxsBook, kIq2Sizes, zero);
   if (type == kIQ2_XS) return codes_of(kIq2XsBook, kIq2Sizes, zero);
   if (type == kIQ2_S) return codes_of(kIq2SBook, kIq2Sizes, zero);
   if (type == kIQ3_XXS) return codes_of(kIq3XxsBook, kIq3XxsSizes, zero);
   if (type == kIQ3_S) return codes_of(kIq3SBook, kIq3SSizes, zero);
-  return std::vector<uint8_t>(ceil_div<int>(cols, TILE_COLS) % 2 * tile_bytes(*this));
+  return std::vector<uint8_t>(in_twos ? ceil_div<int>(cols, TILE_COLS) % 2 * tile_bytes(*this) : 0);
 }
 
 std::span<const TileFormat> tile_formats() { return kFormats; }

@@ -43,8 +43,9 @@ struct TileFormat {
   size_t panel_bytes(int cols) const;
   // The same as macros.
   std::string defines() const;
-  // What follows the last panel of a stack: the codebook, or a tile of zeros if a panel's tiles are odd.
-  std::vector<uint8_t> trailer(int cols) const;
+  // What follows the last panel of a stack: the codebook, or else a tile of zeros if a panel's tiles are odd
+  // and the kernels read them in twos, as those for tensor cores do.
+  std::vector<uint8_t> trailer(int cols, bool in_twos) const;
 };
 
 std::span<const TileFormat> tile_formats();

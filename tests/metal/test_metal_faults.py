@@ -83,7 +83,7 @@ def test_a_zero_length_array_at_head_size_64_steps_down(report, tmp_path):
             "metal",
         ),
         (broken("KERNEL attend", "sum += scratch[p * V", "sum = (half)sum + (half)scratch[p * V"), "opencl"),
-        (broken("KERNEL norm", "squares = MAD", "squares = (half)MAD"), "opencl"),
+        (broken("KERNEL norm", "sum = MAD(x, ", "sum = (half)MAD(x, "), "opencl"),
     ],
     ids=["generation", "prompts", "attention", "norms"],
 )
