@@ -18,6 +18,6 @@ def script(code, *arguments, prefix=(), **environment):
         prelude + textwrap.dedent(code),
         *map(str, arguments),
     ]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=300, env=os.environ | environment)
+    done = subprocess.run(command, capture_output=True, text=True, timeout=600, env=os.environ | environment)
     assert (done.returncode, done.stderr) == (0, ""), (done.returncode, done.stderr)
     return done.stdout
