@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import copy
+import json
+import os
 from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any, NoReturn, TypeAlias
 
-from llamacore.arguments import listed, switch, unboxed
+from llamacore.arguments import listed, switch, unboxed, user_path
 from llamacore.completion import Completion
 from llamacore.context import Context
 from llamacore.errors import ContextOverflowError
+from llamacore.formats.atomic import check_target, replacing
 from llamacore.images.decoding import ImageSource, Still, is_data_url
 from llamacore.runtime.chat_window import ChatWindow, system_messages
 from llamacore.runtime.image_encoder import check_count
@@ -81,6 +84,21 @@ class Chat:
     ) -> AsyncStream:
         """`stream` for asyncio."""
         return AsyncStream(self._begin(message, images, options))
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write `messages` as JSON, or their texts as Markdown if the name ends in `.md`.
+
+        The file appears whole or not at all.
+        """
+        target = user_path(path)
+        check_target(target, *self._runtime.input_files, *self._runtime.images.files)
+        if target.suffix.lower() == ".md":
+            text = "\n\n".join(map(_markdown, self.messages))
+        else:
+            text = json.dumps(self.messages, ensure_ascii=False, indent=2)
+        data = f"{text}\n".encode(errors="backslashreplace")
+        with replacing(target, len(data)) as file:
+            file.write_bytes(data)
 
     def __repr__(self) -> str:
         return f"<Chat {len(self.messages)} messages, {len(self.context)} tokens>"
@@ -154,6 +172,12 @@ def _extended(start: Message, rest: Message) -> dict[str, Any]:
     start = plain
     texts = {key: (start.get(key) or "") + (rest.get(key) or "") for key in ("content", "reasoning_content")}
     return {**start, **rest} | {key: text for key, text in texts.items() if text}
+
+
+def _markdown(message: Message) -> str:
+    if not isinstance(content := message.get("content") or "", str):
+        content = "\n\n".join(part.get("text", "*(an image)*") for part in content)
+    return f"## {message['role'].capitalize()}\n\n{content}"
 
 
 def _copied(messages: Sequence[Message]) -> list[Any]:

@@ -1,4 +1,6 @@
 import asyncio
+import json
+import os
 
 import pytest
 from cache import record_steps
@@ -26,6 +28,25 @@ def test_turns_join_the_messages(file):
     assert chat.messages == [{"role": role, "content": content} for role, content in turns]
     assert chat.context.tokens == model.tokenizer.encode_chat(chat.messages[:-1]) + list(b"Sure.")
     assert model.chat(messages=chat.messages).send("Again").tokens == chat.send("Again").tokens
+
+
+def test_a_chat_is_saved_whole_or_not_at_all(file, tmp_path, monkeypatch):
+    def interrupt(_):
+        raise KeyboardInterrupt
+
+    chat, path = Model(file).chat("Sé breve."), tmp_path / "chat.json"
+    chat.save(path)
+    chat.send("Hi")
+    chat.save(tmp_path / "chat.md")
+    markdown = "## System\n\nSé breve.\n\n## User\n\nHi\n\n## Assistant\n\nSure.\n"
+    assert (tmp_path / "chat.md").read_bytes() == markdown.encode()
+    with pytest.raises(ValueError, match="also an input"):
+        chat.save(file)
+    monkeypatch.setattr(os, "fsync", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        chat.save(path)
+    assert json.loads(path.read_bytes()) == chat.messages[:1]
+    assert sorted(each.name for each in tmp_path.iterdir()) == ["chat.json", "chat.md"]
 
 
 def test_a_failed_or_cancelled_turn_changes_nothing(file):

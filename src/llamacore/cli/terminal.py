@@ -1,6 +1,5 @@
 """The chat at a terminal."""
 
-import json
 import re
 import shlex
 import sys
@@ -146,14 +145,9 @@ class TerminalChat:
             question: PromptSession[str] = PromptSession(output=self._output)
             if question.prompt(f"Replace {path}? [y/N] ").strip().lower() not in ("y", "yes"):
                 return
-        messages = self._chat.messages
-        if path.suffix.lower() == ".md":
-            text = "\n\n".join(f"## {each['role'].capitalize()}\n\n{_text_of(each)}" for each in messages)
-        else:
-            text = json.dumps(messages, ensure_ascii=False, indent=2)
-        path.write_text(f"{text}\n", encoding="utf-8", errors="backslashreplace")
+        self._chat.save(path)
         self._saved.add(path)
-        texts.say(f"Saved {len(messages)} messages to {path}")
+        texts.say(f"Saved {len(self._chat.messages)} messages to {path}")
 
 
 class _Completer(Completer):
@@ -230,9 +224,3 @@ def _path(argument: str) -> Path:
         if len(words := shlex.split(argument)) == 1 and not texts.path(argument).exists():
             argument = words[0]
     return texts.path(argument)
-
-
-def _text_of(message: dict[str, Any]) -> str:
-    if isinstance(content := message["content"] or "", str):
-        return content
-    return "\n\n".join(part.get("text", "*(an image)*") for part in content)

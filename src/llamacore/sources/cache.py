@@ -144,7 +144,9 @@ def remember_folder(checkpoint: Path) -> None:
     note = local_folder(checkpoint) / FOLDER_NOTE
     with suppress(OSError):
         if not note.exists():
-            note.write_bytes(os.fsencode(checkpoint.resolve()))
+            name = os.fsencode(checkpoint.resolve())
+            with replacing(note, len(name)) as partial:
+                partial.write_bytes(name)
 
 
 def recall_folder(folder: Path) -> str | None:
