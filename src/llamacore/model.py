@@ -302,6 +302,10 @@ class Model(LoadedModel):
             self._reporting(progress),
         )
 
+    def embedding_prompt(self, name: str | None = None) -> str:
+        """The text that `embed` puts before each input for this `prompt_name`."""
+        return embeddings.stored_prompt(self._runtime, name)
+
     def rerank(
         self, query: str, documents: Iterable[str], *, truncate: bool = False, progress: Progress = None
     ) -> NDArray[np.float32]:

@@ -105,6 +105,7 @@ def test_lengths_and_prompts_are_those_of_sentence_transformers(tmp_path, includ
     original.set_pooling_include_prompt(include_prompt)
     original.save(str(tmp_path / "saved"))
     model, texts = Model(tmp_path / "saved", quantize="F16"), ["A cat.", SENTENCE.replace("[SEP]", "") * 20]
+    assert [model.embedding_prompt(name) for name in (None, "passage", "")] == [*prompts.values(), ""]
     for name in (None, "passage"):
         ours = model.embed(texts, prompt_name=name, truncate=True)
         assert (ours * original.encode(texts, prompt_name=name)).sum(1).min() > 0.9999

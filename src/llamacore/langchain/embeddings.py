@@ -1,5 +1,6 @@
 """LangChain's embeddings."""
 
+from contextlib import suppress
 from typing import Any
 
 from langchain_core.embeddings import Embeddings
@@ -36,11 +37,12 @@ class LlamacoreEmbeddings(Embeddings):
 
     def _prompt_name(self, name: str | None, *usual: str) -> str | None:
         if name is None:
-            keys = (f"llamacore.embedding.{key}" for key in ("prompt_names", "prompts"))
-            stored = dict(zip(*(self.model.metadata.get(key, ()) for key in keys), strict=False))
+            stored = {}
+            for each in usual:
+                with suppress(ValueError):  # it has none of that name
+                    stored[each] = self.model.embedding_prompt(each)
             # sentence-transformers saves an empty "document" even beside a "passage".
-            names = [each for each in usual if each in stored]
-            name = next(filter(stored.get, names), names[0] if names else None)
+            name = next(filter(stored.get, stored), next(iter(stored), None))
         self._embed([], name)  # checks the name and the options
         return name
 

@@ -53,7 +53,7 @@ def embed(
         dimensions = integer("dimensions", dimensions, 1, runtime.engine.traits.width)
     normalizes = switch("normalize", normalize)
     _check_dense_layers(runtime)
-    prompt, encode = _prompt(runtime, prompt_name), runtime.tokenizer.encode_documents
+    prompt, encode = stored_prompt(runtime, prompt_name), runtime.tokenizer.encode_documents
     ids = encode([prompt + text for text in _texts("texts", texts)], limit=_limit(runtime, truncate))
     skipped = 0
     if prompt and runtime.metadata.get(f"{_KEYS}include_prompt") is False:
@@ -77,7 +77,7 @@ def rerank(
         raise UnsupportedModelError(
             f"{runtime.path} has no ranking head. Use a cross-encoder, or compare vectors from embed"
         )
-    query, limit = _prompt(runtime, None) + query, _limit(runtime, truncate)
+    query, limit = stored_prompt(runtime, None) + query, _limit(runtime, truncate)
     inputs = [_pair(runtime, query, document, limit) for document in _texts("documents", documents)]
     scores = _pooled(runtime, inputs, "scores", "last" if traits.causal else "cls", 0, progress)
     if traits.causal and traits.labels > 1:  # the logits of "yes" and "no"
@@ -135,8 +135,8 @@ def _size(metadata: Mapping[str, Any], name: str) -> int | None:
     return value
 
 
-def _prompt(runtime: Runtime, name: str | None) -> str:
-    """The stored text that goes before each input."""
+def stored_prompt(runtime: Runtime, name: str | None) -> str:
+    """The text that goes before each input."""
     name = runtime.metadata.get(f"{_KEYS}default_prompt_name") if name is None else name
     if not name:
         return ""

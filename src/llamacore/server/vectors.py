@@ -10,7 +10,6 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import Field, field_validator
 
-from llamacore import Model
 from llamacore.server.body import Fields, Json, Strings
 from llamacore.server.errors import ApiError
 from llamacore.server.exchange import Emit
@@ -58,7 +57,7 @@ class RerankBody(Fields):
 
 
 async def embed(service: Service, body: EmbeddingBody, emit: Emit) -> Json:
-    model, prompt = service.model, _stored_prompt(service.model, body.prompt_name)
+    model, prompt = service.model, service.model.embedding_prompt(body.prompt_name)
 
     def encode(text: str, limit: int) -> list[int]:
         return model.tokenizer.encode_documents([prompt + text], limit=limit)[0]
@@ -79,7 +78,7 @@ async def embed(service: Service, body: EmbeddingBody, emit: Emit) -> Json:
 
 async def rerank(service: Service, body: RerankBody, emit: Emit) -> Json:
     model, template = service.model, service.model.metadata.get("tokenizer.chat_template.rerank")
-    query = _stored_prompt(model, None) + body.query
+    query = model.embedding_prompt() + body.query
 
     def encode(text: str, limit: int) -> list[int]:
         return model.tokenizer.encode_pair(query, text, limit=limit, template=template)[0]
@@ -92,13 +91,6 @@ async def rerank(service: Service, body: RerankBody, emit: Emit) -> Json:
         for index in np.argsort(-scores, kind="stable")[: body.top_n].tolist()
     ]
     return {"object": "list", "model": service.name, "results": results, "usage": usage}
-
-
-def _stored_prompt(model: Model, name: str | None) -> str:
-    """What the model puts before each text, whose tokens count too. It refuses an unknown name itself."""
-    keys, prefix = model.metadata, "llamacore.embedding."
-    prompts = dict(zip(keys.get(f"{prefix}prompt_names", ()), keys.get(f"{prefix}prompts", ()), strict=False))
-    return str(prompts.get(keys.get(f"{prefix}default_prompt_name") if name is None else name, ""))
 
 
 async def _compute(
