@@ -30,12 +30,15 @@ _AS_PUBLISHED = {
     "granite4-moe": {"layer_types": ["attention"] * 2},
     "minimax-m2": {"rotary_dim": 16},
 }
-# One process converts all of them, since importing torch takes longer than a conversion.
+# One process converts all of them, since importing torch takes longer than a conversion. The converter
+# keeps options such as --no-nextn in its classes, so its own modules are imported anew each time.
 _SERVER = """
 import json, os, runpy, sys, traceback
 sys.path.insert(0, os.path.dirname(sys.argv[1]))
 script = sys.argv[1]
 for line in sys.stdin:
+    for name in [name for name in sys.modules if name.partition(".")[0] == "conversion"]:
+        del sys.modules[name]
     sys.argv = [script, *json.loads(line)]
     try:
         runpy.run_path(script, run_name="__main__")
