@@ -1,5 +1,6 @@
 """Image encoders, and the text models that take their rows, give transformers' logits."""
 
+import zlib
 from functools import cache
 
 import numpy as np
@@ -28,6 +29,7 @@ from llamacore.conversion.vision import convert_encoder
 from llamacore.formats.reader import read_model
 from llamacore.formats.writer import Tensor, write_gguf
 from llamacore.vision import Run
+from llamacore.vision.projector import BICUBIC, resized
 
 BOUND = 2**-9  # the KV cache is float16
 
@@ -115,6 +117,23 @@ def test_the_layout_foretells_the_rows_of_any_image(case, name, size):
     pictures = projector.prepare(Image.new("RGB", size, "teal"))
     counts = [part.count for part in projector.layout(*size) if isinstance(part, Run)]
     assert counts == [projector.encode(encoder, each, lambda: None).shape[1] for each in pictures]
+
+
+@pytest.mark.parametrize(
+    ("width", "height", "size", "checksum"),
+    [
+        (37, 91, (32, 80), 0x91BAD97E),
+        (91, 37, (80, 32), 0x01E9DA54),
+        (100, 100, (90, 32), 0x2DD388B2),
+        (3, 400, (32, 32), 0xAB27240B),
+    ],
+)
+def test_every_pillow_resizes_to_the_same_pixels(width, height, size, checksum):
+    """The checksums are those of `Image.resize` in Pillow 12.3."""
+    image = Image.fromarray(
+        (np.arange(height * width * 3) ** 2 % 251).astype(np.uint8).reshape(height, -1, 3)
+    )
+    assert zlib.crc32(resized(image, size, BICUBIC).tobytes()) == checksum
 
 
 def rewritten(path, out, change):

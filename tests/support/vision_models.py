@@ -9,6 +9,7 @@ import sys
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 from PIL import Image
@@ -277,11 +278,17 @@ def _their_inputs(name, row_end):
     return inputs, [[fill * int(count)] for count in counts]
 
 
+def _resize_as_pillow_12(image, size, *arguments, resize=Image.Image.resize, **options):
+    """Later versions may scale the height first, which gives other pixels."""
+    return resize(resize(image, (size[0], image.height), *arguments, **options), size, *arguments, **options)
+
+
 def their_logits(name, folder, row_end=IDS["[IMG_BREAK]"]):
     import torch
     import transformers
 
-    inputs, runs = _their_inputs(name, row_end)
+    with mock.patch.object(Image.Image, "resize", _resize_as_pillow_12):
+        inputs, runs = _their_inputs(name, row_end)
     ids = list(TEXTS[0])
     for image, text in zip(runs, TEXTS[1:], strict=True):
         ids += [token for run in image for token in [*run, 1]] + text

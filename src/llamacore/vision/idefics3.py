@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import TYPE_CHECKING
 
-from llamacore.vision.projector import LANCZOS, Run, Siglip
+from llamacore.vision.projector import LANCZOS, Run, Siglip, resized
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -52,11 +52,11 @@ class Idefics3(Siglip):
 
     def prepare(self, image: Image) -> list[Image]:
         (rows, columns), side = self._tiles(*image.size), self.side
-        whole = image.resize(self._scaled(*image.size), LANCZOS).resize(self.size(*image.size), LANCZOS)
+        whole = resized(resized(image, self._scaled(*image.size), LANCZOS), self.size(*image.size), LANCZOS)
         tiles = [
             whole.crop((x * side, y * side, (x + 1) * side, (y + 1) * side)) for y in rows for x in columns
         ]
-        return [*tiles, whole.resize((side, side), LANCZOS)]
+        return [*tiles, resized(whole, (side, side), LANCZOS)]
 
 
 def _shorter_side(width: int, height: int, longer: int) -> int:

@@ -22,6 +22,18 @@ Places: TypeAlias = NDArray[np.int32]  # the row and the column of each patch
 LANCZOS, BILINEAR, BICUBIC = 1, 2, 3  # Pillow's numbers for its filters
 LONGEST_SIDE = 1 << 14  # that a file may ask for, in pixels
 _LARGEST = 1e30
+_THINNEST = 100  # an image that is over this many times as tall as wide is a strip
+
+
+def resized(image: Image, size: tuple[int, int], resampling: int) -> Image:
+    """Scales the width and then the height, as Pillow did up to version 12.
+
+    Each pass rounds and clips, so the order shows in the pixels, and later versions choose it by the
+    sizes. A strip is shortened first, since widening it could take gigabytes.
+    """
+    is_strip = image.height > max(_THINNEST * image.width, size[1])
+    halfway = (image.width, size[1]) if is_strip else (size[0], image.height)
+    return image.resize(halfway, resampling).resize(size, resampling)
 
 
 class Run(NamedTuple):
@@ -74,7 +86,7 @@ class Projector(ABC):
 
     def prepare(self, image: Image) -> list[Any]:
         """For each run of an 8-bit RGB image, what `encode` takes. Usually that is a picture."""
-        return [image.resize(self.size(*image.size), self.resampling)]
+        return [resized(image, self.size(*image.size), self.resampling)]
 
     def encode(self, encoder: _core.VisionEncoder, picture: Image, poll: Callable[[], object]) -> Floats:
         """The rows of a picture's run, as `[planes, count, width]`. `poll` is called every 50 ms or so."""
