@@ -1,3 +1,7 @@
+import itertools
+import sys
+import traceback
+
 import numpy as np
 import pytest
 from cache import token_bytes
@@ -119,3 +123,27 @@ def test_the_cache_budget(tiny, tiny_file):
     assert second.tokens == []
     assert np.array_equal(second.eval(TOKENS[:100]), Context(tiny).eval(TOKENS[:100]))
     assert np.array_equal(first.eval(TOKENS[:64]), Context(tiny).eval(TOKENS[:64] * 2))
+
+
+def test_an_eval_that_is_interrupted_anywhere_appends_nothing(tiny):
+    def interrupt(frame, event, _):
+        # The last calls only release the context, after the work is done.
+        inside = any(each.f_code.co_name == "extend" for each, _ in traceback.walk_stack(frame.f_back))
+        if inside and event in ("call", "c_return") and next(countdown) == 0:
+            raise KeyboardInterrupt
+
+    context, expected = Context(tiny), Context(tiny).eval(TOKENS[:4])
+    context.eval(TOKENS[:3])
+    for calls in itertools.count():
+        context.truncate(3)
+        countdown = itertools.count(calls, -1)
+        try:
+            sys.setprofile(interrupt)
+            context.eval([7, 8])
+            break
+        except KeyboardInterrupt:
+            assert context.tokens == TOKENS[:3], calls
+        finally:
+            sys.setprofile(None)
+        assert np.array_equal(context.eval(TOKENS[3:4]), expected), calls
+    assert calls > 20

@@ -93,6 +93,23 @@ def test_every_cut_of_the_cache_gives_the_same_logits(file):
         assert (twin.eval([5]) == expected).all()
 
 
+def test_single_tokens_after_images_need_no_job(file, monkeypatch):
+    first = Context(model := Model(file))
+    first.generate(question(CAT, "and", DOG), **OPTIONS)
+    tokens = first.tokens
+    cut = tiles_in(tokens)[-1][0]
+    whole, part = (
+        Context(model).eval([*each, 5, 6], all_logits=True)[-2:] for each in (tokens, tokens[:cut])
+    )
+    context = Context(model)
+    context.eval(tokens)
+    monkeypatch.setattr(Job, "__init__", None)
+    assert np.array_equal([context.eval([5]), context.eval([6])], whole)
+    monkeypatch.undo()
+    context.truncate(cut)
+    assert np.array_equal([context.eval([5]), context.eval([6])], part)
+
+
 def test_reuse_goes_by_the_pixels(file, encoded, tmp_path):
     model, almost = Model(file), CAT.copy()
     almost[-1, -1, 0] ^= 1

@@ -3,7 +3,7 @@
 import os
 import time
 from collections.abc import Callable, Collection, Generator, Iterable
-from contextlib import closing, suppress
+from contextlib import closing
 from copy import copy
 from functools import partial
 from itertools import islice
@@ -101,16 +101,18 @@ class Scheduler:
         def step_alone() -> None:
             """Planning a job would take a tenth as long as a GPU takes for a token."""
             if not self._jobs and state.can_extend(ids):
-                with suppress(OutOfMemoryError):  # a job makes room
-                    rows.append(self._run_alone(state, ids, outputs))
+                self.idle.add_context(state)
+                self.idle.update_budget()
+                rows.append(state.extend(ids, outputs))
 
         self.engine.lock.refuse_reentry()
         length = len(state.tokens)
         try:
             self.engine.lock.attempt(step_alone)
-        except BaseException:  # an interrupt may come after the step
+        except BaseException as error:
             state.tokens = state.tokens[:length]
-            raise
+            if not isinstance(error, OutOfMemoryError):  # for which a job makes room
+                raise
         if not rows:
             rows.append(self.evaluate(state, history := state.tokens + ids, outputs))
             state.tokens = history
@@ -153,11 +155,6 @@ class Scheduler:
         for chunk, rows in zip(chunks, results, strict=True):
             chunk.job.deliver(rows, seconds)
             chunk.job.share(self.idle.prefixes, chunk.count)
-
-    def _run_alone(self, state: SequenceState, ids: list[int], outputs: int) -> NDArray[np.float32]:
-        self.idle.add_context(state)
-        self.idle.update_budget()
-        return state.extend(ids, outputs)
 
     def _encode_images(self, chunks: list[Chunk], check: Callable[[], None]) -> list[Chunk]:
         """Encode one tile that a chunk lacks, and return the chunks that can run now.

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from llamacore import _core
 from llamacore.arguments import one_of
 from llamacore.errors import ContextOverflowError
-from llamacore.images.rows import uncuttable, without_rows
+from llamacore.images.rows import tiles_in, uncuttable
 from llamacore.runtime.adapters import LoadedLora
 from llamacore.runtime.engine import Engine
 
@@ -85,7 +85,7 @@ class SequenceState:
         self.tokens: list[int] = []
         self.forgotten = 0  # the tokens of a chat's earlier turns, which are not among `tokens`
         self.target: list[int] = []
-        self._without_images = self.tokens  # spares a search of `tokens` for as long as it is that list
+        self._images: list[_core.ImageSpan] | None = None  # those in `target`, once `extend` has looked
         self.skipped = 0
         short = engine.traits.short_context
         self.long_rope_from = short if config.size > short else sys.maxsize  # a position
@@ -178,7 +178,7 @@ class SequenceState:
         shared = len(tokens) if tokens is self.target else common_prefix(self.target, tokens)
         wanted = uncuttable(tokens, min(position, shared, len(self.sequence))).start
         reached = self.sequence.truncate(wanted)
-        self.target = tokens
+        self.target, self._images = tokens, None
         for saved, its_tokens in self.checkpoints if reached < wanted else ():
             earlier = saved.fork()
             if earlier.truncate(min(position, common_prefix(its_tokens, tokens))) > len(self.sequence):
@@ -189,20 +189,21 @@ class SequenceState:
     def can_extend(self, ids: list[int]) -> bool:
         """Whether one plain step computes these tokens after its own, with no `seek`."""
         is_current = self.target is self.tokens and len(self.sequence) == len(self.tokens) and not self.lora
-        if not (is_current and len(ids) <= min(self.room, self.engine.batch_size) and min(ids) >= 0):
-            return False
-        if self._without_images is not self.tokens:
-            self._without_images = without_rows(self.tokens)
-        return self._without_images is self.tokens
+        return is_current and len(ids) <= min(self.room, self.engine.batch_size) and min(ids) >= 0
 
     def extend(self, ids: list[int], outputs: int) -> NDArray[np.float32]:
-        try:
-            (rows,) = self.engine.step([_core.Span(self.sequence, ids, outputs)], observer=self.observer)
-            self.sequence.drop_spare_states()
-            self.tokens += ids
-        except BaseException:
-            self.seek(self.tokens, len(self.tokens))
-            raise
+        """If this raises, `tokens` may have gained the ids."""
+        if self._images is None:
+            self._images = [
+                _core.ImageSpan(at, tile.count, tile.columns, tile.attention, None)
+                for at, tile in tiles_in(self.target)
+            ]
+        span = _core.Span(self.sequence, ids, outputs)
+        if self._images:
+            span.images = self._images
+        self.tokens += ids  # which is `target` too
+        (rows,) = self.engine.step([span], observer=self.observer)
+        self.sequence.drop_spare_states()
         return rows
 
     def checkpoint(self) -> None:
