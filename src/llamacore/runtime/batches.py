@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -44,9 +43,9 @@ def generate_many(
 
     def attempt(index: int, work: Callable[[], Any]) -> Any:
         try:
-            with about_prompt(index):
-                return work()
+            return work()
         except Exception as error:  # a logits processor may raise anything
+            note_prompt(error, index)
             if not return_exceptions:
                 raise
             results[index] = error
@@ -58,7 +57,7 @@ def generate_many(
 
     def start(index: int) -> None:
         request = requests.pop(index) or CheckedRequest(runtime, items[index].prompt, items[index].options)
-        running[index] = Reading(runtime, request)
+        running[index] = Reading(runtime, request, streams=False)
 
     requests = {index: attempt(index, partial(check, index)) for index in range(len(items))}
     waiting = (index for index in range(len(items)) if results[index] is None)
@@ -87,14 +86,9 @@ def generate_many(
             results.clear()  # an exception's traceback leads back here, and that cycle would keep the model
 
 
-@contextmanager
-def about_prompt(index: int) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:
-        if hasattr(error, "add_note"):
-            error.add_note(f"This is about the prompt at index {index}.")
-        raise
+def note_prompt(error: Exception, index: int) -> None:
+    if hasattr(error, "add_note"):
+        error.add_note(f"This is about the prompt at index {index}.")
 
 
 def _with_options(item: Prompt | Request, options: dict[str, Any]) -> Request:

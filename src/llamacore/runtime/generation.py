@@ -13,12 +13,17 @@ from llamacore.text.replies.events import Text, runnable
 
 
 class Generation:
-    """The job samples ahead, but tokens are accepted here one by one, so no result depends on the clock."""
+    """The job samples ahead, but tokens are accepted here one by one, so no result depends on the clock.
 
-    def __init__(self, scheduler: Scheduler, state: SequenceState, request: CheckedRequest) -> None:
+    Unless it `streams`, it makes no events.
+    """
+
+    def __init__(
+        self, scheduler: Scheduler, state: SequenceState, request: CheckedRequest, streams: bool
+    ) -> None:
         self.finish_reason: FinishReason | None = None
         self.events: deque[Event] = deque()
-        self._scheduler, self._state, self._request = scheduler, state, request
+        self._scheduler, self._state, self._request, self._streams = scheduler, state, request, streams
         self._limit = state.config.size if request.max_tokens is None else request.max_tokens
         self._reply = request.reply()
         self._pieces: list[str] = self._reply.said if self._reply else []
@@ -57,14 +62,18 @@ class Generation:
             piece, reason = text.finish(), "length"
         else:
             self._state.tokens.append(token)
-            self.events.append(self._described(token))
+            if self._streams:
+                self.events.append(self._described(token))
             self.job.accept()
             piece, reason = text.push(token), None
         if self._reply:
-            self.events += self._reply.push(piece, last=reason is not None, whole=self._whole)
+            events = self._reply.push(piece, last=reason is not None, whole=self._whole)
+            if self._streams:
+                self.events += events
         elif piece:
             self._pieces.append(piece)
-            self.events.append(Text(piece))
+            if self._streams:
+                self.events.append(Text(piece))
         if found := (self._reply or text).stops.found:
             self._whole, self.finish_reason, self._stop_string = False, "stop", found
         elif reason == "length":

@@ -25,6 +25,8 @@ class Reading(Owner):
         request: CheckedRequest,
         state: SequenceState | None = None,
         on_end: Callable[[Completion], None] | None = None,
+        *,
+        streams: bool = True,
     ) -> None:
         self.result: Completion | None = None
         self._runtime, self._state, self._on_end = runtime, state or runtime.disposable_state(), on_end
@@ -34,7 +36,7 @@ class Reading(Owner):
         self._loop: tuple[int, weakref.ref[object]] | None = None  # the thread and iterator of a `for` loop
         self._on_drop: weakref.finalize[[], object] | None = None
         self.prompt_tokens = len(request.prompt)
-        self._generation = Generation(runtime.scheduler, self._state, request)
+        self._generation = Generation(runtime.scheduler, self._state, request, streams)
         try:
             self._state.claim(self)
             self._generation.start()

@@ -15,7 +15,7 @@ from llamacore.images.rows import tiles_in
 from llamacore.lora import Lora
 from llamacore.progress import Progress, report
 from llamacore.runtime.adapters import LoadedLora
-from llamacore.runtime.batches import about_prompt
+from llamacore.runtime.batches import note_prompt
 from llamacore.runtime.jobs import PrefillJob
 from llamacore.runtime.loaded import Runtime
 from llamacore.runtime.logprobs import log_total
@@ -52,8 +52,11 @@ def classify(
     distinct: dict[Any, Any] = {}  # most prompts have the same endings
 
     def question(index: int) -> _Question:
-        with about_prompt(index):
+        try:
             start, endings = _labelled(runtime, unboxed(items[index]), names)
+        except Exception as error:
+            note_prompt(error, index)
+            raise
         return _Question(start, distinct.setdefault(endings, endings))
 
     # All are checked first. Images take much memory, so a prompt that has any is encoded again in its turn.

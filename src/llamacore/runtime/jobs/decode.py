@@ -102,10 +102,10 @@ class DecodeJob(Job):
 
     def collect(self) -> None:
         self._seconds["sampling"] = self._samples.seconds
-        new = self._samples.since(self.sampled)
-        if self._logprobs is not None:
-            self._logprobs[self.sampled :] = [Token(id, logprob, dict(best)) for id, logprob, best in new]
-        self.tokens += [id for id, _, _ in new]
+        if new := self._samples.since(self.sampled):
+            if self._logprobs is not None:
+                self._logprobs[self.sampled :] = [Token(id, logprob, dict(best)) for id, logprob, best in new]
+            self.tokens += [id for id, _, _ in new]
         if self._image_rows:
             self._text += self.tokens[self._image_rows + len(self._text) :]
         if self._scores:
@@ -167,15 +167,18 @@ class DecodeJob(Job):
         if self._matcher:
             self._samples.allow(self._draft_masks if draft else [self._matcher.mask(self._reply)])
             most = 0  # the step must not go on without a mask
+        # Keywords would nearly double the time of this call.
         return _core.Span(
             sequence,
             tokens,
             outputs,
             self._samples,
             most,
-            policy=self.policy,
-            most_drafts=most_drafts,
-            least_chance=least_chance,
+            0,
+            "logits",
+            self.policy,
+            most_drafts,
+            least_chance,
         )
 
     def deliver(self, rows: NDArray[np.float32], seconds: float) -> None:

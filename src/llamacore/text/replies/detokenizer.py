@@ -64,9 +64,11 @@ class Stops:
             self._stops.setdefault(text[0], []).append(text)
 
     def push(self, new: str) -> str:
+        if not self._stops:
+            return new
         text = "" if self.found else self._text + new
         certain = len(text)
-        for start, character in enumerate(text if self._stops else ""):
+        for start, character in enumerate(text):
             for stop in self._stops.get(character, ()):
                 if text.startswith(stop, start):
                     self.found, self._text = stop, ""
