@@ -1,3 +1,4 @@
+import gc
 import itertools
 import sys
 import traceback
@@ -125,15 +126,16 @@ def test_the_cache_budget(tiny, tiny_file):
     assert np.array_equal(first.eval(TOKENS[:64]), Context(tiny).eval(TOKENS[:64] * 2))
 
 
-def test_an_eval_that_is_interrupted_anywhere_appends_nothing(tiny):
+def test_an_eval_that_is_interrupted_anywhere_appends_nothing(tiny_file):
     def interrupt(frame, event, _):
         # The last calls only release the context, after the work is done.
         inside = any(each.f_code.co_name == "extend" for each, _ in traceback.walk_stack(frame.f_back))
         if inside and event in ("call", "c_return") and next(countdown) == 0:
             raise KeyboardInterrupt
 
-    context, expected = Context(tiny), Context(tiny).eval(TOKENS[:4])
-    context.eval(TOKENS[:3])
+    context = Context(Model(tiny_file))
+    expected = context.eval(TOKENS[:4])
+    gc.collect()  # or another test's finalizer could take an interrupt
     for calls in itertools.count():
         context.truncate(3)
         countdown = itertools.count(calls, -1)
