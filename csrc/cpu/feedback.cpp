@@ -12,20 +12,22 @@
 namespace llamacore {
 namespace {
 
-constexpr int kSide = 96;  // of the squares in which a triangle is worked through
+constexpr int kSide = 192;  // of the squares in which a triangle is worked through
 
 Matrix as_matrix(Rows rows) {
   return {{},     &format_named("F32"), rows.count, rows.width, reinterpret_cast<const uint8_t*>(rows.data),
           nullptr};
 }
 
-// Adds a bᵀ to the lower triangle of a square, whose rows are `stride` apart.
-void add_lower_product(CpuBackend& cpu, float* square, int stride, Rows a, Matrix b) {
+// Adds a bᵀ, on and below the diagonal, to `sums`, whose rows are `stride` apart.
+void add_lower_product(CpuBackend& cpu, float* sums, int stride, Rows a, Matrix b) {
   const Memory packed = cpu.pack(std::array{&b}, [](size_t /*bytes*/) {});
-  for (int first = 0; first < a.count; first += kSide) {
-    b.rows = std::min(first + kSide, a.count);
-    const Rows strip{square + static_cast<size_t>(first) * stride, b.rows - first, stride};
-    cpu.linear({{strip, {&b, {}}, true}}, a.part(first, b.rows));
+  // Higher strips are multiplied faster, but reach further above the diagonal.
+  for (int first = 0, end = 0, columns = b.rows; first < a.count; first = end) {
+    end = std::min(first + std::clamp(first / 8 / 48 * 48, 96, 384), a.count);
+    b.rows = std::min(end, columns);
+    const Rows strip{sums + static_cast<size_t>(first) * stride, end - first, stride};
+    cpu.linear({{strip, {&b, {}}, true}}, a.part(first, end));
   }
 }
 
@@ -49,12 +51,12 @@ std::vector<float> factor_square(Rows h, int first, int count, const float* damp
   return {inverse.begin(), inverse.end()};
 }
 
-// Replaces the lower triangle of H with the L for which H = L Lᵀ.
+// Replaces the lower triangle of H with the L for which H = L Lᵀ, and each row a below it with a L⁻ᵀ.
 void cholesky(CpuBackend& cpu, Rows h, std::span<const float> damping, const std::function<void()>& poll) {
   std::vector<float> first_copy(static_cast<size_t>(h.count) * kSide), second_copy(first_copy.size());
-  for (int first = 0; first < h.count; first += kSide) {
+  for (int first = 0; first < h.width; first += kSide) {
     poll();
-    const int count = std::min(kSide, h.count - first), end = first + count;
+    const int count = std::min(kSide, h.width - first), end = first + count;
     std::vector<float> inverse = factor_square(h, first, count, &damping[first]);
     if (end == h.count) break;
     const Rows below{first_copy.data(), h.count - end, count}, solved{second_copy.data(), below.count, count};
@@ -65,7 +67,8 @@ void cholesky(CpuBackend& cpu, Rows h, std::span<const float> damping, const std
       std::copy_n(solved[i], count, h[end + i] + first);
       std::transform(solved[i], solved[i] + count, below[i], std::negate());
     }
-    add_lower_product(cpu, h[end] + end, h.width, below, as_matrix(solved));
+    if (end < h.width)
+      add_lower_product(cpu, h[end] + end, h.width, below, as_matrix(solved.part(0, h.width - end)));
   }
 }
 
@@ -119,7 +122,7 @@ void add_covariance(CpuBackend& cpu, Rows sums, Rows x) {
     }
   });
   add_lower_product(cpu, sums.data, sums.width, columns,
-                    {{}, &format_named("BF16"), x.width, x.count, memory.get(), nullptr});
+                    {{}, &format_named("BF16"), sums.width, x.count, memory.get(), nullptr});
 }
 
 Feedback::Feedback(CpuBackend& cpu, Rows sums, std::span<const float> damping,
@@ -138,14 +141,20 @@ Feedback::Feedback(CpuBackend& cpu, Rows sums, std::span<const float> damping,
   const Memory memory = allocate(sizeof(float) * sums.size());
   const Rows h{reinterpret_cast<float*>(memory.get()), sums.count, sums.width};
   cpu.pool().run(h.count, [&](int i, int /*thread*/) {
-    const int a = order_[last - i];
-    for (int j = 0; j < i; ++j) h[i][j] = sums[std::max(a, order_[last - j])][std::min(a, order_[last - j])];
-    h[i][i] = diagonal[a], floors[i] = damping[a];
+    const int a = i <= last ? order_[last - i] : i;
+    for (int j = 0; j < std::min(i, h.width); ++j)
+      h[i][j] = sums[std::max(a, order_[last - j])][std::min(a, order_[last - j])];
+    if (i <= last) h[i][i] = diagonal[a], floors[i] = damping[a];
   });
   cholesky(cpu, h, floors, poll);
+  for (int j = 0; j <= last; ++j) diagonal[j] = h[j][j];
+  aims_.reserve(static_cast<size_t>(h.count - h.width) * h.width);
+  for (int i = h.width; i < h.count; ++i) {
+    for (int j = last; j >= 0; --j) aims_.push_back(h[i][j] / diagonal[j]);
+  }
 
   const MatmulKernel& matmul = *cpu.kernels().matmul(Type::kF32, /*rounded=*/false);
-  runs_.resize(h.count / run_);
+  runs_.resize(h.width / run_);
   cpu.pool().run(static_cast<int>(runs_.size()), [&](int index, int /*thread*/) {
     const int first = index * run_;
     Run& run = runs_[index];
@@ -164,9 +173,11 @@ Feedback::Feedback(CpuBackend& cpu, Rows sums, std::span<const float> damping,
 
 // A thread takes a few panels through all the columns. Their errors lie as a float matrix's panels do, so a
 // matmul gives their pull on the next run.
-double Feedback::quantize(CpuBackend& cpu, uint8_t* out, const Format& format, Rows in) const {
+double Feedback::quantize(CpuBackend& cpu, uint8_t* out, const Format& format, Rows in,
+                          const std::function<void()>& poll) const {
   const Encoder* encoder = find_encoder(format.type());
-  if (encoder == nullptr || in.width != width() || run_ % format.block_values != 0)
+  if (encoder == nullptr || in.width != width() || run_ % format.block_values != 0 ||
+      (!aims_.empty() && aims_.size() != in.size()))
     fail<std::invalid_argument>("these rows cannot be rounded to ", format.name, " with this covariance");
   const MatmulKernel& matmul = *cpu.kernels().matmul(Type::kF32, /*rounded=*/false);
   const size_t row_bytes = format.bytes(in.width), panel_size = static_cast<size_t>(in.width) * kPanelRows;
@@ -175,33 +186,40 @@ double Feedback::quantize(CpuBackend& cpu, uint8_t* out, const Format& format, R
   std::vector<float> costs(round_up(in.count, kRows));
   std::vector<Buffer> buffers(cpu.pool().threads());
 
-  cpu.pool().run(ceil_div(in.count, kRows), [&](int task, int thread) {
+  const auto round_rows = [&](int task, int thread) {
     const Rows rows = in.part(task * kRows, std::min((task + 1) * kRows, in.count));
     check_range(format, rows.data, rows.size());
     uint8_t* to = out + static_cast<size_t>(task) * kRows * row_bytes;
     std::fill_n(to, rows.count * row_bytes, 0);
-    auto* pulls = buffers[thread].get<float>(kMostPanels * run_size + kStreams * panel_size);
-    float* values = pulls + kMostPanels * run_size;
+    auto* pulls =
+        buffers[thread].get<float>(kMostPanels * run_size + kStreams * panel_size + kFeedbackFloats);
+    float *values = pulls + kMostPanels * run_size, *scratch = values + kStreams * panel_size;
     Panels panels{ceil_div(rows.count, kPanelRows), 0, {}, {}};
     for (int p = 0; p < panels.count; ++p)
       panels.start[p] = reinterpret_cast<uint8_t*>(values + p * panel_size);
     for (int r = 0; r < panels.count * kPanelRows; ++r) {
       float* lane = values + r / kPanelRows * panel_size + r % kPanelRows;
       for (size_t i = 0; i < order_.size(); ++i)
-        lane[i * kPanelRows] = r < rows.count ? rows[r][order_[i]] : 0;
+        lane[i * kPanelRows] = r < rows.count && aims_.empty() ? rows[r][order_[i]] : 0;
     }
 
     std::array<QuantBlock, kPanelRows> blocks{};
     std::fill_n(pulls, kStreams * run_size, 0.0F);
     for (int first = 0; const Run& run : runs_) {
       if (first > 0) matmul.multiply(pulls, panels, run.earlier.get(), run_, first);
+      for (int r = 0; r < rows.count && !aims_.empty(); ++r) {
+        const float* aim = &aims_[static_cast<size_t>(task * kRows + r) * in.width + first];
+        float* lane = pulls + r / kPanelRows * run_size + r % kPanelRows;
+        for (size_t i = 0; i < static_cast<size_t>(run_); ++i) lane[i * kPanelRows] += aim[i];
+      }
       for (int p = 0; p < panels.count; ++p) {
         const FeedbackRun part{run_,
                                values + p * panel_size + static_cast<size_t>(first) * kPanelRows,
                                pulls + p * run_size,
                                run.inner.data(),
                                &variances_[first],
-                               &costs[task * kRows + p * kPanelRows]};
+                               &costs[task * kRows + p * kPanelRows],
+                               scratch};
         for (int start = 0; start < run_; start += format.block_values) {
           cpu.kernels().fit_with_feedback(blocks.data(), encoder->grid, part, start);
           const int* order = &order_[first + start];
@@ -213,7 +231,13 @@ double Feedback::quantize(CpuBackend& cpu, uint8_t* out, const Format& format, R
       }
       first += run_;
     }
-  });
+  };
+  for (int done = 0, tasks = ceil_div(in.count, kRows), step = 8 * cpu.pool().threads(); done < tasks;
+       done += step) {
+    poll();
+    cpu.pool().run(std::min(step, tasks - done),
+                   [&](int task, int thread) { round_rows(done + task, thread); });
+  }
   return std::accumulate(costs.begin(), costs.end(), 0.0);
 }
 

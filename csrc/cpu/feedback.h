@@ -6,7 +6,8 @@
 
 namespace llamacore {
 
-// Adds xᵀx to the lower triangle of `sums`. What lies above the diagonal means nothing afterwards.
+// Adds the first columns of xᵀx to `sums`, which may be taller than wide. What lies above the diagonal means
+// nothing afterwards.
 // x is rounded to BF16 first, which a `rounded` back end multiplies at up to twice the rate.
 void add_covariance(CpuBackend& cpu, Rows sums, Rows x);
 
@@ -19,11 +20,14 @@ void add_covariance(CpuBackend& cpu, Rows sums, Rows x);
 class Feedback {
  public:
   // H is the lower triangle of `sums`, with the positive `damping` added to its diagonal. `poll` may throw.
+  // Any rows below that square are the aims of one matrix. Its row with the aim a is then not rounded to its
+  // own weights, but to a H⁻¹.
   Feedback(CpuBackend& cpu, Rows sums, std::span<const float> damping, const std::function<void()>& poll);
 
   int width() const { return static_cast<int>(order_.size()); }
-  // Returns the cost of the rows' errors.
-  double quantize(CpuBackend& cpu, uint8_t* out, const Format& format, Rows in) const;
+  // Returns the cost of the rows' errors. If there are aims, these must be all rows of their matrix.
+  double quantize(CpuBackend& cpu, uint8_t* out, const Format& format, Rows in,
+                  const std::function<void()>& poll) const;
 
  private:
   // `run_` columns in the order of rounding.
@@ -36,6 +40,7 @@ class Feedback {
   std::vector<int> order_;
   std::vector<float> variances_;  // D
   std::vector<Run> runs_;
+  std::vector<float> aims_;  // a H⁻¹ U for each, which is the pull on a row of zeros
 };
 
 }  // namespace llamacore

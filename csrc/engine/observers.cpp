@@ -109,6 +109,8 @@ class ObservedOps final : public Ops {
       if (matmul.linear) tensors.insert(matmul.linear.weight->name);
     }
     note_inputs(tensors, in.rows);
+    if (seen_.trap != nullptr && matmuls.begin()->add && seen_.trap->inputs.contains(tensors))
+      seen_.trap->inputs[tensors].added_bias = matmuls.begin()->linear.bias;
     time(roles(tensors), [&] { inner_.linear(matmuls, in); });
   }
   void linear_heads(Rows out, std::span<const Linear> heads, Rows in) override {

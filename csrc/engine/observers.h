@@ -3,6 +3,7 @@
 
 #include <exception>
 #include <map>
+#include <optional>
 #include <set>
 
 #include "model/backend.h"
@@ -18,6 +19,8 @@ struct Trap {
   struct Input {
     std::vector<float> rows;   // an expert may have none
     bool has_opening = false;  // the first row is that of the text's first token
+    // If the operation adds its result to what its output holds, its bias, which may be empty.
+    std::optional<std::vector<float>> added_bias;
   };
   // By the names of the matrices that share each.
   using Inputs = std::map<std::set<std::string>, Input>;

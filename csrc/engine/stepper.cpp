@@ -73,6 +73,12 @@ std::unique_ptr<Stepper::Text> Stepper::start(std::span<const int32_t> tokens) c
   return text;
 }
 
+int Stepper::next_stop(int block) const {
+  ++block;
+  while (follows_closely(*spec_->blocks[block])) ++block;
+  return block;
+}
+
 // Returns the text's state before block `end`.
 Stepper::Text::State Stepper::run(Text& text, int end, Ops& ops, const std::function<void()>& poll) {
   if (text.owner != this) fail<std::invalid_argument>("the text belongs to another model");
@@ -102,18 +108,48 @@ Trap::Inputs Stepper::advance(Text& text, const std::set<std::string>& wanted,
   // The trap springs before anything is written there.
   text.batch.results[kLogits] = {nullptr, static_cast<int>(text.batch.slots.size()), spec_->vocab_size};
   try {
-    while (text.state.block < head) {
-      int end = text.state.block + 1;
-      while (follows_closely(*spec_->blocks[end])) ++end;
-      text.state = run(text, end, *ops, poll);
-    }
+    while (text.state.block < head) text.state = run(text, next_stop(text.state.block), *ops, poll);
     const std::vector<Stack> last = spec_->blocks[head]->matrices();
     if (spec_->output_widths[kLogits] != 0 && wanted.contains(last[0][0]->name))
       run(text, head + 1, *ops, poll);
   } catch (const Trap::Sprung&) {  // NOLINT(bugprone-empty-catch): the trap holds the result
   }
   for (const auto& file : files_) file->check_unchanged();
+  const Block& block = *spec_->blocks[text.state.block];
+  if (block.index == head || next_stop(block.index) != block.index + 1 || block.sum_norm || block.scale ||
+      block.routed_experts() != nullptr) {
+    for (auto& each : trap.inputs) each.second.added_bias.reset();
+  }
   return std::move(trap.inputs);
+}
+
+// A block's matrices are copied once for all texts, which also keeps the file's pages out of the process.
+void Stepper::run_to(std::span<Text* const> texts, int block, const std::function<void()>& poll) {
+  for (int at = 0; at < std::min(block, spec_->blocks.back()->index); at = next_stop(at)) {
+    if (std::ranges::none_of(texts, [&](const Text* text) { return text->state.block == at; })) continue;
+    std::set<const Matrix*> used;
+    for (int i = at; i < next_stop(at); ++i) {
+      for (const Stack& stack : spec_->blocks[i]->matrices()) used.insert(stack.begin(), stack.end());
+    }
+    Replacement copies;
+    std::vector<Matrix*> parts;
+    for (Matrix& matrix : spec_->matrices) {
+      if (used.contains(&matrix) && matrix.file && !matrix.is_table && !matrix.stays_mapped)
+        parts.push_back(copies.take(matrix));
+    }
+    if (!parts.empty()) copies.packed = host_->pack(parts, [](size_t /*bytes*/) {});
+    for (Text* text : texts) {
+      if (text->state.block == at) text->state = run(*text, next_stop(at), *host_, poll);
+    }
+  }
+  for (const auto& file : files_) file->check_unchanged();
+}
+
+std::vector<float> Stepper::next_stream(Text& text, const std::function<void()>& poll) {
+  if (text.state.block == spec_->blocks.back()->index) return text.state.x;
+  Text::State next = run(text, next_stop(text.state.block), *host_, poll);
+  for (const auto& file : files_) file->check_unchanged();
+  return std::move(next.x);
 }
 
 void Stepper::finish(float* logits, Text& text, const std::function<void()>& poll) {
@@ -133,9 +169,8 @@ void Stepper::replace(const std::string& tensor, const Format& format, std::span
       const size_t row_bytes = format.bytes(matrix.cols), start = matrix.first_row * row_bytes;
       if (matrix.cols % format.block_values != 0 || start + matrix.rows * row_bytes > bytes.size())
         fail<std::invalid_argument>("the bytes are not those of ", tensor, " in ", format.name);
-      replacement.originals.emplace_back(&matrix, matrix);
+      parts.push_back(replacement.take(matrix));
       matrix.format = &format, matrix.source = &bytes[start], matrix.file = nullptr;
-      parts.push_back(&matrix);
     }
     if (parts.empty()) fail<std::invalid_argument>("the model has no matrix ", tensor);
     replacement.packed = host_->pack(parts, [](size_t /*bytes*/) {});
@@ -143,12 +178,6 @@ void Stepper::replace(const std::string& tensor, const Format& format, std::span
     restore(tensor);
     throw;
   }
-}
-
-void Stepper::restore(const std::string& tensor) {
-  const auto node = replacements_.extract(tensor);
-  if (!node) return;
-  for (const auto& [matrix, original] : node.mapped().originals) *matrix = original;
 }
 
 }  // namespace llamacore

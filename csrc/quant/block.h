@@ -35,7 +35,10 @@ struct FeedbackRun {
   const float* factors;    // [count][count], with zeros from the diagonal on
   const float* variances;  // [count]
   float* costs;            // [kPanelRows], added to
+  float* scratch;  // kFeedbackFloats, aligned for any vector. Some threads' stacks are too small for it.
 };
+
+constexpr int kFeedbackFloats = 7 * kMaxBlockValues * 16;
 
 struct QuantBlock {
   uint16_t d, min;  // float16

@@ -97,6 +97,27 @@ def test_feedback_costs_what_it_says_and_less_than_importance(cpu, format, width
     assert cost(blocks) < 0.7 * cost(cpu.quantize(w, format, sums.diagonal().copy()))
 
 
+@pytest.mark.parametrize(
+    ("format", "width", "height"), [("Q8_0", 32, 1), ("Q8_0", 416, 70), ("Q6_K", 512, 230)]
+)
+def test_an_aimed_matrix_is_rounded_to_numpys_ridge_regression(cpu, format, width, height):
+    rng = np.random.default_rng(0)
+    x, (w, other) = correlated(rng, 600, width), np.float32(rng.normal(0, 0.1, (2, height, width)))
+    covariance = Covariance(width, height)
+    covariance.add(cpu, x, y=x @ other.T)
+    h = np.float64(x.T @ x) + np.diag(covariance.damping())
+    change = np.linalg.solve(h, x.T @ (x @ (other - w).T)).T
+    errors = decode(covariance.rounding(cpu, w).round(w, format), format) - (w + change)
+    assert ((errors @ h) * errors).sum() < 1e-3 * ((change @ h) * change).sum()
+
+
+def test_a_later_matrix_takes_back_earlier_errors(small):
+    first = {r"blk\.0\.attn": "Q4_0"}
+    alone = quantize(small, "alone.gguf", "F32", calibration=TEXT, overrides=first)
+    helped = quantize(small, "helped.gguf", "F32", calibration=TEXT, overrides=first | {"ffn_down": "Q8_0"})
+    assert divergence(helped, small) < 0.8 * divergence(alone, small)
+
+
 @pytest.mark.parametrize("format", QUANTIZED)
 def test_degenerate_inputs_and_weights_are_still_rounded_well(format):
     rng = np.random.default_rng(0)
@@ -121,7 +142,7 @@ def test_only_the_experts_of_the_first_token_have_the_opening(family):
     case, name = family("qwen3moe"), "blk.0.ffn_down_exps.weight"
     stepper = Recipe("F16", threads=1).stepper(case.path)
     alone, together = (stepper.advance(stepper.start(t), {name}) for t in (case.tokens[:1], case.tokens))
-    assert [flag for _, _, flag in together] == [len(values) > 0 for _, values, _ in alone]
+    assert [flag for _, _, flag, _ in together] == [len(values) > 0 for _, values, _, _ in alone]
 
 
 def test_a_rarely_reached_expert_is_rounded_by_importance():
@@ -139,9 +160,20 @@ def test_stepping_gives_the_engines_inputs_and_logits(family, name):
     sums = {name: parts[0] for name, parts in seen.sums.items()}
     stepper = Recipe("F16", threads=1).stepper(path)
     text, other, wanted = stepper.start(tokens), stepper.start(tokens[::-1]), stepper.tensors
+    original, tensors = Recipe("F16", threads=1).stepper(path), {t.name: t for t in read_model(path)[1]}
+    plain = original.start(tokens)
     while inputs := stepper.advance(text, wanted):
         stepper.advance(other, wanted)
-        for matrices, values, _ in inputs:
+        original.run_to([plain], text.block)
+        np.testing.assert_array_equal(plain.stream, text.stream)
+        for matrices, values, _, added_bias in inputs:
+            if added_bias is not None:  # then that product is all that the block adds
+                weights = tensors[matrices[0]]
+                weights = decode(np.concatenate(list(weights.chunks())), weights.format)
+                added = values.reshape(len(tokens), -1) @ weights.T + np.float32(added_bias or 0)
+                assert np.linalg.norm(
+                    original.next_stream(plain) - plain.stream - added
+                ) < 0.02 * np.linalg.norm(added)
             wanted -= {matrix.partition("#")[0] for matrix in matrices}
             for squares in (sums.pop(matrix) for matrix in matrices):
                 rows = np.float64(values).reshape(-1, len(squares))
@@ -308,7 +340,7 @@ def test_what_cannot_be_calibrated_is_refused(small, family, tmp_path, monkeypat
         model.tensors[f"{name}.weight"][0][:, 0] = np.nan
         with pytest.raises(llamacore.ModelFileError, match=message):
             quantize(model.write(tmp_path / "bad.gguf"), "out.gguf", "Q4_0", calibration=TEXT)
-    for free, remedy in ((200_000, "shorter text"), (4 * SMALL["hidden"] ** 2, "an imatrix instead")):
+    for free, remedy in ((300_000, "shorter text"), (4 * SMALL["hidden"] ** 2, "an imatrix instead")):
         monkeypatch.setattr(memory.HOST, "free", lambda free=free: free)
         with pytest.raises(llamacore.OutOfMemoryError, match=remedy):
             quantize(small, "out.gguf", "Q4_0", calibration=TEXT)

@@ -81,6 +81,11 @@ class FeedbackFit {
   }
 
  private:
+  template <int Index>
+  F32* array() const {
+    static_assert((Index + 1) * kMaxBlockValues * kLanes <= kFeedbackFloats);
+    return reinterpret_cast<F32*>(run_.scratch) + Index * kMaxBlockValues;
+  }
   const float* factors(int i) const { return run_.factors + (first_ + i) * run_.count + first_; }
   F32 through(const F32* values, int i) const { return values[i] + carried(factors(i), values, i); }
 
@@ -93,7 +98,7 @@ class FeedbackFit {
 
   // The later sub-blocks will still move, so the block's two scales go by their ranges, without a search.
   void cover() {
-    F32 ideal[kMaxBlockValues];
+    F32* ideal = us_;  // which is not yet needed
     find_ideal(ideal, pulls_, 0, grid_.values);
     Levels wanted[kMaxSubBlocks];
     for (int s = 0; s < grid_.values / grid_.sub; ++s) {
@@ -138,9 +143,9 @@ class FeedbackFit {
   int first_, lane_;
   BlockScales<Kind> block_;
   float weights_[kMaxBlockValues];
-  F32 errors_[kMaxBlockValues];  // from the start of the run
-  F32 x_[kMaxBlockValues], pulls_[kMaxBlockValues], codes_[kMaxBlockValues], misses_[kMaxBlockValues];
-  F32 us_[kMaxBlockValues], vs_[kMaxBlockValues];  // what multiplies the block's d, and its min
+  F32* errors_ = array<0>();  // from the start of the run
+  F32 *x_ = array<1>(), *pulls_ = array<2>(), *codes_ = array<3>(), *misses_ = array<4>();
+  F32 *us_ = array<5>(), *vs_ = array<6>();  // what multiplies the block's d, and its min
 };
 
 }  // namespace

@@ -89,8 +89,8 @@ class _Job:
             )
         recipe, tokenizer = self._recipe, self._tokenizer()
         chunks = calibration_chunks(recipe.calibration, tokenizer, self._plain) if recipe.calibration else []
-        if chunks:
-            self._label("quantize.calibration.tokens", sum(map(len, chunks)))
+        if tokens := sum(map(len, chunks)):
+            self._label("quantize.calibration.tokens", tokens)
         free = [tensor for tensor in self._matrices if tensor.name not in self._formats]
         options = {tensor.name: options_of(tensor, alignment_of(self._keys)) for tensor in free}
         smallest = {name: min(sizes, key=sizes.__getitem__) for name, sizes in options.items()}
@@ -107,7 +107,7 @@ class _Job:
 
         work = Work(self._plain, self.rounder.head)
         survey = Survey(self.rounder, work, free, tokenizer, chunks) if free else None
-        total = sum(work.of(tensor, sum(map(len, chunks))) for tensor in self._tensors)
+        total = sum(work.of(tensor, tokens) for tensor in self._tensors)
         total += (survey.total if survey else 0) + (0 if source else sum(map(work.copying, self._tensors)))
         with ExitStack() as stack:
             advance = stack.enter_context(report(progress, total, "Quantizing", ""))
@@ -122,10 +122,10 @@ class _Job:
             if not recipe.mix:
                 self._label("general.file_type", file_type(self._nearest_mix()))
             spool = _Spool(stack.enter_context(TemporaryFile(dir=self._out.resolve().parent)))
-            calibration = Calibration(stepper, self.rounder, chunks)
+            calibration = Calibration(stepper, self.rounder, chunks, recipe.stepper(source))
             for tensor, blocks in calibration.quantize(self._matrices, self._formats):
                 spool.add(tensor.name, blocks)
-                advance(work.of(tensor, sum(map(len, chunks))))
+                advance(work.of(tensor, tokens))
             del calibration, stepper
 
             def stored(tensor: Tensor, format: str) -> Iterator[Rows]:
@@ -133,7 +133,7 @@ class _Job:
                     yield from spool.chunks(tensor.name)
                 else:
                     yield from self.rounder.chunks(tensor, format)
-                    advance(work.of(tensor, sum(map(len, chunks))))
+                    advance(work.of(tensor, tokens))
 
             self.write(stored, progress=False)
 
@@ -181,7 +181,8 @@ def _require_runnable(stepper: _core.Stepper, chunks: list[list[int]], calibrate
             "A calibration or a size needs a model that predicts tokens, and this is an encoder; "
             "give only a mix"
         )
-    activations = sum(stepper.bytes_for(len(chunk)) for chunk in chunks)
+    # The text also goes through the original, of which one more stream is kept.
+    activations = 3 * sum(stepper.bytes_for(len(chunk)) for chunk in chunks)
     # The input of a GLU's last matrix is kept, and no matrix has a wider one.
     activations += 4 * sum(map(len, chunks)) * max((tensor.shape[-1] for tensor in calibrated), default=0)
     stage, free = max(map(stage_bytes, calibrated), default=0), memory.HOST.free()

@@ -1,13 +1,16 @@
 """The best mix for a size: what each tensor loses in each format, and the choice that loses the least.
 
 Small errors add up in the KL divergence of a model's predictions, and each counts by its square. So the
-divergence is measured with one tensor at a time in a trial format. The squared errors of a few rows then say
-what it would be in the other formats.
+divergence is measured with one block at a time in a trial format, and is shared out among its tensors.
+The squared errors of a few rows then say what it would be in the other formats.
 """
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
+from itertools import groupby
+from typing import NamedTuple
 
 import numpy as np
 
@@ -33,6 +36,15 @@ def options_of(tensor: Tensor, alignment: int) -> dict[str, int]:
     return {format: replace(tensor, format=format).padded_bytes(alignment) for format in (*formats, exact)}
 
 
+class _Trial(NamedTuple):
+    """A tensor in its trial format."""
+
+    tensor: Tensor
+    block: int | None  # the only one that uses it
+    raw: Rows | None  # if the engine can use it
+    rounding: Rounding
+
+
 class Survey:
     """Measures what the tensors lose. `chunks` are those of the calibration, if there is one."""
 
@@ -51,55 +63,36 @@ class Survey:
         self._chunks = rest[:: max(1, len(rest) // _SURVEY_CHUNKS)][:_SURVEY_CHUNKS]
         layers = sum(work.per_token(tensor) for tensor in tensors if tensor.name != rounder.head)
         head = sum(map(work.per_token, tensors)) - layers
-        self._work = {}
+        self._work, tokens = {}, sum(map(len, self._chunks))
         for tensor in tensors:
-            later = 1 - max(0, layer_of(tensor.name)) / work.layers
-            probing = len(self._probe) * (1.5 * head + 1.2 * layers * later)
-            self._work[tensor.name] = round(probing) + work.of(tensor, sum(map(len, self._chunks)), forward=2)
+            layer = layer_of(tensor.name)
+            # The tensors of a layer share two trials, as most layers have two blocks.
+            trials = 1 if layer < 0 else 2 * work.layers * work.per_token(tensor) / (layers or 1)
+            trial = len(self._probe) * (1.5 * head + 1.2 * layers * (1 - max(0, layer) / work.layers))
+            self._work[tensor.name] = round(trials * trial) + work.of(tensor, tokens, aimed=False)
         self.total = sum(self._work.values())
 
     def losses(
         self, stepper: _core.Stepper, options: Mapping[str, Mapping[str, int]], advance: Callable[[int], None]
     ) -> dict[str, dict[str, float]]:
         """The KL divergence that each tensor causes in each of its formats."""
-        rounder, text = self._rounder, stepper.start(self._probe)
-        reference = _log_softmax(stepper.finish(text))
-        if not np.isfinite(reference).all():
-            raise ModelFileError("The model gives NaN or infinite logits; get a sound copy of it")
-        chances = np.exp(reference)
-        errors: dict[str, dict[str, float]] = {tensor.name: {} for tensor in self._tensors}
-        divergences: dict[str, float] = {}
-
-        def measure(tensor: Tensor, blocks: Rows | None, rounding: Rounding) -> None:
-            errors[tensor.name] = _relative_errors(rounder, tensor, rounding, options[tensor.name])
-            if blocks is not None:
-                stepper.replace(tensor.name, _trial_format(tensor), blocks)
-                logits = stepper.finish(stepper.start(self._probe) if layer_of(tensor.name) < 0 else text)
-                stepper.restore(tensor.name)
-                divergences[tensor.name] = _divergence(reference, chances, logits)
-            advance(self._work[tensor.name])
-
-        def measure_plainly(tensor: Tensor) -> None:
-            format = _trial_format(tensor)
-            blocks = np.concatenate(list(rounder.chunks(tensor, format))) if tensor.name in runs else None
-            measure(tensor, blocks, rounder.first_rounding(tensor, format))
-
-        runs = stepper.tensors
+        probe = _Probe(stepper, self._probe)
         wanted = {tensor.name: tensor for tensor in self._tensors if len(options[tensor.name]) > 1}
         advance(sum(work for name, work in self._work.items() if name not in wanted))
-        calibration = Calibration(stepper, rounder, self._chunks)
-        while inputs := stepper.advance(text, set(wanted)):
-            stage = calibration.next_stage(wanted)
-            tensors = [wanted.pop(name.partition("#")[0]) for name in inputs[0][0]]
-            if stage:
-                done, rounding = stage.quantize(rounder, list(map(_trial_format, stage.tensors)))
-                for tensor, blocks in zip(stage.tensors, done, strict=True):
-                    measure(tensor, blocks, rounding)
-            else:
-                for tensor in tensors:
-                    measure_plainly(tensor)
-        for tensor in wanted.values():  # tables, and what the pass does not use
-            measure_plainly(tensor)
+        errors: dict[str, dict[str, float]] = {tensor.name: {} for tensor in self._tensors}
+        divergences: dict[str, float] = {}
+        for block, trials in groupby(self._trials(stepper, wanted), lambda trial: trial.block):
+            together = []
+            for trial in trials:
+                name = trial.tensor.name
+                errors[name] = _relative_errors(self._rounder, trial.tensor, trial.rounding, options[name])
+                if trial.raw is not None and block is None:
+                    divergences[name] = probe.alone(trial.tensor, trial.raw)
+                elif trial.raw is not None:
+                    together.append((trial.tensor, trial.raw))
+                advance(self._work[name])
+            if block is not None:
+                divergences |= probe.together(block, together)
 
         # A tensor that could not be tried, such as a draft head's, counts as typical for its size.
         weights = {tensor.name: math.prod(tensor.shape) for tensor in self._tensors}
@@ -110,6 +103,76 @@ class Survey:
             }
             for name, relative in errors.items()
         }
+
+    def _trials(self, stepper: _core.Stepper, wanted: dict[str, Tensor]) -> Iterator[_Trial]:
+        """In the order of the model's pass."""
+        rounder, runs, text = self._rounder, stepper.tensors, stepper.start(self._probe)
+
+        def plain(tensor: Tensor) -> tuple[Rows | None, Rounding]:
+            format = _trial_format(tensor)
+            raw = np.concatenate(list(rounder.chunks(tensor, format))) if tensor.name in runs else None
+            return raw, rounder.first_rounding(tensor, format)
+
+        calibration = Calibration(stepper, rounder, self._chunks)
+        while inputs := stepper.advance(text, set(wanted)):
+            stage = calibration.next_stage(wanted)
+            tensors = [wanted.pop(name.partition("#")[0]) for name in inputs[0][0]]
+            block = text.block if layer_of(tensors[0].name) >= 0 else None  # the head may be a table too
+            if stage:
+                done, rounding = stage.quantize(rounder, list(map(_trial_format, tensors)))
+                yield from (_Trial(t, block, raw, rounding) for t, raw in zip(tensors, done, strict=True))
+            else:
+                yield from (_Trial(tensor, block, *plain(tensor)) for tensor in tensors)
+        for tensor in wanted.values():  # tables, and what the pass does not use
+            yield _Trial(tensor, None, *plain(tensor))
+
+
+class _Probe:
+    """A short text, on which trials are compared with the model as it is."""
+
+    def __init__(self, stepper: _core.Stepper, tokens: list[int]) -> None:
+        self._stepper, self._tokens, self._text = stepper, tokens, stepper.start(tokens)
+        self._reference = stepper.finish(self._text)
+        if not np.isfinite(self._reference).all():
+            raise ModelFileError("The model gives NaN or infinite logits; get a sound copy of it")
+        self._chances = np.exp(self._reference - self._reference.max(1, keepdims=True))
+        self._chances /= self._chances.sum(1, keepdims=True)
+
+    def alone(self, tensor: Tensor, raw: Rows) -> float:
+        with self._trying([(tensor, raw)]):
+            return self._divergence(self._stepper.start(self._tokens))
+
+    def together(self, block: int, trials: Sequence[tuple[Tensor, Rows]]) -> dict[str, float]:
+        """The divergence with all of a block's trials, shared out by how far each moves the stream."""
+        self._stepper.run_to([self._text], block)
+        stream, moves = self._stepper.next_stream(self._text), {}
+        sizes = np.square(stream, dtype=float).sum(1) + 1e-30
+        for tensor, raw in trials:
+            with self._trying([(tensor, raw)]):
+                change = self._stepper.next_stream(self._text) - stream
+            moves[tensor.name] = float((np.square(change, dtype=float).sum(1) / sizes).sum())
+        with self._trying(trials):
+            divergence = self._divergence(self._text)
+        return {name: divergence * move / (sum(moves.values()) or 1) for name, move in moves.items()}
+
+    @contextmanager
+    def _trying(self, trials: Sequence[tuple[Tensor, Rows]]) -> Iterator[None]:
+        for tensor, raw in trials:
+            self._stepper.replace(tensor.name, _trial_format(tensor), raw)
+        yield
+        for tensor, _ in trials:
+            self._stepper.restore(tensor.name)
+
+    def _divergence(self, text: _core.SteppedText) -> float:
+        """The mean KL divergence to second order: half the variance of the logits' change."""
+        total = 0.0
+        for change, old, weights in zip(
+            self._stepper.finish(text), self._reference, self._chances, strict=True
+        ):
+            change -= old
+            change -= (weights * change).sum()
+            total += float((weights * change * change).sum())
+        return total / (2 * len(self._tokens))
 
 
 def choose_within(
@@ -150,19 +213,3 @@ def _relative_errors(
     rows = np.ascontiguousarray(rows[:: max(1, len(rows) // _SAMPLE_ROWS)][:_SAMPLE_ROWS])
     costs = {f: rounding.cost(rows, f) for f in formats if f not in (*FLOATS, tensor.format)}
     return {format: cost / (costs[_trial_format(tensor)] or 1) for format, cost in costs.items()}
-
-
-def _log_softmax(logits: Rows) -> Rows:
-    logits -= logits.max(1, keepdims=True)
-    logits -= np.log(np.exp(logits).sum(1, keepdims=True))
-    return logits
-
-
-def _divergence(reference: Rows, chances: Rows, logits: Rows) -> float:
-    """The mean KL divergence to second order: half the variance of the logits' change."""
-    total = 0.0
-    for change, old, weights in zip(logits, reference, chances, strict=True):
-        change -= old
-        change -= (weights * change).sum()
-        total += float((weights * change * change).sum())
-    return total / (2 * len(logits))
