@@ -24,9 +24,12 @@ struct BFloat16 {
 template <class Float, int Rows, int Vectors>
 LLAMACORE_INLINE void add_products(F32 (&sums)[Rows][Vectors], const float* a, size_t a_stride,
                                    const uint8_t* b, int lane, size_t b_bytes, int count, size_t ahead) {
+  // The passes over other lanes each ask for their own share, so that the memory never rests.
+  constexpr size_t kShare = Vectors * kLanes * Float::kBits / 8;
+  const uint8_t* asked = b + count * (lane * Float::kBits / 8);
 #pragma GCC unroll 2
-  for (int k = 0; k < count; ++k, b += b_bytes) {
-    if (ahead != 0 && lane == 0) prefetch_at(b, ahead);
+  for (int k = 0; k < count; ++k, b += b_bytes, asked += kShare) {
+    if (ahead != 0 && (kShare >= 64 || k % 2 == 0)) prefetch_at(asked, ahead);
     F32 column[Vectors];
     LLAMACORE_UNROLL
     for (int v = 0; v < Vectors; ++v) column[v] = Float::read(b, lane + v * kLanes);

@@ -39,6 +39,8 @@ LLAMACORE_INLINE F32 joined(const F32 (&chains)[kChains][kVectors], int n) {
 // S = decay S + k changeᵀ. Returns Sᵀq. The number of rows is even.
 LLAMACORE_INLINE Columns advance(float* after, const float* state, int rows, F32 decay, const float* k,
                                  const Columns& change, const float* q) {
+  // A pass's first token finds both states in memory, and asks for the strips that follow them.
+  const size_t ahead = state != after ? sizeof(float) * kStrip * rows : 0;
   F32 sums[kChains][kVectors] = {};
   for (int i = 0; i < rows; i += kChains) {
     LLAMACORE_UNROLL
@@ -48,6 +50,7 @@ LLAMACORE_INLINE Columns advance(float* after, const float* state, int rows, F32
       for (int n = 0; n < kVectors; ++n) {
         const int at = (i + chain) * kStrip + n * kLanes;
         const F32 next = fma(change.of[n], key, load<F32>(state + at) * decay);
+        if (n * kLanes % 16 == 0) prefetch_at(state + at, ahead), prefetch_at(after + at, ahead);
         store(after + at, next);
         sums[chain][n] = fma(next, query, sums[chain][n]);
       }
