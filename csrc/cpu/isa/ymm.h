@@ -75,14 +75,12 @@ LLAMACORE_INLINE U32 translate(const LevelTable& table, U32 codes) {
 
 // Single loads are at least as fast as the gather instruction, which crawls on many processors.
 template <class Book>
-LLAMACORE_INLINE Pair look_up(const Book& book, U32 numbers) {
-  uint64_t fours[kLanes / 2];
-  store(fours, numbers);
-  asm("" : "+m"(fours));  // or the compiler extracts them from the register, which is slower
+LLAMACORE_INLINE Pair look_up(const Book& book, const U32& numbers) {
+  const auto* fours = reinterpret_cast<const uint8_t*>(&numbers);
   __m128i halves[2][2];
   LLAMACORE_UNROLL
   for (int half = 0; half < 2; ++half) {
-    uint64_t a = fours[2 * half], b = fours[2 * half + 1];
+    uint64_t a = load<uint64_t>(fours + 16 * half), b = load<uint64_t>(fours + 16 * half + 8);
     asm("" : "+r"(a), "+r"(b));  // or it loads each 16 bits on its own
     const auto entry = [&](uint64_t four, int i) {
       return static_cast<int>(book.of[four >> 16 * i & 0xFFFF]);

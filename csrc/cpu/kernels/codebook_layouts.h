@@ -35,14 +35,19 @@ template <const auto* Book, const LevelTable& Levels, int Zero>
 struct Coded : Stepped {
   static constexpr int kZero = Zero;
   static constexpr bool kSlow = true;
+  static constexpr int kNumbers = Step::kColumns / Book->kWidth / 4;
 
-  // Four entries, from a byte each of `low` and a field each of `Stride` bits of `high`.
+  // From a byte each of `low` and a field each of `Stride` bits of `high`.
   template <int Stride = 0>
-  LLAMACORE_INLINE static Entries entries(U32 low, U32 high = U32{}) {
+  LLAMACORE_INLINE static Numbers four(U32 low, U32 high = U32{}) {
     constexpr uint32_t kTops = (Book->kEntries - 256) * 0x00010001U;
     const U32 tops = (high & ((1U << 2 * Stride) - 1)) | high >> 2 * Stride << 16;
-    const Pair even = look_up(*Book, (low & 0x00FF00FF) | (tops << 8 & kTops));
-    const Pair odd = look_up(*Book, (low >> 8 & 0x00FF00FF) | (tops << (8 - Stride) & kTops));
+    return {(low & 0x00FF00FF) | (tops << 8 & kTops),
+            (low >> 8 & 0x00FF00FF) | (tops << (8 - Stride) & kTops)};
+  }
+
+  LLAMACORE_INLINE static Entries entries(const Numbers& numbers) {
+    const Pair even = look_up(*Book, numbers.even), odd = look_up(*Book, numbers.odd);
     return {{even.low, odd.low, even.high, odd.high}};
   }
 
@@ -99,9 +104,12 @@ struct IQ1_S : Iq1 {
   static constexpr Type kType = Type::kIQ1_S;
   static constexpr int kBytes = 50;
   LLAMACORE_INLINE static F32 scale(auto w) { return w.half(0) * 0.125F; }
-  LLAMACORE_INLINE static Step step(auto w, int s) {
+  LLAMACORE_INLINE static Numbers numbers(auto w, int s) {
+    return four<3>(w.word(2, s), share<16>(w, 34, s));
+  }
+  LLAMACORE_INLINE static Step step(auto w, int s, const Numbers* n) {
     const U32 high = share<16>(w, 34, s), scale = high >> 12 & 7;
-    return expand(entries<3>(w.word(2, s), high), as<U32>(as<I32>(high << 16) >> 31), scale, scale);
+    return expand(entries(*n), as<U32>(as<I32>(high << 16) >> 31), scale, scale);
   }
 };
 
@@ -113,11 +121,14 @@ struct IQ1_M : Iq1 {
     const Halves halves = __builtin_convertvector(nibbles | nibbles >> 12, Halves);
     return load_halves(reinterpret_cast<const uint8_t*>(&halves)) * 0.125F;
   }
-  LLAMACORE_INLINE static Step step(auto w, int s) {
+  LLAMACORE_INLINE static Numbers numbers(auto w, int s) {
+    return four<4>(w.word(0, s), share<16>(w, 32, s));
+  }
+  LLAMACORE_INLINE static Step step(auto w, int s, const Numbers* n) {
     const U32 high = share<16>(w, 32, s), scales = share<16>(w, 48, s / 2) >> s % 2 * 6;
     const U32 pairs = byte_pair(high, 0, 1);
     const U32 signs = as<U32>((as<U8>(pairs | pairs << 4) & 8) == 8);
-    return expand(entries<4>(w.word(0, s), high), signs, scales & 7, scales >> 3 & 7);
+    return expand(entries(*n), signs, scales & 7, scales >> 3 & 7);
   }
 };
 
@@ -130,30 +141,35 @@ struct Iq2 : Coded<Book, kIq2Levels, 43> {
 struct IQ2_XXS : Iq2<&kIq2XxsBook, 32> {
   static constexpr Type kType = Type::kIQ2_XXS;
   static constexpr int kBytes = 66;
-  LLAMACORE_INLINE static Step step(auto w, int s) {
+  LLAMACORE_INLINE static Numbers numbers(auto w, int s) { return four(w.word(2, 2 * s)); }
+  LLAMACORE_INLINE static Step step(auto w, int s, const Numbers* n) {
     const U32 word = w.word(6, 2 * s);
-    return expand(entries(w.word(2, 2 * s)), packed_signs(word), word >> 28, word >> 28);
+    return expand(entries(*n), packed_signs(word), word >> 28, word >> 28);
   }
 };
 
 struct IQ2_XS : Iq2<&kIq2XsBook, 16> {
   static constexpr Type kType = Type::kIQ2_XS;
   static constexpr int kBytes = 74;
-  LLAMACORE_INLINE static Step step(auto w, int s) {
+  LLAMACORE_INLINE static Numbers numbers(auto w, int s) {
+    const U32 first = w.word(2, 2 * s), second = w.word(6, 2 * s);
+    return {(first & 0x01FF) | (second << 16 & 0x01FF0000), (first >> 16 & 0x01FF) | (second & 0x01FF0000)};
+  }
+  LLAMACORE_INLINE static Step step(auto w, int s, const Numbers* n) {
     const U32 first = w.word(2, 2 * s), second = w.word(6, 2 * s), scales = share<8>(w, 66, s);
-    const Pair a = look_up(kIq2XsBook, first & 0x01FF01FF), b = look_up(kIq2XsBook, second & 0x01FF01FF);
     const U32 sevens =
         (first >> 8 & 0x00FE) | (first >> 16 & 0xFE00) | (second << 8 & 0x00FE0000) | (second & 0xFE000000);
-    return expand({{a.low, a.high, b.low, b.high}}, even_signs(sevens >> 1), scales & 15, scales >> 4 & 15);
+    return expand(entries(*n), even_signs(sevens >> 1), scales & 15, scales >> 4 & 15);
   }
 };
 
 struct IQ2_S : Iq2<&kIq2SBook, 16> {
   static constexpr Type kType = Type::kIQ2_S;
   static constexpr int kBytes = 82;
-  LLAMACORE_INLINE static Step step(auto w, int s) {
+  LLAMACORE_INLINE static Numbers numbers(auto w, int s) { return four<2>(w.word(2, s), share<8>(w, 66, s)); }
+  LLAMACORE_INLINE static Step step(auto w, int s, const Numbers* n) {
     const U32 scales = share<8>(w, 74, s);
-    return expand(entries<2>(w.word(2, s), share<8>(w, 66, s)), w.word(34, s), scales & 15, scales >> 4 & 15);
+    return expand(entries(*n), w.word(34, s), scales & 15, scales >> 4 & 15);
   }
 };
 
@@ -161,19 +177,19 @@ struct IQ3_XXS : Coded<&kIq3XxsBook, kIq3XxsLevels, 31> {
   static constexpr Type kType = Type::kIQ3_XXS;
   static constexpr int kBytes = 98, kRun = kInt32Sums ? 32 : 16;
   LLAMACORE_INLINE static F32 scale(auto w) { return w.half(0) * 0.5F; }
-  LLAMACORE_INLINE static Step step(auto w, int s) {
+  LLAMACORE_INLINE static Numbers numbers(auto w, int i) { return four(w.word(2, i)); }
+  LLAMACORE_INLINE static Step step(auto w, int s, const Numbers* n) {
     const U32 word = w.word(66, s);
-    return expand(entries(w.word(2, 2 * s)), entries(w.word(6, 2 * s)), packed_signs(word), word >> 28);
+    return expand(entries(n[0]), entries(n[1]), packed_signs(word), word >> 28);
   }
 };
 
 struct IQ3_S : Coded<&kIq3SBook, kIq3SLevels, 15> {
   static constexpr Type kType = Type::kIQ3_S;
   static constexpr int kBytes = 110;
-  LLAMACORE_INLINE static Step step(auto w, int s) {
-    const U32 high = share<8>(w, 66, s);
-    return expand(entries<1>(w.word(2, 2 * s), high), entries<1>(w.word(6, 2 * s), high >> 4), w.word(74, s),
-                  share<4>(w, 106, s) & 15);
+  LLAMACORE_INLINE static Numbers numbers(auto w, int i) { return four<1>(w.word(2, i), share<4>(w, 66, i)); }
+  LLAMACORE_INLINE static Step step(auto w, int s, const Numbers* n) {
+    return expand(entries(n[0]), entries(n[1]), w.word(74, s), share<4>(w, 106, s) & 15);
   }
 };
 

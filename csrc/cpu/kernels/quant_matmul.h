@@ -20,16 +20,12 @@ struct PackedBlock {
   static constexpr int kBytes = kPanelRows * L::kBytes;
   uint8_t bytes[kBytes];
 
-  LLAMACORE_INLINE U32 codes(int g, int v) const { return L::codes(Lanes<L::kType>{bytes, v}, g); }
-  LLAMACORE_INLINE U32 run_scale(int run, int v) const {
-    return L::run_scale(Lanes<L::kType>{bytes, v}, run);
-  }
-  LLAMACORE_INLINE U32 sub_mins(int pair, int v) const {
-    return L::sub_mins(Lanes<L::kType>{bytes, v}, pair);
-  }
-  LLAMACORE_INLINE F32 scale(int v) const { return L::scale(Lanes<L::kType>{bytes, v}); }
-  LLAMACORE_INLINE F32 min(int v) const { return L::min(Lanes<L::kType>{bytes, v}); }
-  LLAMACORE_INLINE Step step(int s, int v) const { return L::step(Lanes<L::kType>{bytes, v}, s); }
+  LLAMACORE_INLINE Lanes<L::kType> lanes(int v) const { return {bytes, v}; }
+  LLAMACORE_INLINE U32 codes(int g, int v) const { return L::codes(lanes(v), g); }
+  LLAMACORE_INLINE U32 run_scale(int run, int v) const { return L::run_scale(lanes(v), run); }
+  LLAMACORE_INLINE U32 sub_mins(int pair, int v) const { return L::sub_mins(lanes(v), pair); }
+  LLAMACORE_INLINE F32 scale(int v) const { return L::scale(lanes(v)); }
+  LLAMACORE_INLINE F32 min(int v) const { return L::min(lanes(v)); }
 
   // Asks for a run's share of the memory ahead. Spread out like this, the requests never queue up.
   LLAMACORE_INLINE void prefetch(int run, size_t ahead) const {
@@ -99,9 +95,10 @@ struct QuantMatmul {
   {
     LLAMACORE_ROLLED
     for (int v = 0; v < kPanelVectors; ++v) {
+      const Steps<L> steps(w.lanes(v));
       LLAMACORE_ROLLED
       for (int s = 0; s < kSteps; ++s) {
-        const StepBlock<S> part{w.step(s, v)};
+        const StepBlock<S> part{steps[s]};
         LLAMACORE_UNROLL
         for (int g = 0; g < Step::kGroups; ++g)
           out.all_codes[s * Step::kGroups + g][first + v] = part.codes(g, 0);
@@ -174,10 +171,11 @@ struct QuantMatmul {
         LLAMACORE_ROLLED
         for (int v = 0; v < kPanelVectors; ++v) {
           U32 dots[Tokens][1] = {};
+          const Steps<L> steps(w.lanes(v));
           LLAMACORE_ROLLED
           for (int s = 0; s < kSteps; ++s) {
             if (v == 0) w.prefetch_step(s, panels.ahead[p]);
-            const StepBlock<S> part{w.step(s, v)};
+            const StepBlock<S> part{steps[s]};
             LLAMACORE_UNROLL
             for (int run = 0; run < part.kRuns; ++run) T::add_run(dots, part, x, b, run, s * part.kRuns);
           }

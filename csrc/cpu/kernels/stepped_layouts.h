@@ -14,10 +14,42 @@ struct Step {
   U32 scales[2] = {splat(kUnitFactor), splat(kUnitFactor)};  // for each 16 columns
 };
 
+// Four entry numbers of a codebook for each row, as int16: the first and third, and the second and fourth.
+struct Numbers {
+  U32 even, odd;
+};
+
 struct Stepped : Nested {
   static constexpr int kRun = 32;
+  static constexpr int kNumbers = 0;    // how many `Numbers` a step looks up
   static constexpr bool kSlow = false;  // to decode, so that even two tokens share an unpacked slab
   LLAMACORE_INLINE static F32 scale(auto w) { return w.half(0); }
+};
+
+// Decodes one vector's rows of a block. All entry numbers are worked out first, since it takes long for one
+// to get from a vector to an address, and each step would wait for that.
+template <class L>
+class Steps {
+ public:
+  LLAMACORE_INLINE explicit Steps(Lanes<L::kType> w) : w_(w) {
+    if constexpr (kAll > 0) {
+      LLAMACORE_UNROLL
+      for (int i = 0; i < kAll; ++i) numbers_[i] = L::numbers(w, i);
+    }
+  }
+
+  LLAMACORE_INLINE Step operator[](int s) const {
+    if constexpr (kAll > 0) {
+      return L::step(w_, s, numbers_ + s * L::kNumbers);
+    } else {
+      return L::step(w_, s);
+    }
+  }
+
+ private:
+  static constexpr int kAll = L::kColumns / Step::kColumns * L::kNumbers;
+  Lanes<L::kType> w_;
+  Numbers numbers_[greater(kAll, 1)];
 };
 
 struct IQ4_XS : Stepped {
