@@ -135,8 +135,9 @@ elseif(processor MATCHES "^(aarch64|arm64|ARM64)$")
     add_instruction_set(DotProd neon ${neon})
     add_instruction_set(I8mm neon ${neon} -mcpu=apple-m1+i8mm)
   else()
-    # Moving expressions to where they are used makes it copy a tile's sums between registers.
-    add_instruction_set(DotProd neon ${neon} $<$<CXX_COMPILER_ID:GNU>:-fno-tree-ter> -march=armv8.2-a+dotprod)
+    # Without these it copies a tile's sums between registers.
+    set(no_copies $<$<CXX_COMPILER_ID:GNU>:-fno-tree-ter> $<$<CXX_COMPILER_ID:GNU>:-frename-registers>)
+    add_instruction_set(DotProd neon ${neon} ${no_copies} -march=armv8.2-a+dotprod)
     add_instruction_set(I8mm neon ${neon} -march=armv8.2-a+dotprod+i8mm)
   endif()
 endif()

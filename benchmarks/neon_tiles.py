@@ -9,7 +9,7 @@ from pathlib import Path
 
 SOURCES = Path(__file__).parents[1] / "csrc"
 FLAGS = "-std=c++20 -O3 -w -ffp-contract=off -fno-schedule-insns -march=armv8.2-a+dotprod+i8mm"
-OWN_FLAGS = {"dotprod": ["-fno-tree-ter"], "i8mm": []}  # as in CMakeLists.txt
+OWN_FLAGS = {"dotprod": ["-fno-tree-ter", "-frename-registers"], "i8mm": []}  # as in CMakeLists.txt
 CORES = {"dotprod": ["neoverse-n1", "neoverse-n2", "neoverse-v2"], "i8mm": ["neoverse-n2", "neoverse-v2"]}
 RUNS = {"Q4_0": 1, "Q4_K": 8}  # of the inner loop, in a block
 

@@ -206,6 +206,18 @@ def test_the_best_instruction_set_gives_the_bits_of_its_sibling(name, rng, rows,
     )
 
 
+@pytest.mark.parametrize("name", ["Q4_K", "Q5_K", "Q6_K"])
+def test_sums_near_the_limit_of_an_int16_are_exact(name):
+    """VNNI takes fewer steps for small enough inputs. These cross that limit, with the worst weights."""
+    raw = random_blocks(np.random.default_rng(0), name, 32, 256, byte_values=[0, 0x7F, 0x80, 0xFF])
+    for level in range(-80, 81):
+        x = np.full((7, 256), level, np.float32)
+        x[:, ::32] = np.copysign(127, level)
+        expected, bound = doubles(x) @ doubles(decode(raw, name)).T, rounding_bound(x, raw, name)
+        for label, unit in units_of("cpu").items():
+            assert np.all(abs(unit.matmul(x, raw, name) - expected) <= bound), (label, level)
+
+
 @on_each_backend(FORMATS)
 @pytest.mark.parametrize("bad", [np.nan, np.inf])
 def test_a_non_finite_input_spoils_its_own_row_only(backend, name, bad):

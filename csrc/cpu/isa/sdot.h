@@ -28,19 +28,5 @@ LLAMACORE_INLINE void add_groups(U32 (&sums)[Tokens][Vectors], const auto& codes
   }
 }
 
-// Each lane's low int16, and then each one's high int16.
-template <class Pairs>
-LLAMACORE_INLINE U32 apart(Pairs pairs) {
-  return shuffled(pairs, U32{0x05040100, 0x0D0C0908, 0x07060302, 0x0F0E0B0A});
-}
-
-// `dot2` of pairs that are `apart`, and the one pair `b`.
-template <class Pairs>
-LLAMACORE_INLINE U32 dot2_apart(U32 sums, Pairs a, uint32_t b) {
-  const int16x4_t pair = as<int16x4_t>(vcreate_u32(b));
-  const int32x4_t low = vmlal_lane_s16(as<I32>(sums), vget_low_s16(as<I16>(a)), pair, 0);
-  return as<U32>(vmlal_high_lane_s16(low, as<I16>(a), pair, 1));
-}
-
 }  // namespace
 }  // namespace llamacore

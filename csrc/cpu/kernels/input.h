@@ -11,15 +11,27 @@ namespace {
 // leave the sums for the minimums in int16.
 constexpr int kSpan = 32, kMostShift = 3;
 
+// Whether a block's inputs are so small that no weights can take a run's sum out of an int16, as is usual.
+// The seeds are those of whole runs.
+template <class S>
+struct Mildness {};
+template <class S>
+  requires(S::kReach > 0)
+struct Mildness<S> {
+  uint32_t holds, seeds[S::kSeeded ? S::kRuns : 1];
+};
+
 template <class S>
 struct InputBlock {
   uint32_t groups[S::kGroups];
   // What each part's sums start from: -kZero times the sum of their inputs. They may wrap on the way.
   uint32_t seeds[S::kSeeded ? S::kParts : 1];
   // For the minimums: the sums of the sub-blocks as pairs of int16, or the whole block's as a float.
-  uint32_t sums[greater(S::kMinPairs, 1)];
+  // With kSignedDots, each sub-block's follows once more, as a float.
+  uint32_t sums[greater(S::kMinPairs * (kSignedDots ? 3 : 1), 1)];
   uint32_t shifts[S::kNested ? S::kColumns / kSpan : 1];
   float scale;
+  [[no_unique_address]] Mildness<S> mild;
 };
 
 struct HalfSums {
@@ -45,6 +57,25 @@ LLAMACORE_INLINE int sum_bytes(const uint8_t* bytes) {
 
 LLAMACORE_INLINE uint32_t int16_pair(int low, int high) {
   return (static_cast<uint32_t>(low) & 0xFFFF) | static_cast<uint32_t>(high) << 16;
+}
+
+template <class S>
+LLAMACORE_INLINE Mildness<S> mildness_of(const uint8_t* bytes, int zero) {
+  using I8 = int8_t __attribute__((vector_size(sizeof(U8))));
+  I8 all_sizes[S::kColumns / sizeof(I8)];
+  for (size_t v = 0; v < S::kColumns / sizeof(I8); ++v)
+    all_sizes[v] = greater(load<I8>(bytes + v * sizeof(I8)), -load<I8>(bytes + v * sizeof(I8)));
+  Mildness<S> out{};
+  int most = 0;
+  for (int run = 0; run < S::kRuns; ++run) {
+    const int sum = sum_bytes<S::kRun>(bytes + run * S::kRun);
+    const int sizes = sum_bytes<S::kRun>(reinterpret_cast<const uint8_t*>(all_sizes) + run * S::kRun);
+    // Without a zero point, the worst weights pick out the inputs of one sign.
+    most = greater(most, S::kSeeded ? sizes : (sizes + __builtin_abs(sum)) / 2);
+    if constexpr (S::kSeeded) out.seeds[run] = -zero * sum;
+  }
+  out.holds = most * S::kReach <= INT16_MAX;
+  return out;
 }
 
 template <class S>
@@ -90,6 +121,7 @@ LLAMACORE_INLINE void quantize_block(InputBlock<S>& out, const float* x, int zer
           kInt32Sums ? -zero * (sums.low + sums.high) : int16_pair(-zero * sums.low, -zero * sums.high);
     }
   }
+  if constexpr (S::kReach > 0) out.mild = mildness_of<S>(bytes, zero);
   if constexpr (S::kMinimum == Minimum::kBlock) {
     out.sums[0] = as<uint32_t>(out.scale * static_cast<float>(sum_bytes<S::kColumns>(bytes)));
   } else if constexpr (S::kMinimum == Minimum::kSub) {
@@ -98,6 +130,8 @@ LLAMACORE_INLINE void quantize_block(InputBlock<S>& out, const float* x, int zer
     };
     for (int pair = 0; pair < S::kMinPairs; ++pair)
       out.sums[pair] = int16_pair(sum(2 * pair), sum(2 * pair + 1));
+    for (int sub = 0; sub < 2 * S::kMinPairs && kSignedDots; ++sub)
+      out.sums[S::kMinPairs + sub] = as<uint32_t>(static_cast<float>(sum(sub)));
   }
 }
 

@@ -5,6 +5,7 @@
 // Codes come in groups of 4 columns, a byte each. The products of a run of kRun columns may be summed in
 // int16, half of them in each of a lane's two, so kRun is as long as kRun / 2 * |code - kZero| * 127 fits.
 // VNNI sums in int32, but scales a sum fastest if it fits an int16, as that of kShortRun columns does.
+// With most inputs a whole run's does too, which kReach, the largest |code - kZero|, lets a prompt find out.
 #pragma once
 
 #include "cpu/kernels/entry_points.h"
@@ -86,7 +87,7 @@ LLAMACORE_INLINE U32 run_factor(U32 bytes, int i, int16_t bias = 0) {
 constexpr uint32_t kUnitFactor = kInt32Sums ? 1 : 0x00010001;
 
 struct Flat {
-  static constexpr int kColumns = 32, kRun = 32, kShortRun = 0, kZero = 0, kSub = 0;
+  static constexpr int kColumns = 32, kRun = 32, kShortRun = 0, kReach = 0, kZero = 0, kSub = 0;
   static constexpr Minimum kMinimum = Minimum::kNone;
   static constexpr Codes kCodes = Codes::kUnsigned;
   LLAMACORE_INLINE static F32 scale(auto w) { return w.half(0); }
@@ -154,7 +155,7 @@ struct MXFP4 : Flat {
 };
 
 struct Nested {
-  static constexpr int kColumns = 256, kRun = 16, kShortRun = 0, kZero = 0, kSub = 0;
+  static constexpr int kColumns = 256, kRun = 16, kShortRun = 0, kReach = 0, kZero = 0, kSub = 0;
   static constexpr Minimum kMinimum = Minimum::kNone;
   static constexpr Codes kCodes = Codes::kUnsigned;
 
@@ -197,7 +198,7 @@ struct Q3_K : Nested {
 
 struct Q4_K : Nested {
   static constexpr Type kType = Type::kQ4_K;
-  static constexpr int kBytes = 144, kRun = 32, kShortRun = 16, kSub = 32;
+  static constexpr int kBytes = 144, kRun = 32, kShortRun = 16, kReach = 15, kSub = 32;
   static constexpr Minimum kMinimum = Minimum::kSub;
   LLAMACORE_INLINE static U32 codes(auto w, int g) { return field<4, 32>(w, 16, g); }
   LLAMACORE_INLINE static F32 scale(auto w) { return w.half(0); }
@@ -217,7 +218,7 @@ struct Q4_K : Nested {
 
 struct Q5_K : Q4_K {
   static constexpr Type kType = Type::kQ5_K;
-  static constexpr int kBytes = 176, kRun = kInt32Sums ? 32 : 16, kShortRun = 0;
+  static constexpr int kBytes = 176, kRun = kInt32Sums ? 32 : 16, kShortRun = 0, kReach = 31;
   LLAMACORE_INLINE static U32 codes(auto w, int g) {
     return field<4, 32>(w, 48, g) | field<1, 32>(w, 16, g, 4);
   }
@@ -228,7 +229,7 @@ struct Q5_K : Q4_K {
 
 struct Q6_K : Nested {
   static constexpr Type kType = Type::kQ6_K;
-  static constexpr int kBytes = 210, kShortRun = 8, kZero = 32;
+  static constexpr int kBytes = 210, kShortRun = 8, kReach = 32, kZero = 32;
   LLAMACORE_INLINE static U32 codes(auto w, int g) {
     return field<4, 64>(w, 0, g) | field<2, 32>(w, 128, g, 4);
   }
@@ -239,9 +240,9 @@ struct Q6_K : Nested {
 };
 
 // The arithmetic that a layout needs. Layouts of one shape share the code for it.
-template <int Columns, int Run, int ShortRun, bool Seeded, Codes Kind, Minimum Min, int Sub>
+template <int Columns, int Run, int ShortRun, int Reach, bool Seeded, Codes Kind, Minimum Min, int Sub>
 struct Shape {
-  static constexpr int kColumns = Columns, kRun = Run, kSub = Sub;
+  static constexpr int kColumns = Columns, kRun = Run, kReach = Reach, kSub = Sub;
   static constexpr bool kSeeded = Seeded;  // has a zero point
   static constexpr bool kSigned = Kind == Codes::kSigned, kWide = Kind == Codes::kWide;
   static constexpr Minimum kMinimum = Min;
@@ -257,8 +258,8 @@ struct Shape {
 };
 
 template <class L>
-using ShapeOf = Shape<L::kColumns, L::kRun, kDots == Dots::kQuads ? L::kShortRun : 0, L::kZero != 0,
-                      L::kCodes, L::kMinimum, L::kSub>;
+using ShapeOf = Shape<L::kColumns, L::kRun, kDots == Dots::kQuads ? L::kShortRun : 0,
+                      kDots == Dots::kQuads ? L::kReach : 0, L::kZero != 0, L::kCodes, L::kMinimum, L::kSub>;
 
 }  // namespace
 }  // namespace llamacore

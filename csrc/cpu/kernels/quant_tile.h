@@ -1,18 +1,13 @@
 // The arithmetic of a quantized matmul: a block of a panel times a tile of tokens.
 #pragma once
 
-#include "cpu/kernels/input.h"
+#include "cpu/kernels/unpacked_block.h"
 
 namespace llamacore {
 namespace {
 
 constexpr int kTileTokens = 8 / kPanelVectors;  // their sums take half of AVX2's registers
 constexpr int kSlabGroups = 64;  // short slabs keep memory busy with few tokens, and fit the cache with many
-
-// Each input that a slab's tile loads serves at least two vectors, or loads would set the pace.
-constexpr int kSlabVectors = greater(kPanelVectors, 2), kSlabPanels = kSlabVectors / kPanelVectors;
-
-constexpr float kLargeFloat = 0x1.8p23F;  // an integer may be added to its bits
 
 using Totals = F32[kPanelVectors];
 
@@ -24,60 +19,15 @@ void sum_squares(U32 (&sums)[Tokens][Vectors], const volatile U32& start, const 
                  const auto& inputs);
 
 template <class S>
-LLAMACORE_INLINE U32 shifted(U32 factor, uint32_t shift) {
-  if constexpr (S::kShortSums) return factor << splat(shift) & 0xFFFF;
-  return kInt32Sums ? factor << splat(shift) : as<U32>(as<U16>(factor) << shift);
-}
-
-template <class S>
-struct UnpackedBlock {
-  // ARM's cores have loads to spare, and arithmetic is scarce. So there the codes have lost their zero point.
-  static constexpr bool kReady = kSignedDots, kSquares = kDots == Dots::kSquares;
-  // A run's scale is at hand for each step of the inputs.
-  static constexpr int kSteps = S::kNested ? kMostShift + 1 : 1;
-  U32 all_codes[S::kGroups][kSlabVectors];
-  U32 run_scales[S::kNested ? S::kRuns : 1][kSteps][kSlabVectors];
-  U32 all_sub_mins[greater(S::kMinPairs, 1)][kSlabVectors];
-  F32 scales[kSlabVectors], mins[kSlabVectors];
-  F32 offsets[kReady ? kSlabVectors : 1];  // which take kLargeFloat out of a scaled sum
-
-  LLAMACORE_INLINE void set_run_scale(int run, int v, U32 scale) {
-    LLAMACORE_UNROLL
-    for (int shift = 0; shift < kSteps; ++shift) run_scales[run][shift][v] = shifted<S>(scale, shift);
-  }
-
-  __attribute__((noinline)) void make_ready(uint8_t zero) {
-    for (int v = 0; v < kSlabVectors; ++v) {
-      for (auto& group : all_codes) group[v] = as<U32>(as<U8>(group[v]) - zero);
-      if constexpr (kReady) offsets[v] = scales[v] * -kLargeFloat;
-      if constexpr (kReady && S::kMinimum == Minimum::kSub) {
-        for (auto& pair : all_sub_mins) pair[v] = apart(pair[v]);
-      }
-    }
-    if constexpr (kSquares) to_squares(all_codes);
-  }
-
-  LLAMACORE_INLINE U32 codes(int g, int v) const { return all_codes[g][v]; }
-  LLAMACORE_INLINE U32 run_scale(int run, int v) const {
-    return S::kNested ? run_scales[run][0][v] : splat(kUnitFactor);
-  }
-  LLAMACORE_INLINE U32 sub_mins(int pair, int v) const { return all_sub_mins[pair][v]; }
-  LLAMACORE_INLINE F32 scale(int v) const { return scales[v]; }
-  LLAMACORE_INLINE F32 min(int v) const { return mins[v]; }
-};
-
-template <class Block>
-concept Ready = Block::kReady;
-
-template <class S>
 struct Tiles {
   static constexpr int kSlabBlocks = greater(kSlabGroups / S::kGroups, 1);
   static_assert(kPartColumns % (kSlabBlocks * S::kColumns) == 0);
   static constexpr int kSlabTokens = [] {
     if (kSlabPanels > 1) return 6;
-    if (S::kRuns > 1) return kTileTokens;                            // each output takes two registers
-    if (kManyRegisters) return kDots == Dots::kSignedQuads ? 3 : 4;  // with three, the totals fit too
-    return kLanes == 8 && !kInt32Sums && !S::kWide && !S::kSigned ? 6 : kTileTokens;
+    if (kDots == Dots::kSignedQuads) return 3;  // so that the totals, or a second set of sums, fit too
+    if (S::kRuns > 1) return kTileTokens;       // each output takes two registers
+    if (kManyRegisters) return 4;
+    return kLanes == 8 && !kInt32Sums && !S::kSigned ? 6 : kTileTokens;
   }();
 
   // The input is [slab][token] of these, so that a pass over the tokens reads it in order.
@@ -115,10 +65,10 @@ struct Tiles {
     return shifted<S>(w.run_scale(run, v), shift);
   }
 
-  template <int Tokens, int Vectors, class Block>
+  template <int Parts, int Tokens, int Vectors, class Block>
   LLAMACORE_INLINE static void add_each_group(U32 (&sums)[Tokens][Vectors], const Block& w,
                                               const InputSlab* x, int b, int run, int skipped, int part) {
-    constexpr int kPartGroups = S::kRunGroups / S::kRunParts;
+    constexpr int kPartGroups = S::kRunGroups / Parts;
     LLAMACORE_UNROLL
     for (int i = 0; i < kPartGroups; ++i) {
       const int g = run * S::kRunGroups + part * kPartGroups + i;
@@ -142,17 +92,21 @@ struct Tiles {
   }
 
   // dots += run_scale * (codes - kZero) . x, over one run of block b. `w` starts `skipped` runs into it.
-  template <int Part = 0, int Tokens, int Vectors, class Block>
+  // `Mild` inputs (input.h) give the same integers in fewer steps.
+  template <bool Mild = false, int Part = 0, int Tokens, int Vectors, class Block>
     requires(!Ready<Block>)
   LLAMACORE_INLINE static void add_run(U32 (&dots)[Tokens][Vectors], const Block& w, const InputSlab* x,
                                        int b, int run, int skipped = 0) {
+    constexpr int kParts = Mild ? 1 : S::kRunParts;
     U32 sums[Tokens][Vectors];
     LLAMACORE_UNROLL
     for (int t = 0; t < Tokens; ++t) {
+      const uint32_t* seeds = x[t].blocks[b].seeds;
+      if constexpr (Mild) seeds = x[t].blocks[b].mild.seeds;
       LLAMACORE_UNROLL
       for (int v = 0; v < Vectors; ++v)
         sums[t][v] = S::kSigned   ? dots[t][v]
-                     : S::kSeeded ? splat(x[t].blocks[b].seeds[(skipped + run) * S::kRunParts + Part])
+                     : S::kSeeded ? splat(seeds[(skipped + run) * kParts + Part])
                                   : U32{};
     }
     if constexpr (kSignedDots) {
@@ -161,27 +115,27 @@ struct Tiles {
       const auto inputs = [&](int t) { return x[t].blocks[b].groups + (skipped + run) * S::kRunGroups; };
       add_groups<S::kRunGroups>(sums, codes, inputs);
     } else {
-      add_each_group(sums, w, x, b, run, skipped, Part);
+      add_each_group<kParts>(sums, w, x, b, run, skipped, Part);
     }
     LLAMACORE_UNROLL
     for (int v = 0; v < Vectors; ++v) {
       LLAMACORE_UNROLL
       for (int t = 0; t < Tokens; ++t) {
         const U32 run_scale = stepped(w, run, v, x[t].blocks[b], skipped, Part);
-        if constexpr (kInt32Sums && !S::kShortSums) {
+        if constexpr (kInt32Sums && !S::kShortSums && !Mild) {
           dots[t][v] += sums[t][v] * run_scale;
         } else {
           dots[t][v] = S::kWide || S::kSigned ? sums[t][v] : dot2(dots[t][v], sums[t][v], run_scale);
         }
       }
     }
-    if constexpr (Part + 1 < S::kRunParts) add_run<Part + 1>(dots, w, x, b, run, skipped);
+    if constexpr (Part + 1 < kParts) add_run<Mild, Part + 1>(dots, w, x, b, run, skipped);
   }
 
   // The same from a ready block. A lone run's sums start from the bits of a large float, which spares
   // converting them.
   static constexpr uint32_t kStart = S::kRuns == 1 ? __builtin_bit_cast(uint32_t, kLargeFloat) : 0;
-  template <int Tokens, int Vectors, Ready Block>
+  template <bool /*Mild*/, int Tokens, int Vectors, Ready Block>
   LLAMACORE_INLINE static void add_run(U32 (&dots)[Tokens][Vectors], const Block& w, const InputSlab* x,
                                        int b, int run) {
     static const volatile U32 start{kStart, kStart, kStart, kStart};
@@ -209,13 +163,8 @@ struct Tiles {
     if constexpr (S::kMinimum == Minimum::kSub) {
       U32 mins{};
       LLAMACORE_UNROLL
-      for (int pair = 0; pair < S::kMinPairs; ++pair) {
-        if constexpr (Ready<Block>) {
-          mins = dot2_apart(mins, w.sub_mins(pair, v), x.sums[pair]);
-        } else {
-          mins = dot2(mins, w.sub_mins(pair, v), splat(x.sums[pair]));
-        }
-      }
+      for (int pair = 0; pair < S::kMinPairs; ++pair)
+        mins = dot2(mins, w.sub_mins(pair, v), splat(x.sums[pair]));
       return fma(fma(whole, w.scale(v), -(to_floats(mins) * w.min(v))), splat(x.scale), total);
     }
     if constexpr (S::kMinimum == Minimum::kBlock) total = fma(w.min(v), splat(as<float>(x.sums[0])), total);
@@ -242,7 +191,40 @@ struct Tiles {
     }
   }
 
+  // The same from a ready block with minimums. Their sum is exact in floats, which take fewer instructions.
+  template <int Tokens, int Vectors, Ready Block>
+    requires(S::kMinimum == Minimum::kSub)
+  LLAMACORE_INLINE static void add_blocks(Totals* out, const U32 (&dots)[Tokens][Vectors], const Block& w,
+                                          const InputSlab* x, int b, int /*tokens*/) {
+    F32 mins[Tokens][Vectors];
+    LLAMACORE_UNROLL
+    for (int sub = 0; sub < 2 * S::kMinPairs; ++sub) {
+      LLAMACORE_UNROLL
+      for (int i = 0; i < Tokens * Vectors; ++i) {
+        const int t = i % Tokens, v = i / Tokens;
+        const F32 min = w.float_sub_mins[sub][v];
+        const F32 sum = splat(as<float>(x[t].blocks[b].sums[S::kMinPairs + sub]));
+        mins[t][v] = sub == 0 ? min * sum : fma(min, sum, mins[t][v]);
+      }
+    }
+    LLAMACORE_UNROLL
+    for (int i = 0; i < Tokens * Vectors; ++i) {
+      const int t = i % Tokens, v = i / Tokens;
+      const F32 sum = fma(to_floats(dots[t][v]), w.scale(v), mins[t][v] * w.min(v));
+      out[t][v] = fma(sum, splat(x[t].blocks[b].scale), out[t][v]);
+    }
+  }
+
+  // A tile reads its tokens side by side, which the processor does not foresee. So each run asks for a share
+  // of the next tile's.
   template <int Tokens>
+  LLAMACORE_INLINE static void prefetch_next(const InputSlab* x, size_t run) {
+    constexpr size_t kShare = Tokens * sizeof(InputBlock<S>) / S::kRuns;
+    LLAMACORE_UNROLL
+    for (size_t at = 0; at < kShare; at += 64) prefetch_at(x + Tokens, run * kShare + at);
+  }
+
+  template <int Tokens, bool Mild = false>
   __attribute__((noinline)) static void tile(Totals* __restrict out, const UnpackedBlock<S>* w,
                                              const InputSlab* x, int blocks, int tokens) {
     constexpr bool kHolds = kDots == Dots::kSignedQuads && S::kRuns == 1;  // the totals, in registers
@@ -254,12 +236,24 @@ struct Tiles {
     for (int b = 0; b < blocks; ++b) {
       U32 dots[Tokens][kSlabVectors] = {};
       LLAMACORE_ROLLED
-      for (int run = 0; run < S::kRuns; ++run) add_run(dots, w[b], x, b, run);
+      for (int run = 0; run < S::kRuns; ++run) {
+        prefetch_next<Tokens>(x, b * S::kRuns + run);
+        add_run<Mild>(dots, w[b], x, b, run);
+      }
+      // Or the compiler copies the totals to the stack and back.
+      if constexpr (!kManyRegisters) asm volatile("" : "+r"(out));
       add_blocks(kHolds ? held : out, dots, w[b], x, b, tokens);
     }
     LLAMACORE_UNROLL
     for (int i = 0; i < kHeld; ++i)
       out[i / kPanelVectors][i % kPanelVectors] = held[i / kPanelVectors][i % kPanelVectors];
+  }
+
+  LLAMACORE_INLINE static bool are_mild(const InputSlab* x) {
+    static_assert(kSlabBlocks == 1);
+    uint32_t all = 1;
+    for (int t = 0; t < kSlabTokens; ++t) all &= x[t].blocks[0].mild.holds;
+    return all != 0;
   }
 
   // Adds a slab's products with every token to `out`.
@@ -268,6 +262,12 @@ struct Tiles {
                                                  Prefetcher (&next_slabs)[kSlabPanels]) {
     for (int t = 0; t < tokens; t += kSlabTokens) {
       for (Prefetcher& next : next_slabs) next.advance();
+      if constexpr (S::kReach > 0) {
+        if (tokens - t >= kSlabTokens && are_mild(x + t)) {
+          tile<kSlabTokens, true>(out + t, w, x + t, blocks, tokens);
+          continue;
+        }
+      }
       with_count<kSlabTokens>(tokens - t, [&](auto n) { tile<n.kValue>(out + t, w, x + t, blocks, tokens); });
     }
   }
