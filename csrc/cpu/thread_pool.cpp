@@ -97,9 +97,9 @@ class alignas(128) Forecast {
   std::atomic<uintptr_t> start_ = 0, end_ = 0;
 };
 
-// About as much as the memory delivers during one `relax`.
+// About as many lines as a core can wait for at once.
 void prefetch_some(Upcoming& range) {
-  for (int line = 0; line < 4 && range.start < range.end; ++line, range.start += 64)
+  for (int line = 0; line < 16 && range.start < range.end; ++line, range.start += 64)
     __builtin_prefetch(reinterpret_cast<const void*>(range.start));  // NOLINT(performance-no-int-to-ptr)
 }
 

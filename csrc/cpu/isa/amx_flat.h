@@ -21,7 +21,7 @@ struct AmxFlat {
   // A block of the input is half a line, or two lines if it is wide.
   using Input = TileInput<S, S::kWide ? 16 : 4>;
   static constexpr int kBlocks = Input::kBlocks, kInputBytes = S::kWide ? kLine : kSpan;
-  static constexpr int kTokens = 12;          // so that the totals of both panels stay in registers
+  static constexpr int kTokens = 16;  // a few totals spill, which costs less than more tile instructions
   static constexpr int kTurns = kBlocks / 2;  // of prefetching, for a tile of tokens
 
   struct Slab {
