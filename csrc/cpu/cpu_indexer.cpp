@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "cpu/cpu_backend.h"
+#include "model/batch.h"
 
 namespace llamacore {
 namespace {
@@ -101,10 +102,7 @@ void CpuBackend::store_block_keys(const Indexer& indexer, std::span<const Slot> 
       kernels_.add_scaled(keys[row], numbers, 1.0F / static_cast<float>(indexer.block), keys.width);
     }
     kernels_.rms_norm(keys[row], keys[row], indexer.k_norm.weight.data(), indexer.k_norm.epsilon, keys.width);
-    for (size_t i = 0; const double frequency : indexer.rope.frequencies) {
-      numbers[i++] = static_cast<float>(indexer.rope.magnitude * std::cos(first * frequency));
-      numbers[i++] = static_cast<float>(indexer.rope.magnitude * std::sin(first * frequency));
-    }
+    write_rope_table(numbers, indexer.rope, {first, first, first});
     rotate(keys[row], {numbers, 2 * indexer.rope.frequencies.size()});
   });
   store(indexer.cache, ends, {}, keys);

@@ -1,8 +1,8 @@
 // The GPU back end's indexer, which picks the positions for sparse attention.
 #include <algorithm>
-#include <cmath>
 
 #include "gpu/attention_metadata.h"
+#include "model/batch.h"
 
 namespace llamacore {
 namespace {
@@ -15,15 +15,14 @@ constexpr int kMostBlockScores = 1 << 24;  // at once
 void GpuBackend::store_block_keys(const Indexer& indexer, std::span<const Slot> slots, DeviceMemory* metadata,
                                   const IndexerArgs& args) {
   std::vector<int32_t> ends;
+  std::vector<float> table(2 * indexer.rope.frequencies.size());
   size_t count = 0;
   for (int token = 0; token < std::ssize(slots); ++token) {
     const int first = slots[token].position + 1 - indexer.block;
     if (first % indexer.block != 0) continue;
     ++count, ends.push_back(token);
-    for (const double frequency : indexer.rope.frequencies) {
-      for (const double number : {std::cos(first * frequency), std::sin(first * frequency)})
-        ends.push_back(std::bit_cast<int32_t>(static_cast<float>(indexer.rope.magnitude * number)));
-    }
+    write_rope_table(table.data(), indexer.rope, {first, first, first});
+    for (const float number : table) ends.push_back(std::bit_cast<int32_t>(number));
   }
   if (count == 0) return;
   DeviceMemory *listed = list(ends), *weights = vector(indexer.k_norm.weight);

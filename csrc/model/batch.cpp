@@ -37,6 +37,15 @@ std::array<double, 2> rotation_by(double angle) {
 
 }  // namespace
 
+// Angles are taken in double precision, since positions keep counting up in a context that shifts.
+void write_rope_table(float* out, const Rope& rope, Coordinates at, bool long_context) {
+  for (size_t pair = 0; const double frequency : long_context ? rope.long_frequencies : rope.frequencies) {
+    const int position = at[rope.axes.empty() ? 0 : rope.axes[pair++]];
+    for (const double number : rotation_by(position * frequency))
+      *out++ = static_cast<float>(rope.magnitude * number);
+  }
+}
+
 // Each token has its RoPE tables, and each sequence may have one more set for its prefix. Slots point into
 // them, so they must never move.
 Batch::Batch(const Spec& spec, size_t capacity) : spec_(spec) {
@@ -45,17 +54,14 @@ Batch::Batch(const Spec& spec, size_t capacity) : spec_(spec) {
   rope_tables_.reserve(2 * capacity * 2 * pairs);
 }
 
-// Angles are taken in double precision, since positions keep counting up in a context that shifts.
 RopeTables Batch::add_rope_tables_at(const Sequence& sequence, Coordinates at) {
   const bool long_context = sequence.window().size > spec_.short_context;
   RopeTables tables;
   for (size_t i = 0; const Rope& rope : spec_.ropes) {
-    for (size_t pair = 0; const double frequency : long_context ? rope.long_frequencies : rope.frequencies) {
-      const int position = at[rope.axes.empty() ? 0 : rope.axes[pair++]];
-      for (const double number : rotation_by(position * frequency))
-        rope_tables_.push_back(static_cast<float>(rope.magnitude * number));
-    }
-    tables[i++] = std::span(rope_tables_).last(2 * rope.frequencies.size());
+    rope_tables_.resize(rope_tables_.size() + 2 * rope.frequencies.size());
+    const std::span table = std::span(rope_tables_).last(2 * rope.frequencies.size());
+    write_rope_table(table.data(), rope, at, long_context);
+    tables[i++] = table;
   }
   return tables;
 }

@@ -5,6 +5,9 @@
 
 namespace llamacore {
 
+// Writes the cosine and sine of each pair's angle at a position, side by side.
+void write_rope_table(float* out, const Rope& rope, Coordinates at, bool long_context = false);
+
 // The tokens of one forward pass, from one or more sequences.
 class Batch {
  public:
@@ -24,7 +27,8 @@ class Batch {
   std::vector<Slot> output_slots;
   // Where the outputs go, on the host. The first output rows fill the first of these, and so on.
   std::array<Rows, kOutputKinds> results;
-  Rows final_states;  // if it has rows, they get every token's final hidden state, whatever its output
+  int listed_runs = 0;  // if there are any, the results of logits are only their `shortlist`
+  Rows final_states;    // if it has rows, they get every token's final hidden state, whatever its output
   std::vector<float> earlier_states;  // a draft head's second input: a row for each token
   // Copies some rows of a block's input to the host. The head's are taken after its norm.
   struct Tap {
