@@ -31,6 +31,7 @@ struct Span {
 
   // With this, a token is sampled from the first output. Each further output follows a draft token, and is
   // sampled from only while the draft agrees with the samples. Rejected draft tokens leave the sequence.
+  // The span's rows of the results are then only scratch memory.
   SampleStream* samples = nullptr;
   int max_samples = 1;  // for a step that goes on, counting those of earlier steps
   int second = 0;       // how many of the last tokens are the second text of a pair
@@ -95,6 +96,7 @@ class Engine {
   void check(const Span& span) const;
   bool add_drafts(std::span<Span> spans);
   Batch batch_of(Results out, std::span<const Span> spans) const;
+  int listed_runs(std::span<const Span> spans) const;
   void run(Results out, std::span<Span> spans, const std::function<void()>& poll, Observations* seen);
 
   std::unique_ptr<Spec> spec_;

@@ -19,12 +19,14 @@ bool has_room(Sequence& sequence, int drafts) {
   }
 }
 
-// Returns how many of the span's draft tokens were rejected.
-int sample(const Span& span, Rows logits) {
+// Returns how many of the span's draft tokens were rejected. Rows that are narrower than the vocabulary are
+// shortlists.
+int sample(const Span& span, Rows logits, int vocabulary) {
   const auto draft = std::span(span.tokens).last(drafts_of(span));
   int accepted = 0;
   for (;; ++accepted) {
-    span.samples->sample({logits[accepted], static_cast<size_t>(logits.width)});
+    const std::span<const float> row(logits[accepted], logits.width);
+    logits.width < vocabulary ? span.samples->sample(Shortlist(row, vocabulary)) : span.samples->sample(row);
     if (accepted == std::ssize(draft) || span.samples->ended() ||
         span.samples->all().back().token != draft[accepted])
       break;
@@ -164,6 +166,19 @@ Batch Engine::batch_of(Results out, std::span<const Span> spans) const {
   return batch;
 }
 
+// How many runs of each row of logits are all that the spans need. It is 0 unless picking them saves time.
+int Engine::listed_runs(std::span<const Span> spans) const {
+  const size_t most = spec_->output_widths[kLogits] / (2 * Shortlist::kListedRun);
+  size_t runs = 0;
+  for (const Span& span : spans) {
+    if (span.output == kLogits && span.outputs > 0)
+      runs =
+          std::max(runs, span.samples != nullptr ? span.samples->needed_runs().value_or(SIZE_MAX) : SIZE_MAX);
+  }
+  const bool pays = runs != 0 && runs <= most && placement_.on_gpu(spec_->blocks.back()->index);
+  return pays && gpu_->makes_shortlists() ? static_cast<int>(runs) : 0;
+}
+
 void Engine::run(Results out, std::span<Span> spans, const std::function<void()>& poll, Observations* seen) {
   const FloatMode mode;
   for (const auto& file : mapped_) file->guard_mapping();
@@ -175,6 +190,8 @@ void Engine::run(Results out, std::span<Span> spans, const std::function<void()>
   const auto drafted_at = std::chrono::steady_clock::now();
   Batch batch = batch_of(out, spans);
   Rows& logits = batch.results[kLogits];
+  batch.listed_runs = seen == nullptr ? listed_runs(spans) : 0;
+  if (batch.listed_runs != 0) logits.width = batch.listed_runs * Shortlist::kListedRun;
   if (drafted) logits.data = logits_.get<float>(logits.size());
   if (std::ranges::any_of(spans, &Span::policy)) {
     batch.final_states = {states_.get<float>(batch.slots.size() * spec_->state_width()),
@@ -189,7 +206,8 @@ void Engine::run(Results out, std::span<Span> spans, const std::function<void()>
   if (std::ranges::any_of(spans, &Span::samples)) {
     host_->in_parallel(static_cast<int>(spans.size()), [&](int i) {
       if (spans[i].samples != nullptr)
-        rejected[i] = sample(spans[i], {logits[rows[i]], spans[i].outputs, logits.width});
+        rejected[i] = sample(spans[i], {logits[rows[i]], spans[i].outputs, logits.width},
+                             spec_->output_widths[kLogits]);
     });
   }
   for (int i = 0; const Span& span : spans)

@@ -61,6 +61,7 @@ class GpuBackend final : public Accelerator {
   std::optional<Obstacle> obstacle(const Convolution& convolution) override;
   std::optional<Obstacle> obstacle(const StateSpace& net) override;
   std::optional<Obstacle> obstacle(const Norm& norm) override;
+  bool makes_shortlists() override;
   std::vector<std::string> faults() const override;
   std::string batch_dependence() const override;
   // Every format, and common head sizes with each cache type.
@@ -90,6 +91,7 @@ class GpuBackend final : public Accelerator {
   void add_normed(Rows out, const Norm& norm, Rows in) override {
     normalize(out, norm, in, true, norm.groups);
   }
+  Rows shortlist(Rows logits, int runs) override;
 
   // gpu_linear.cpp
   void linear(std::initializer_list<Matmul> matmuls, Input in) override;
@@ -208,6 +210,7 @@ class GpuBackend final : public Accelerator {
   static unsigned at(Rows rows) { return static_cast<unsigned>(rows.offset); }
   Rows rows_in(DeviceBuffer& buffer, int count, int width);
   Rows temporary(Temporary which, int count, int width) { return rows_in(temporaries_[which], count, width); }
+  void transfer(uint8_t* host, DeviceMemory& memory, size_t offset, size_t bytes, bool to_device);
   // Uploads a list, which is valid for this forward pass.
   DeviceMemory* list(std::span<const int32_t> numbers);
   // The same for the list of i / step % period, which is uploaded once in a pass.

@@ -39,7 +39,7 @@ bool GpuBackend::fetch(const Experts& experts, int tokens) {
   if (tokens < experts.streamed_from()) return false;
   for (const Stack& stack : experts.stacks()) {
     const Resident& resident = *stack[0]->resident;
-    device_.write(*resident.memory, 0, resident.streamed->get(), bytes_for(stack));
+    transfer(resident.streamed->get(), *resident.memory, 0, bytes_for(stack), true);
   }
   return true;
 }

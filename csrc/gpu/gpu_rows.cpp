@@ -5,12 +5,14 @@
 #include "base/bits.h"
 #include "base/error.h"
 #include "gpu/gpu_backend.h"
+#include "sample/shortlist.h"
 
 namespace llamacore {
 namespace {
 
 constexpr int kThreads = 256;
-constexpr size_t kStageBytes = size_t{4} << 20, kPieceBytes = size_t{512} << 10;
+constexpr size_t kRingBytes = size_t{32} << 20, kStageBytes = size_t{4} << 20,
+                 kPieceBytes = size_t{256} << 10;
 
 static_assert(+Activation::kScale == ACTIVATION_SCALE && +Activation::kClamp == ACTIVATION_CLAMP &&
               +Activation::kCap == ACTIVATION_CAP && +Activation::kSigmoid == ACTIVATION_SIGMOID &&
@@ -50,24 +52,37 @@ void GpuBackend::upload(Rows out, const float* in) {
   device_.write(*out.memory, sizeof(float) * out.offset, in, sizeof(float) * out.size());
 }
 
-// A driver copies to ordinary memory on one thread, which is slow for the logits of a whole batch. So they
-// pass through two stages of pinned memory, of which one fills while the other is copied out.
 void GpuBackend::download(float* out, Rows in) {
-  const size_t offset = sizeof(float) * in.offset, bytes = sizeof(float) * in.size();
-  if (bytes > kStageBytes / 2 && !staging_) staging_ = device_.allocate_pinned(2 * kStageBytes);
-  if (bytes <= kStageBytes / 2 || !staging_) return device_.read(out, *in.memory, offset, bytes);
-  const auto staged = [&](size_t at) { return staging_.get() + at % (2 * kStageBytes); };
-  const auto fill = [&](size_t at) {
-    if (at < bytes) device_.read(staged(at), *in.memory, offset + at, std::min(kStageBytes, bytes - at));
+  transfer(reinterpret_cast<uint8_t*>(out), *in.memory, sizeof(float) * in.offset, sizeof(float) * in.size(),
+           false);
+}
+
+// A driver copies ordinary memory on one thread, which is slow for the logits of a whole batch or for a
+// layer's experts. So they pass through a ring of pinned memory, of which the device has one stage while the
+// threads copy the one before or after. The ring is long because a device is slow to write what the processor
+// has just read.
+void GpuBackend::transfer(uint8_t* host, DeviceMemory& memory, size_t offset, size_t bytes, bool to_device) {
+  const auto move = [&](uint8_t* place, size_t at, size_t count) {
+    if (!to_device) return device_.read(place, memory, offset + at, count);
+    device_.write(memory, offset + at, place, count);
+    device_.wait();
   };
-  fill(0);
-  for (size_t first = 0; first < bytes; first += kStageBytes) {
-    const size_t pieces = ceil_div(std::min(kStageBytes, bytes - first), kPieceBytes);
-    pool_.run(static_cast<int>(pieces) + 1, [&](int task, int /*thread*/) {
-      if (task == 0) return fill(first + kStageBytes);
-      const size_t at = first + (task - 1) * kPieceBytes;
-      std::memcpy(reinterpret_cast<uint8_t*>(out) + at, staged(at), std::min(kPieceBytes, bytes - at));
-    });
+  const bool large = bytes > kStageBytes / 2;
+  if (large && !staging_) staging_ = device_.allocate_pinned(kRingBytes);
+  if (!large || !staging_) return move(host, 0, bytes);
+  const auto staged = [&](size_t at) { return staging_.get() + at % kRingBytes; };
+  const auto length = [&](size_t at, size_t most) { return at < bytes ? std::min(most, bytes - at) : 0; };
+  device_.wait();  // so that a failure of earlier work reaches this thread
+  for (size_t ahead = 0; ahead < bytes + kStageBytes; ahead += kStageBytes) {
+    const size_t behind = ahead == 0 ? bytes : ahead - kStageBytes;
+    const size_t moved = to_device ? behind : ahead, copied = to_device ? ahead : behind;
+    pool_.run(1 + static_cast<int>(ceil_div(length(copied, kStageBytes), kPieceBytes)),
+              [&](int task, int /*thread*/) {
+                if (task == 0) return move(staged(moved), moved, length(moved, kStageBytes));
+                const size_t at = copied + (task - 1) * kPieceBytes;
+                std::memcpy(to_device ? staged(at) : host + at, to_device ? host + at : staged(at),
+                            length(at, kPieceBytes));
+              });
   }
 }
 
@@ -162,6 +177,18 @@ void GpuBackend::normalize(Rows out, const Norm& norm, Rows in, bool add, int ru
   const std::string option = runs > 1 ? text("#define RUNS ", runs, "\n") : "";
   launch(device_.kernel({"norm", threads, option, info_.ptx != 0}), in.size() / size, 1,
          {out.memory, in_place ? nullptr : in.memory, vector(norm.weight), vector(norm.bias)}, args);
+}
+
+Rows GpuBackend::shortlist(Rows logits, int runs) {
+  static_assert(Shortlist::kRun == LOGIT_RUN);
+  const int all = ceil_div<int>(logits.width, LOGIT_RUN);
+  const Rows out = temporary(kFloats, logits.count, runs * Shortlist::kListedRun),
+             tops = temporary(kScales, logits.count, all);
+  Kernel& kernel = device_.kernel({"shortlist", LANES, {}, info_.ptx != 0});
+  for (const int listed : {0, runs})
+    launch(kernel, all, logits.count, {out.memory, tops.memory, logits.memory},
+           ShortlistArgs{at(logits), logits.width, listed});
+  return out;
 }
 
 }  // namespace llamacore

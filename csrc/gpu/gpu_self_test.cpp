@@ -275,6 +275,12 @@ std::optional<Obstacle> GpuBackend::obstacle(const Norm& norm) {
                          [&](Backend& tester, Backend& reference) { check_norm(tester, reference, norm); });
 }
 
+bool GpuBackend::makes_shortlists() {
+  const std::scoped_lock lock(mutex_);
+  return !operation_fault("the best logits", "",
+                          [](Backend& tester, Backend& /*reference*/) { check_shortlist(tester); });
+}
+
 std::vector<std::string> GpuBackend::faults() const {
   const std::scoped_lock lock(mutex_);
   std::vector<std::string> out;
@@ -287,6 +293,7 @@ std::vector<std::string> GpuBackend::faults() const {
 std::vector<Check> GpuBackend::check_all() {
   const std::scoped_lock lock(mutex_);
   for (const TileFormat& tiles : tile_formats()) obstacle(*find_format(static_cast<uint32_t>(tiles.type)));
+  makes_shortlists();
   Experts experts;
   obstacle(experts);
   experts.router = {.sigmoid = true, .bias = {0}, .groups = 8, .used_groups = 4};

@@ -9,6 +9,7 @@
 #include "base/error.h"
 #include "gpu/device.h"
 #include "model/single_ops.h"
+#include "sample/shortlist.h"
 
 namespace llamacore {
 namespace {
@@ -152,6 +153,26 @@ void check_norm(Backend& tested, Backend& reference, const Norm& shape) {
   const Norm norm{p.numbers(width), 1e-5F, false, {}, shape.groups};
   p.compare(tested, reference, 2, width, kFloatError,
             [&](const SingleOps& t, Rows out) { t.norm(out, norm); });
+}
+
+// The second row has a NaN, a tie that goes to the earlier run, and its best logit in a last run that is
+// short.
+void check_shortlist(Backend& tested) {
+  constexpr int kRun = Shortlist::kRun, kWidth = 40 * kRun + 3, kListed = 3;
+  Problem p;
+  const Rows logits = p.rows(2, kWidth, 1, -9), sent = tested.rows(Scratch::kX, 2, kWidth);
+  logits[1][36 * kRun + 77] = -NAN, logits[1][kWidth - 1] = -1,
+                        logits[1][5 * kRun + 127] = logits[1][37 * kRun] = -2;
+  tested.upload(sent, logits.data);
+  const Rows listed = p.rows(2, kListed * Shortlist::kListedRun);
+  tested.download(listed.data, tested.shortlist(sent, kListed));
+  const Shortlist list({listed[1], static_cast<size_t>(listed.width)}, kWidth);
+  for (int place = 0; place < kListed * kRun; ++place) {
+    const int token = std::array{5, 36, 40}[place / kRun] * kRun + place % kRun;
+    const float wanted = token < kWidth ? logits[1][token] : -INFINITY, found = list.logits()[place];
+    if (list.place_of(token) != place || (std::isnan(wanted) ? !std::isnan(found) : found != wanted))
+      fail<DeviceError>("it picked other logits");
+  }
 }
 
 void check_gather(Backend& tested, Backend& reference, const Format& format) {

@@ -8,6 +8,7 @@ namespace llamacore {
 
 void check_rows(Backend& tested, Backend& reference);
 void check_norm(Backend& tested, Backend& reference, const Norm& shape);
+void check_shortlist(Backend& tested);
 void check_gather(Backend& tested, Backend& reference, const Format& format);
 void check_matmuls(Backend& tested, Backend& reference, const Format& format, int tokens);
 // These two have F32 matrices. The router's bias only says whether there is one.

@@ -157,6 +157,8 @@ class Ops {
     norm(in, through, in);
     add(out, in);
   }
+  // So many of the best runs of each row, as Shortlist reads them. Only for a GPU that `makes_shortlists`.
+  virtual Rows shortlist(Rows logits, int /*runs*/) { return logits; }
   // Several matrices on one input. Empty ones are passed over.
   virtual void linear(std::initializer_list<Matmul> matmuls, Input in) = 0;
   // Cuts the rows of `in` and `out` into a head for each matrix, which multiplies the start of its own head.
@@ -235,6 +237,7 @@ class Accelerator : public Backend {
   virtual std::optional<Obstacle> obstacle(const Convolution& convolution) = 0;
   virtual std::optional<Obstacle> obstacle(const StateSpace& net) = 0;
   virtual std::optional<Obstacle> obstacle(const Norm& norm) = 0;  // for one with groups
+  virtual bool makes_shortlists() = 0;
   // The kernels that failed so far, whether or not another took their place.
   virtual std::vector<std::string> faults() const = 0;
   // Why a token's last bits depend on the rest of its batch, with the kernels chosen so far. Empty if they do

@@ -40,6 +40,14 @@ void SampleStream::sample(std::span<const float> logits, std::span<const float> 
   }
 }
 
+void SampleStream::sample(const Shortlist& list) {
+  try {
+    all_.push_back({sampler_.sample(list), 0, {}});
+  } catch (const std::exception&) {
+    error_ = std::current_exception();
+  }
+}
+
 void SampleStream::check() const {
   try {
     if (error_) std::rethrow_exception(error_);

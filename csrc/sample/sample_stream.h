@@ -28,6 +28,11 @@ class SampleStream {
   void sample(std::span<const float> logits) { sample(logits, logits); }
   // The same from logits that the caller has made of the model's `own`.
   void sample(std::span<const float> logits, std::span<const float> own);
+  // As in Sampler.
+  std::optional<size_t> needed_runs() const {
+    return alternatives_ || !masks_.empty() ? std::nullopt : sampler_.needed_runs();
+  }
+  void sample(const Shortlist& list);
   void check() const;
   bool ended() const { return error_ || (!all_.empty() && sampler_.ends(all_.back().token)); }
 

@@ -4,6 +4,7 @@
 #include <chrono>
 #include <cmath>
 #include <limits>
+#include <set>
 
 #include "base/error.h"
 #include "base/float_mode.h"
@@ -49,10 +50,29 @@ bool any_above(std::span<const float, kRun> logits, float floor) {
   return below == 0;
 }
 
+bool penalizes(const SamplerSettings& s) {
+  return s.repeat_penalty != 1 || s.presence_penalty != 0 || s.frequency_penalty != 0;
+}
+
+// Each run in which a logit is lowered may make way for one more.
+std::optional<size_t> count_needed_runs(const SamplerSettings& s) {
+  const int best = !(s.temperature > 0) && s.typical_p >= 1 && s.xtc_probability == 0 ? 1 : s.top_k;
+  const int penalized = penalizes(s) ? s.repeat_last_n : 0;
+  const bool raises = s.repeat_penalty < 1 || s.presence_penalty < 0 || s.frequency_penalty < 0;
+  if (raises || s.dry.multiplier > 0 || s.mirostat != 0 || best <= 0 || penalized < 0) return {};
+  std::set<int32_t> biased;
+  for (const auto& [token, bias] : s.logit_bias) {
+    if (bias > 0) return {};
+    biased.insert(token / Shortlist::kRun);
+  }
+  return biased.size() + best + penalized;
+}
+
 }  // namespace
 
 Sampler::Sampler(SamplerSettings settings, std::vector<int32_t> history)
     : settings_(std::move(settings)),
+      needed_runs_(count_needed_runs(settings_)),
       history_(std::move(history)),
       mirostat_(settings_.mirostat_tau, settings_.mirostat_eta) {
   if (settings_.dry.multiplier > 0) dry_.emplace(settings_.dry);
@@ -63,9 +83,9 @@ bool Sampler::ends(int32_t token) const {
 }
 
 // Logits that nothing changes are not copied, and are checked in the pass that `keep_top_k` makes anyway.
-void Sampler::adjust(std::span<const float> logits, bool masked) {
-  logits_ = logits;
-  if (!masked && settings_.logit_bias.empty() && !penalizes() && !dry_) return;
+void Sampler::adjust(std::span<const float> logits, bool masked, const Shortlist* list) {
+  logits_ = logits, list_ = list, unlisted_ = 0;
+  if (!masked && settings_.logit_bias.empty() && !penalizes(settings_) && !dry_) return;
   check_finite(logits);
   adjusted_.assign(logits.begin(), logits.end());
   logits_ = adjusted_;
@@ -82,20 +102,17 @@ void Sampler::adjust(std::span<const float> logits, bool masked) {
 }
 
 float& Sampler::logit_of(int32_t token, const char* where) {
-  if (token < 0 || token >= std::ssize(logits_)) {
+  const size_t vocabulary = list_ != nullptr ? list_->vocabulary() : logits_.size();
+  if (token < 0 || std::cmp_greater_equal(token, vocabulary))
     fail<std::invalid_argument>("the token id ", token, " in ", where, " is outside the vocabulary of ",
-                                logits_.size());
-  }
-  return adjusted_[token];
-}
-
-bool Sampler::penalizes() const {
-  return settings_.repeat_penalty != 1 || settings_.presence_penalty != 0 || settings_.frequency_penalty != 0;
+                                vocabulary);
+  const ptrdiff_t place = list_ != nullptr ? list_->place_of(token) : token;
+  return place < 0 ? unlisted_ : adjusted_[place];
 }
 
 void Sampler::penalize_seen() {
   const SamplerSettings& s = settings_;
-  if (!penalizes()) return;
+  if (!penalizes(s)) return;
   for (; counted_ < std::ssize(history_); ++counted_) {
     count(history_[counted_], 1);
     if (s.repeat_last_n >= 0 && counted_ >= s.repeat_last_n) count(history_[counted_ - s.repeat_last_n], -1);
@@ -245,7 +262,7 @@ void Sampler::filter(bool exclude_top) {
 
 void Sampler::probabilities(float* out, std::span<const float> logits) {
   const FloatMode mode;
-  adjust(logits, false);
+  adjust(logits, false, nullptr);
   std::fill_n(out, logits.size(), 0.0F);
   for (const bool exclude_top : {false, true}) {
     const double chance = exclude_top ? settings_.xtc_probability : 1 - settings_.xtc_probability;
@@ -255,10 +272,10 @@ void Sampler::probabilities(float* out, std::span<const float> logits) {
   }
 }
 
-int32_t Sampler::sample(std::span<const float> logits, std::string_view allowed) {
+int32_t Sampler::sample(std::span<const float> logits, std::string_view allowed, const Shortlist* list) {
   const auto start = std::chrono::steady_clock::now();
   const FloatMode mode;
-  adjust(logits, !allowed.empty());
+  adjust(logits, !allowed.empty(), list);
   if (!allowed.empty()) keep_allowed(allowed);
   // XTC's coins come from the far end of the seed's sequence, so that they shift no other random number.
   filter(uniform(settings_.seed, ~sampled_) < settings_.xtc_probability);
@@ -270,9 +287,9 @@ int32_t Sampler::sample(std::span<const float> logits, std::string_view allowed)
     if (left < 0) break;
   }
   if (settings_.mirostat != 0) mirostat_.observe(sampled.p);
-  history_.push_back(sampled.id);
+  history_.push_back(list != nullptr ? list->token_at(sampled.id) : sampled.id);
   seconds_ += std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
-  return sampled.id;
+  return history_.back();
 }
 
 }  // namespace llamacore

@@ -13,6 +13,7 @@
 
 #include "sample/dry.h"
 #include "sample/mirostat.h"
+#include "sample/shortlist.h"
 
 namespace llamacore {
 
@@ -50,7 +51,13 @@ class Sampler {
   // Each token's chance of being sampled next, with and without XTC. This changes no later token.
   void probabilities(float* out, std::span<const float> logits);
   // Samples a token and adds it to the history. Unless `allowed` is empty, the token has its bit set there.
-  int32_t sample(std::span<const float> logits, std::string_view allowed = {});
+  int32_t sample(std::span<const float> logits, std::string_view allowed = {}) {
+    return sample(logits, allowed, nullptr);
+  }
+  // How many of the best runs of logits decide any token. Nothing if all may.
+  std::optional<size_t> needed_runs() const { return needed_runs_; }
+  // The same token as from all the logits, if the list has at least that many runs.
+  int32_t sample(const Shortlist& list) { return sample(list.logits(), {}, &list); }
 
   bool ends(int32_t token) const;
   double seconds() const { return seconds_; }
@@ -62,9 +69,9 @@ class Sampler {
     double p = 0;
   };
 
-  void adjust(std::span<const float> logits, bool masked);
+  int32_t sample(std::span<const float> logits, std::string_view allowed, const Shortlist* list);
+  void adjust(std::span<const float> logits, bool masked, const Shortlist* list);
   float& logit_of(int32_t token, const char* where);
-  bool penalizes() const;
   void penalize_seen();
   void count(int32_t token, int change);
   void keep_allowed(std::string_view allowed);
@@ -80,6 +87,7 @@ class Sampler {
   float best_logit() const;
 
   SamplerSettings settings_;
+  std::optional<size_t> needed_runs_;
   std::vector<int32_t> history_;
   // Each token in the penalties' window with its count, and where it stands in that list.
   std::vector<std::pair<int32_t, int>> counts_;
@@ -89,7 +97,9 @@ class Sampler {
   Mirostat mirostat_;
   uint64_t sampled_ = 0;
   double seconds_ = 0;
-  std::span<const float> logits_;  // during a call: the caller's own, or `adjusted_`
+  std::span<const float> logits_;    // during a call: the caller's own, or `adjusted_`
+  const Shortlist* list_ = nullptr;  // that they are from
+  float unlisted_ = 0;               // stands in for the logits that it lacks
   std::vector<float> adjusted_;
   std::vector<Candidate> candidates_;
 };

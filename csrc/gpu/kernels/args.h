@@ -55,7 +55,7 @@ typedef struct {
   int routing;
   int share;   // how many rows of the output have the same input
   int listed;  // instead, `routes` has each one's input
-  int span;    // how many blocks of rows a group of `mma_matvec` takes
+  int span;    // how many blocks of rows a group takes
   NextWeights next;
 } MatmulArgs;
 
@@ -98,6 +98,14 @@ typedef struct {
   float epsilon;
   int in_place, add;
 } NormArgs;
+
+enum { LOGIT_RUN = 128 };
+
+typedef struct {
+  unsigned logits;
+  int width;
+  int listed;  // runs of each row, or 0 in the first launch
+} ShortlistArgs;
 
 typedef struct {
   unsigned scores, out;

@@ -27,13 +27,15 @@ struct HeadBlock final : Block {
     const std::span<const Slot> all_slots = p.slots;
     for (int first = 0; const Output kind : {kLogits, kHidden, kScores}) {
       const Rows out = p.batch.results[kind];
+      const int runs = kind == kLogits ? p.batch.listed_runs : 0,
+                width = runs != 0 ? logits.rows() : out.width;
       for (int done = 0; done < out.count; done += p.x.count, first += p.x.count) {
-        const int most = p.op->on_host() ? out.count : std::max(1, kMostResults / out.width);
+        const int most = p.op->on_host() ? out.count : std::max(1, kMostResults / width);
         p.x = all.part(first, first + std::min(most, out.count - done));
         p.slots = all_slots.subspan(first, p.x.count);
-        const Rows results = p.op->on_host() ? out : p.rows(Scratch::kResults, out.width);
+        const Rows results = p.op->on_host() ? out : p.rows(Scratch::kResults, width);
         compute(p, results, kind);
-        if (!p.op->on_host()) p.op->download(out[done], results);
+        if (!p.op->on_host()) p.op->download(out[done], runs != 0 ? p.op->shortlist(results, runs) : results);
       }
     }
   }
