@@ -119,11 +119,12 @@ std::shared_ptr<uint8_t> CudaDevice::allocate_pinned(size_t bytes) {
 void CudaDevice::write(DeviceMemory& to, size_t offset, const void* from, size_t bytes) {
   if (bytes == 0) return;
   const auto upload = [&] { return api().MemcpyHtoDAsync_v2(address_of(to) + offset, from, bytes, stream_); };
-  const InContext scope(context_);
   std::unique_lock lock(queue_mutex_);
   const bool overtakes = bytes <= kMostQueuedBytes && !queue_.needs(address_of(to));
   lock.unlock();
-  overtakes ? check(upload(), "an upload") : after_launches("an upload", upload);
+  if (!overtakes) return after_launches("an upload", upload);
+  const InContext scope(context_);
+  check(upload(), "an upload");
 }
 
 void CudaDevice::read(void* to, const DeviceMemory& from, size_t offset, size_t bytes) {

@@ -24,8 +24,6 @@ INLINE void start_unit_copy(LOCAL uint4* to, GLOBAL const uchar* position, HeadO
   }
 }
 
-INLINE ushort bounded_half(float x) { return (ushort)to_half(clamp_abs(x, 65504)); }
-
 // A warp scales, norms and rotates one head, of which a lane gets every 32nd number. For a quantized cache it
 // goes on with the transform of `hadamard`.
 INLINE void head_halves(PRIVATE ushort* out, GLOBAL const float* head, GLOBAL const float* norm,

@@ -18,7 +18,7 @@
 // Positions outside `all` read its nearest, and weigh nothing.
 INLINE uint place_of(GLOBAL const int* metadata, View all, int position, int stores) {
   position = clamp(position, all.first, all.end - 1);
-  const uint place = metadata[all.pages + position / PAGE_TOKENS] * PAGE_TOKENS + position % PAGE_TOKENS;
+  const uint place = place_in_pool(metadata, all.pages, position);
   return stores && position == all.end - 1 ? NEWEST : place;
 }
 

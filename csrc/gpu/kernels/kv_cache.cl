@@ -36,10 +36,16 @@ INLINE HeadOffsets value_offsets(AttentionArgs args, int head) {
   return offsets;
 }
 
-INLINE size_t position_at(GLOBAL const int* metadata, int pages, int position, AttentionArgs args) {
-  return (size_t)(metadata[pages + position / PAGE_TOKENS] * PAGE_TOKENS + position % PAGE_TOKENS) *
-         args.position_bytes;
+// Which of the pool's positions it is.
+INLINE uint place_in_pool(GLOBAL const int* metadata, int pages, int position) {
+  return metadata[pages + position / PAGE_TOKENS] * PAGE_TOKENS + position % PAGE_TOKENS;
 }
+
+INLINE size_t position_at(GLOBAL const int* metadata, int pages, int position, AttentionArgs args) {
+  return (size_t)place_in_pool(metadata, pages, position) * args.position_bytes;
+}
+
+INLINE uint bounded_half(float x) { return to_half(clamp_abs(x, 65504)); }
 
 // A unit as it is stored. If it is quantized, `w` has its scale.
 INLINE uint4 load_unit(GLOBAL const uchar* position, HeadOffsets offsets, int unit, int bits) {
@@ -112,7 +118,7 @@ INLINE void put_head(GLOBAL uchar* position, HeadOffsets offsets, LOCAL const fl
   GLOBAL uint* words = (GLOBAL uint*)(position + offsets.codes);
   if (bits == 16) {
     for (int i = id; i < size / 2; i += THREADS)
-      words[i] = to_half(clamp_abs(x[2 * i], 65504)) | to_half(clamp_abs(x[2 * i + 1], 65504)) << 16;
+      words[i] = bounded_half(x[2 * i]) | bounded_half(x[2 * i + 1]) << 16;
     return;
   }
   // A block has `bits` words. Its largest absolute value gets the code -127, or -8.
@@ -122,7 +128,7 @@ INLINE void put_head(GLOBAL uchar* position, HeadOffsets offsets, LOCAL const fl
     uint largest = 0;  // with the sign as the last bit
     for (int j = 0; j < CACHE_BLOCK; ++j)
       largest = max(largest, (AS_UINT(block[j]) & 0x7FFFFFFEU) | AS_UINT(block[j]) >> 31);
-    const uint scale = to_half(clamp_abs(AS_FLOAT(largest | largest << 31) / low, 65504));
+    const uint scale = bounded_half(AS_FLOAT(largest | largest << 31) / low);
     const float inverse = from_half(scale) == 0 ? 0 : 1 / from_half(scale);
     uint word = 0;
     for (int j = 0; j < 32 / bits; ++j) {
