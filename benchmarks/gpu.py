@@ -94,13 +94,8 @@ def use(device: str) -> None:
                 start = time.perf_counter()
                 call()
                 rate = 128 * sequences / (time.perf_counter() - start)
-                rates.append(
-                    (
-                        rate,
-                        rate
-                        / llamacore.bench(model, generate=128, parallel=sequences, repetitions=1)["avg_ts"],
-                    )
-                )
+                bench = llamacore.bench(model, generate=128, parallel=sequences, repetitions=1)
+                rates.append((rate, rate / bench["avg_ts"]))
             rate, share = map(median, zip(*rates, strict=True))
             print(
                 f"| {device} | {name} | {rate:,.0f} tokens a second, {share:.0%} of the bench's |", flush=True

@@ -49,6 +49,8 @@ class Trial:
         if work.depth:
             self._start.eval(self._random_tokens(work.depth))
         self._start.fork().eval(self._random_tokens(min(8, work.prompt + work.steps)))
+        if work.sequences > 1:
+            self._seconds_together(1)
 
     def observe(self) -> _core.Observations:
         """Start adding up the time of each operation."""
@@ -57,7 +59,7 @@ class Trial:
 
     def seconds(self) -> float:
         if self._work.sequences > 1:
-            return self._start._state.engine.lock.hold(self._seconds_together)
+            return self._seconds_together(self._work.steps)
         context = self._start.fork()
         context._state.observer = self._observer
         calls = [self._random_tokens(self._work.prompt)] if self._work.prompt else []
@@ -67,15 +69,21 @@ class Trial:
             context.eval(tokens)
         return time.perf_counter() - start
 
-    def _seconds_together(self) -> float:
+    def _seconds_together(self, steps: int) -> float:
         state = self._start._state
-        sequences = [state.sequence.fork() for _ in range(self._work.sequences)]
-        tokens = iter(self._random_tokens(self._work.steps * len(sequences)))
-        start = time.perf_counter()
-        for _ in range(self._work.steps):
-            spans = [_core.Span(sequence, [next(tokens)], 1) for sequence in sequences]
-            state.engine.step(spans, observer=self._observer)
-        return time.perf_counter() - start
+
+        def run() -> float:
+            sequences = [state.sequence.fork() for _ in range(self._work.sequences)]
+            for sequence in sequences:
+                sequence.reserve(self._work.steps)  # so that the warm-up lets a GPU's pool of pages grow
+            tokens = iter(self._random_tokens(steps * len(sequences)))
+            start = time.perf_counter()
+            for _ in range(steps):
+                spans = [_core.Span(sequence, [next(tokens)], 1) for sequence in sequences]
+                state.engine.step(spans, observer=self._observer)
+            return time.perf_counter() - start
+
+        return state.engine.lock.hold(run)
 
     def _random_tokens(self, count: int) -> list[int]:
         return random.Random(count).choices(self._ids, k=count)
