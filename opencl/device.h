@@ -38,7 +38,7 @@ class OpenClDevice final : public Device {
 
   // programs.cpp
   void* compile(const Program& wanted) override;
-  Handle built(Handle program, std::string* log) const;
+  Handle built(Handle program, const Program& wanted, std::string* log) const;
 
   Handle device_, context_, queue_;
 

@@ -5,14 +5,20 @@
 namespace llamacore::cl {
 namespace {
 
-constexpr const char* kOptions = "-cl-std=CL1.2 -w";
+constexpr int kRegisters = 1 << 16;  // of one of NVIDIA's multiprocessors
+
+std::string options_for(const Program& program) {
+  const int threads = program.least_groups * program.threads;
+  return text("-cl-std=CL1.2 -w",
+              program.least_groups > 1 ? text(" -cl-nv-maxrregcount=", kRegisters / threads) : "");
+}
 
 }  // namespace
 
 // Null if it does not build.
-Handle OpenClDevice::built(Handle program, std::string* log) const {
+Handle OpenClDevice::built(Handle program, const Program& wanted, std::string* log) const {
   if (program == nullptr) return nullptr;
-  const Int status = api().BuildProgram(program, 1, &device_, kOptions, nullptr, nullptr);
+  const Int status = api().BuildProgram(program, 1, &device_, options_for(wanted).c_str(), nullptr, nullptr);
   if (status == 0) return program;
   size_t size = 0;
   api().GetProgramBuildInfo(program, device_, kBuildLog, 0, nullptr, &size);
@@ -35,11 +41,11 @@ void* OpenClDevice::compile(const Program& wanted) {
   const char* start = binary.data();
   size_t size = binary.size();
   if (size != 0)
-    program =
-        built(cl.CreateProgramWithBinary(context_, 1, &device_, &size, &start, nullptr, &status), &error);
+    program = built(cl.CreateProgramWithBinary(context_, 1, &device_, &size, &start, nullptr, &status),
+                    wanted, &error);
   if (program == nullptr) {
     start = source.c_str();
-    program = built(cl.CreateProgramWithSource(context_, 1, &start, nullptr, &status), &error);
+    program = built(cl.CreateProgramWithSource(context_, 1, &start, nullptr, &status), wanted, &error);
     if (program == nullptr) fail<DeviceError>(error);
     // PoCL has a cache of its own, and would compile once more for a binary.
     if (!info().driver.starts_with("Portable Computing Language") &&

@@ -26,7 +26,7 @@ uint64_t hash_of(std::string_view bytes) {
   return hash;
 }
 
-std::string Program::key() const { return text(name, threads, tuned, defines); }
+std::string Program::key() const { return text(name, threads, tuned, least_groups, defines); }
 
 Device::Device(DeviceInfo info, const std::filesystem::path& cache_folder)
     : info_(std::move(info)), cache_folder_(cache_folder) {}

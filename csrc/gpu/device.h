@@ -59,6 +59,7 @@ struct Program {
   std::string defines = {};  // NOLINT(readability-redundant-member-init): it may be left out
   bool tuned = false;        // it may use the device's own instructions
   int shared_bytes = 0;      // allocated at launch, as more than 48 KB must be
+  int least_groups = 0;  // that one of NVIDIA's multiprocessors must hold at once, which bounds the registers
 
   std::string key() const;
 };

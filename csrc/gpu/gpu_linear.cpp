@@ -31,18 +31,13 @@ const GpuBackend::MatmulChoice& GpuBackend::select_matmul(const Matrix& matrix, 
   const std::scoped_lock lock(mutex_);
   const auto& matmuls = formats_.at(matrix.format->type()).matmuls;
   size_t index = std::ranges::lower_bound(kBucketTokens, tokens) - kBucketTokens.begin();
-  if (index == 2) ++index;  // the second for 32 tokens
   const auto idles = [&](const MatmulVariant& variant) {
     const int64_t groups =
         int64_t{ceil_div(all_rows, 2 * variant.side_rows)} * ceil_div(tokens, variant.tokens);
-    return (variant.tokens >= kBucketTokens.back() || variant.reads == MatmulVariant::kWarpgroupInput) &&
-           2 * groups < info_.units;
+    return variant.tokens >= kBucketTokens.back() && 2 * groups < info_.units;
   };
   while (index > 1 && idles(matmuls[index].variant)) --index;
-  const auto lacks_room = [&](const MatmulVariant& variant) {
-    return variant.groups_per_unit != 0 && most_matvec_pairs(variant, all_tokens, matrix.cols) == 0;
-  };
-  while (lacks_room(matmuls[index].variant)) ++index;
+  while (matmuls[index].variant.most_blocks(all_tokens, matrix.cols) == 0) ++index;
   return matmuls[index];
 }
 
@@ -76,7 +71,7 @@ void GpuBackend::link_matvec(std::shared_ptr<const Resident> weights, MatmulArgs
                              const MatmulVariant& variant) {
   args.next = weights->next;
   const unsigned run = args.span * (args.panel_bytes / 16);  // a group has two
-  const unsigned length = std::min<unsigned>(run, kPrefetchedBytes / 32 / variant.groups_per_unit);
+  const unsigned length = std::min<unsigned>(run, kPrefetchedBytes / 32 / variant.program.least_groups);
   if (last_matvec_ && last_matvec_->memory == weights->memory && (args.gated == 0 || args.b.buffer == 0)) {
     last_matvec_->next = {
         args.a.start,
@@ -173,13 +168,10 @@ void GpuBackend::multiply(std::span<const Operand> operands, Prepared& prepared,
 
   const auto [input, beside] = input_for(variant, prepared, routes, args);
   const int blocks = args.a.blocks + args.b.blocks + args.c.blocks;
-  args.span = 1;
-  if (variant.groups_per_unit != 0) {  // whole waves of equal groups
-    const int wave = std::max(1, variant.groups_per_unit * info_.units / token_tiles);
-    const int waves = ceil_div(blocks, wave * most_matvec_pairs(variant, count, matrix.cols));
-    args.span = ceil_div(blocks, wave * waves);
-  }
-  if (variant.groups_per_unit != 0 && routing.kind == ROUTE_NONE && info_.warpgroups) {
+  // Whole waves of equal groups.
+  const int wave = std::max(1, variant.program.least_groups * info_.units / token_tiles);
+  args.span = ceil_div(blocks, wave * ceil_div(blocks, wave * variant.most_blocks(count, matrix.cols)));
+  if (variant.scratch_bytes != 0 && routing.kind == ROUTE_NONE && info_.warpgroups) {
     link_matvec(matrix.resident, args, variant);
   } else {
     last_matvec_ = nullptr;

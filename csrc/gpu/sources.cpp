@@ -37,7 +37,8 @@ void append(std::string& out, std::string_view name, std::vector<std::string_vie
 }  // namespace
 
 std::string source_of(const Program& program, std::string_view macros) {
-  std::string out = text("#define THREADS ", program.threads, "\n", program.defines);
+  std::string out = text("#define THREADS ", program.threads, "\n#define LEAST_GROUPS ", program.least_groups,
+                         "\n", program.defines);
   const std::string name = program.name + ".cl";
   std::vector<std::string_view> seen;
   append(out, macros, seen);

@@ -235,7 +235,7 @@ float pack_row(uint8_t* panel, int row, const Format& format, const uint8_t* sou
 }
 
 template <class Book>
-std::vector<uint8_t> codes_of(const Book& book, std::span<const int> sizes, int zero) {
+std::vector<uint8_t> codes_of(const Book& book, std::span<const int> sizes, int zero = 0) {
   std::vector<uint8_t> out(Book::kEntries * Book::kWidth);
   for (int i = 0; i < std::ssize(out); ++i)
     out[i] = static_cast<uint8_t>(zero + sizes[rank_of(book, i / Book::kWidth, i)]);
@@ -268,11 +268,11 @@ std::string TileFormat::defines() const {
 
 std::vector<uint8_t> TileFormat::trailer(int cols, bool in_twos) const {
   if (type == kIQ1_S || type == kIQ1_M) return codes_of(kIq1Book, std::array{-7, 1, 9}, zero);  // moved up
-  if (type == kIQ2_XXS) return codes_of(kIq2XxsBook, kIq2Sizes, zero);
-  if (type == kIQ2_XS) return codes_of(kIq2XsBook, kIq2Sizes, zero);
-  if (type == kIQ2_S) return codes_of(kIq2SBook, kIq2Sizes, zero);
-  if (type == kIQ3_XXS) return codes_of(kIq3XxsBook, kIq3XxsSizes, zero);
-  if (type == kIQ3_S) return codes_of(kIq3SBook, kIq3SSizes, zero);
+  if (type == kIQ2_XXS) return codes_of(kIq2XxsBook, kIq2Sizes);
+  if (type == kIQ2_XS) return codes_of(kIq2XsBook, kIq2Sizes);
+  if (type == kIQ2_S) return codes_of(kIq2SBook, kIq2Sizes);
+  if (type == kIQ3_XXS) return codes_of(kIq3XxsBook, kIq3XxsSizes);
+  if (type == kIQ3_S) return codes_of(kIq3SBook, kIq3SSizes);
   return std::vector<uint8_t>(in_twos ? ceil_div<int>(cols, TILE_COLS) % 2 * tile_bytes(*this) : 0);
 }
 

@@ -16,9 +16,9 @@
 // indexes' high bits, and for IQ1 whether the weights move down. Where the eighth signs follow from the other
 // seven, their place in the word has the string's first four bits.
 //
-// The codebook follows the last panel of a stack, with a code of a byte for each column of an entry. Each
-// panel starts with the distance to it. It is not a constant of the program, because NVIDIA's constant memory
-// serves the threads of a warp one address at a time.
+// The codebook follows the last panel of a stack, with a byte for each column of an entry: its magnitude, or
+// for IQ1 its code. Each panel starts with the distance to it. It is not a constant of the program, because
+// NVIDIA's constant memory serves the threads of a warp one address at a time.
 #pragma once
 
 #include <span>

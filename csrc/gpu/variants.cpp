@@ -17,25 +17,41 @@ MatmulVariant matvec(const char* name, int tokens, int depth) {
 // Two groups fit a multiprocessor only if a slice's weights and inputs take few registers.
 MatmulVariant mma_matvec(const char* name, int tokens, const TileFormat& format) {
   const int threads = 512, groups = tokens == 1 && format.bits < 8 ? 2 : 1;
-  const std::string defines = text("#define TOKENS ", tokens, "\n#define LEAST_GROUPS ", groups, "\n");
+  const int codebook =
+      tokens == 1 && format.index_bits != 0 ? (format.bits == 3 ? 4 : 8) << format.index_bits : 0;
+  const std::string defines = text("#define TOKENS ", tokens, "\n");
   return {name,
-          {"mma_matvec", threads, defines, true},
+          {"mma_matvec", threads, defines, true, 0, groups},
           tokens,
           PANEL_ROWS,
           tokens == 1 ? MatmulVariant::kAnyInput : MatmulVariant::kF16Input,
-          groups};
+          MATVEC_MOST_PAIRS,
+          MATVEC_SHARED_BYTES - codebook};
 }
 
-MatmulVariant wgmma(const char* name, int tokens, int groups_per_unit) {
+MatmulVariant wgmma(const char* name, int tokens, int groups) {
   constexpr int kWarps = 8, kStages = 6;
   const std::string defines =
-      text("#define TOKENS ", tokens, "\n#define STAGES ", kStages, "\n#define PENDING ",
-           groups_per_unit == 1 || tokens == 32, "\n#define LEAST_GROUPS ", groups_per_unit, "\n");
+      text("#define TOKENS ", tokens, "\n#define STAGES ", kStages, "\n#define PENDING ", groups == 1, "\n");
   return {name,
-          {"wgmma_matmul", kWarps * LANES, defines, true, kStages * tokens * (TILE_COLS * 2 + 8)},
+          {"wgmma_matmul", kWarps * LANES, defines, true, kStages * tokens * (TILE_COLS * 2 + 8), groups},
           tokens,
           kWarps * PANEL_ROWS,
           MatmulVariant::kWarpgroupInput};
+}
+
+// It has as many warpgroups as leave each the registers for a slice's weights.
+MatmulVariant wgmma_split(const char* name, const TileFormat& format) {
+  constexpr int kTokens = 32, kStages = 8;
+  const int warpgroups = format.bits > 8 ? 2 : format.bits == 8 ? 3 : 4;
+  const std::string defines = text("#define TOKENS ", kTokens, "\n#define STAGES ", kStages, "\n");
+  return {name,
+          {"wgmma_split", (4 * warpgroups + 1) * LANES, defines, true,
+           kStages * kTokens * (TILE_COLS * 4 + 8), 1},
+          kTokens,
+          4 * PANEL_ROWS,
+          MatmulVariant::kWarpgroupInput,
+          warpgroups};
 }
 
 // The same source, compiled with the device's own instructions.
@@ -82,19 +98,20 @@ std::vector<MatmulVariant> matmul_variants(size_t bucket, const TileFormat& form
   if (!device.tensor_cores || format.bits > 16) return variants;
   if (bucket < 2) prefer(mma_matvec("tensor cores, 8 tokens", 8, format));
   if (bucket == 0) prefer(mma_matvec("tensor cores, one token", 1, format));
-  if (bucket >= 2 && bucket <= 4) prefer(mma("tensor cores, 32 tokens", 32, true));
-  if (bucket == 3 && device.warpgroups) prefer(wgmma("warpgroups, 32 tokens", 32, format.bits > 8 ? 1 : 2));
-  if (bucket >= 4) prefer(mma("tensor cores", 64, false));
-  if (bucket == 4 && device.warpgroups) prefer(wgmma("warpgroups, 64 tokens", 64, format.bits > 8 ? 1 : 2));
-  if (bucket == 5 && device.warpgroups) prefer(wgmma("warpgroups", format.bits > 8 ? 64 : 128, 1));
+  if (bucket == 2 || bucket == 3) prefer(mma("tensor cores, 32 tokens", 32, true));
+  if (bucket >= 3) prefer(mma("tensor cores", 64, false));
+  if (!device.warpgroups) return variants;
+  if (bucket == 2) prefer(wgmma_split("warpgroups, 32 tokens", format));
+  if (bucket == 3) prefer(wgmma("warpgroups, 64 tokens", 64, format.bits > 8 ? 1 : 2));
+  if (bucket == 4) prefer(wgmma("warpgroups", format.bits > 8 ? 64 : 128, 1));
   return variants;
 }
 
-int most_matvec_pairs(const MatmulVariant& variant, int tokens, int cols) {
-  const int slices = ceil_div(cols, 2 * TILE_COLS), width = std::min(tokens, variant.tokens);
-  const int input_bytes = 8 * width + (variant.reads == MatmulVariant::kAnyInput ? 4 * TILE_COLS : 0);
-  return std::clamp<int>((MATVEC_SHARED_BYTES / slices - input_bytes) / (8 * PANEL_ROWS * width), 0,
-                         MATVEC_MOST_PAIRS);
+int MatmulVariant::most_blocks(int all_tokens, int cols) const {
+  if (scratch_bytes == 0) return span;
+  const int slices = ceil_div(cols, 2 * TILE_COLS), width = std::min(all_tokens, tokens);
+  const int input_bytes = 8 * width + (reads == kAnyInput ? 4 * TILE_COLS : 0);
+  return std::clamp<int>((scratch_bytes / slices - input_bytes) / (8 * PANEL_ROWS * width), 0, span);
 }
 
 std::string router_options(const Router& router) {
@@ -153,11 +170,10 @@ std::vector<AttentionVariant> attention_variants(bool many, const HeadShape& sha
   // Only the portable kernel has latent and sparse attention.
   const int size = std::max(shape.key_size, shape.value_size);
   if (!device.tensor_cores || shape.latent || shape.sparse || size > 256) return variants;
-  const std::string groups = text("#define LEAST_GROUPS ", size > 128 ? 1 : 2, "\n");
   prefer(
       many ? variant("tensor cores", AttentionVariant::kManyOnTensorCores, {"mma_attend", 128, {}, true}, 64)
            : variant("tensor cores, 8 queries", AttentionVariant::kFewOnTensorCores,
-                     {"mma_decode", 256, groups, true}, MOST_QUERIES));
+                     {"mma_decode", 256, {}, true, 0, size > 128 ? 1 : 2}, MOST_QUERIES));
   return variants;
 }
 

@@ -21,16 +21,16 @@ struct MatmulVariant {
   Program program;        // without a format's definitions
   int tokens, side_rows;  // of one group
   Reads reads;
-  int groups_per_unit = 0;  // of `mma_matvec`, whose groups take as many blocks of rows as that leaves them
+  int span = 1;           // the most blocks of rows that a group can take
+  int scratch_bytes = 0;  // of `mma_matvec`, for its input and the sums of its slices
+
+  // The same as `span`, as far as there is the scratch memory. It may be 0.
+  int most_blocks(int all_tokens, int cols) const;
 };
 
 // Matmuls are bucketed by their number of tokens. These are the upper limits of all buckets but the last.
-// Of the two for 32 tokens, the first is only for matrices whose rows are too few for the second.
-constexpr std::array kBucketTokens{1, 8, 32, 32, 64};
+constexpr std::array kBucketTokens{1, 8, 32, 64};
 constexpr size_t kTokenBuckets = kBucketTokens.size() + 1;
-
-// The most pairs of panels that a group of `mma_matvec` has the shared memory for. It may be 0.
-int most_matvec_pairs(const MatmulVariant& variant, int tokens, int cols);
 
 // Best first. The later ones are fallbacks.
 std::vector<MatmulVariant> matmul_variants(size_t bucket, const TileFormat& format, const DeviceInfo& device);

@@ -4,7 +4,7 @@ typedef unsigned char uchar;
 typedef unsigned short ushort;
 typedef unsigned int uint;
 
-#ifdef LEAST_GROUPS  // that a multiprocessor must hold at once, which bounds a thread's registers
+#if LEAST_GROUPS
 #define KERNEL extern "C" __global__ void __launch_bounds__(THREADS, LEAST_GROUPS)
 #else
 #define KERNEL extern "C" __global__ void __launch_bounds__(THREADS)

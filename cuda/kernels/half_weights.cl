@@ -42,10 +42,14 @@ INLINE uint2 half_weights(Chunk chunk, HalfScales s, float factor, int j) {
 #elif BITS > 8
   const float4 w = codes(chunk, j) * factor;
   return UINT2(pair_of(w.x, w.z), pair_of(w.y, w.w));
-#elif NIBBLES  // The high ones stay in place, and get a sixteenth of the scale.
+#elif NIBBLES    // The high ones stay in place, and get a sixteenth of the scale.
   const uint q = chunk.words[j / 2], mask = 0x000F000FU << j % 2 * 4;
   const uint scale = j % 2 ? pair_times(s.scale[0], 0x2C002C00U) : s.scale[0];
   return UINT2(pair_fma(q & mask, scale, s.min[0]), pair_fma(q >> 8 & mask, scale, s.min[0]));
+#elif SIGN_BITS  // A magnitude and a sign are the two bytes of a float16.
+  const uint q = codebook_word(chunk, j), signs = signs_of(chunk) << (7 - sign_bit(j)) & 0x80808080U;
+  return UINT2(pair_times(permute(q, signs, 0x6240), s.scale[j * PARTS / 8]),
+               pair_times(permute(q, signs, 0x7351), s.scale[j * PARTS / 8]));
 #else
   const uint q = four_codes(chunk, j), part = j * PARTS / 8;
   return UINT2(pair_fma(q & 0x00FF00FFU, s.scale[part], s.min[part]),

@@ -13,7 +13,7 @@ KERNEL mma_input(GLOBAL uint4* out, GLOBAL float2* scales, GLOBAL const float* i
   if (token >= args.tokens) return;
   in += args.in + input_row(routes, args, token) * args.cols;
   float2 scale;
-  const uint4 halves = round_slice(load_eight(in, slice, args, lane), weights, &scale);
+  const uint4 halves = round_slice(load_eight(in, slice, args, lane), weights, args, &scale);
   if (lane == 0) scales[slice * padded_tokens(args) + token] = scale;
 
   const int tile = 2 * slice + lane / 16, chunk = lane / 4 % 4, quarter = lane % 4;

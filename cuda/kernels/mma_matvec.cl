@@ -4,10 +4,12 @@
 // them, and leave their sums in shared memory, to be added up at the end. With one token, the group first
 // rounds the input itself. Otherwise `mma_input` has done that.
 #define SIDE_ROWS PANEL_ROWS
+#define SHARED_CODEBOOK (TOKENS == 1 && INDEX_BITS)  // scattered reads of it are slow in the L1 cache
 #include "half_input.cl"
 #include "half_weights.cl"
 
 #define WARPS (THREADS / LANES)
+#define CODEBOOK_UNITS (SHARED_CODEBOOK ? (BITS == 3 ? 4 : 8) << INDEX_BITS >> 4 : 0)
 #define LINE 8  // of the cache, in units of 16 bytes
 
 // A group's tasks are its slices, numbered pair by pair.
@@ -15,6 +17,7 @@ typedef struct {
   GLOBAL const uchar* weights;
   LOCAL const size_t* panels;  // as offsets from `weights`, so that the compiler knows them to be global
   uint count, slices, inverse;
+  LOCAL const uint4* codebook;
 } Tasks;
 
 INLINE uint pair_of_task(Tasks all, uint task) { return task * all.inverse >> 20; }
@@ -27,6 +30,9 @@ INLINE void load_task(PRIVATE Chunk (*chunks)[2], Tasks all, uint task, uint lan
   for (int i = 0; i < 4; ++i) {
     chunks[i / 2][i % 2] = load_of_two(all.weights + all.panels[2 * pair_of_task(all, task) + i % 2],
                                        slice_of_task(all, task), i / 2, lane);
+#if SHARED_CODEBOOK
+    chunks[i / 2][i % 2].codebook = all.codebook;
+#endif
   }
 }
 
@@ -56,7 +62,7 @@ KERNEL mma_matvec(MATMUL_BUFFERS, INPUTS, ARGS(MatmulArgs)) {
   const int first_pair = GROUP_X / args.token_tiles * args.span, slices = count_slices(args);
   const int pairs = min(args.span, args.a.blocks + args.b.blocks + args.c.blocks - first_pair);
   const int width = min(args.tokens, TOKENS);  // that `scales` and `sums` have room for
-  LOCAL uint4* halves = scratch;
+  LOCAL uint4* halves = scratch + CODEBOOK_UNITS;
   LOCAL float2* scales = (LOCAL float2*)(halves + (TOKENS == 1 ? LANES * slices : 0));  // [slice][token]
   LOCAL float2* sums = scales + slices * width;  // [task][token][row], of both sides
 
@@ -67,7 +73,7 @@ KERNEL mma_matvec(MATMUL_BUFFERS, INPUTS, ARGS(MatmulArgs)) {
     for (int s = 0; s < 2; ++s)
       panels[2 * id + s] = (size_t)panel_at(job, job.sides[s], args, 0) - (size_t)weights_a;
   }
-  Tasks all = {weights_a, panels, (uint)(pairs * slices), (uint)slices, (1U << 20) / slices + 1};
+  Tasks all = {weights_a, panels, (uint)(pairs * slices), (uint)slices, (1U << 20) / slices + 1, scratch};
 #if TOKENS == 1
   Eight factors = load_norm(norm, warp, args, lane);
 #endif
@@ -80,6 +86,11 @@ KERNEL mma_matvec(MATMUL_BUFFERS, INPUTS, ARGS(MatmulArgs)) {
   // Weights do not depend on the kernel before, so they can be on their way while it runs.
   Chunk chunks[2][2];
   load_task(chunks, all, warp, lane);
+#if SHARED_CODEBOOK
+  GLOBAL const uint4* first_panel = (GLOBAL const uint4*)weights_a + args.a.start;
+  for (int i = id; i < CODEBOOK_UNITS; i += THREADS)
+    scratch[i] = first_panel[(size_t)first_panel->x * (PANEL_HEADER / 16) + i];
+#endif
 #if TOKENS == 1
   in += args.in + input_row(routes, args, first) * args.cols;
   AWAIT_INPUTS;
@@ -88,7 +99,8 @@ KERNEL mma_matvec(MATMUL_BUFFERS, INPUTS, ARGS(MatmulArgs)) {
   for (int slice = warp; slice < slices; slice += WARPS) {
     const Eight next = load_eight(in, slice + WARPS, args, lane);
     float2 scale;
-    halves[LANES * slice + lane / 16 * 16 + lane % 4 * 4 + lane / 4 % 4] = round_slice(x, factors, &scale);
+    halves[LANES * slice + lane / 16 * 16 + lane % 4 * 4 + lane / 4 % 4] =
+        round_slice(x, factors, args, &scale);
     if (lane == 0) scales[slice] = scale;
     x = next, factors = load_norm(norm, slice + WARPS, args, lane);
   }

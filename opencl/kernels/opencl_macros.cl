@@ -1,5 +1,10 @@
 // The macros that the shared kernels (csrc/gpu/kernels) are written in, for OpenCL C 1.2.
+#if LEAST_GROUPS > \
+    1  // NVIDIA's compiler would put a size before the limit on registers that the host gives it
+#define KERNEL __kernel void
+#else
 #define KERNEL __kernel __attribute__((reqd_work_group_size(THREADS, 1, 1))) void
+#endif
 #define ARGS(type) const type args
 #define THREAD ((int)get_local_id(0))
 #define GROUP_X ((int)get_group_id(0))

@@ -17,6 +17,7 @@ SOURCES = {
 
 Q4_K = "BITS=4 ZERO=0 SUB_BYTES=2 PARTS=1 NESTED=1 MINS=1 BFLOAT=0 TILE_BYTES=576"
 Q4_K += " SHARING=1 INDEX_BITS=0 SIGN_BITS=0 DIVISOR=1"
+IQ3_XXS = f"{Q4_K} BITS=3 ZERO=64 SUB_BYTES=0 MINS=0 TILE_BYTES=384 INDEX_BITS=8 SIGN_BITS=7 DIVISOR=2"
 HEADS = "KEY_SIZE=128 VALUE_SIZE=128 KEY_BITS=16 VALUE_BITS=16"
 PORTABLE = f"THREADS=128 QUERIES=2 KEYS_AHEAD=4 SEGMENT=256 TOP_WEIGHT=1.0F {HEADS}"
 TENSOR_CORES = f"SEGMENT=128 TOP_WEIGHT=0x1p14F {HEADS}"
@@ -37,13 +38,17 @@ FORMS = {
     "gather": [Q4_K],
     "matmul": [f"THREADS=128 TOKENS=64 {Q4_K}"],
     "matvec": [f"TOKENS=4 PANELS=2 DEPTH=1 {Q4_K}"],
-    "mma_matvec": [f"THREADS=512 TOKENS={tokens} {Q4_K}" for tokens in (1, 8)],
+    "mma_matvec": [
+        f"THREADS=512 TOKENS=1 {IQ3_XXS}",
+        *(f"THREADS=512 TOKENS={tokens} {Q4_K}" for tokens in (1, 8)),
+    ],
     "mma_decode": [TENSOR_CORES],
     "mma_attend": [f"THREADS=128 {TENSOR_CORES}"],
     "mma_input": ["WARPGROUPS=0", "WARPGROUPS=1"],
     "mma_matmul": [f"TOKENS=32 PAIRS=2 SPLIT=1 {Q4_K}", f"THREADS=128 TOKENS=64 PAIRS=2 SPLIT=0 {Q4_K}"],
     "mma_queries": [f"THREADS=128 {TENSOR_CORES}"],
-    "wgmma_matmul": [f"TOKENS={tokens} STAGES=6 PENDING=1 {Q4_K}" for tokens in (32, 64, 128)],
+    "wgmma_matmul": [f"TOKENS={tokens} STAGES=6 PENDING=1 {Q4_K}" for tokens in (64, 128)],
+    "wgmma_split": [f"THREADS=544 TOKENS=32 STAGES=8 {Q4_K}"],
 }
 KERNELS = sorted(name.removesuffix(".cl") for name, text in SOURCES.items() if "\nKERNEL " in text)
 
@@ -87,7 +92,7 @@ def compile_log(kernel, form, capability, *more):
 @pytest.mark.parametrize("capability", [75, 80, 89, 90, 120])
 def test_every_kernel_compiles(capability):
     for kernel in KERNELS:
-        forms = FORMS.get(kernel, [""]) if capability == 90 or kernel != "wgmma_matmul" else []
+        forms = FORMS.get(kernel, [""]) if capability == 90 or "wgmma" not in kernel else []
         # The options of a portable kernel use no instruction that a generation could lack.
         for form in forms if capability == 90 or (ROOT / f"cuda/kernels/{kernel}.cl").exists() else forms[:1]:
             compiled, log = compile_log(kernel, form, capability)

@@ -16,12 +16,6 @@ INLINE float sum4(float4 a) { return (a.x + a.y) + (a.z + a.w); }
 INLINE float at_most(float x, float limit) { return x > limit ? limit : x; }
 INLINE float clamp_abs(float x, float limit) { return x < -limit ? -limit : at_most(x, limit); }
 
-// The bits of the largest absolute value. As an integer, a NaN is the largest of all.
-INLINE uint abs_max_bits(float4 a) {
-  return max(max(AS_UINT(a.x) & 0x7FFFFFFFU, AS_UINT(a.y) & 0x7FFFFFFFU),
-             max(AS_UINT(a.z) & 0x7FFFFFFFU, AS_UINT(a.w) & 0x7FFFFFFFU));
-}
-
 // x sigmoid(z)
 INLINE float times_sigmoid(float x, float z) {
   const float e = exp(-fabs(z));

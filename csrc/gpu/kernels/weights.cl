@@ -5,7 +5,9 @@
 typedef struct {
   uint words[BITS];
   uint sub, super;
-#if INDEX_BITS
+#if SHARED_CODEBOOK  // the kernel has a copy, and points to it
+  LOCAL const uint4* codebook;
+#elif INDEX_BITS
   GLOBAL const uchar* panel;
   uint to_codebook;
 #endif
@@ -20,11 +22,10 @@ typedef struct {
 // From tile 2 * index + second.
 INLINE Chunk load_of_two(GLOBAL const uchar* panel, uint index, uint second, uint lane) {
   Chunk c;
-#if INDEX_BITS
+#if INDEX_BITS && !SHARED_CODEBOOK
   c.panel = panel, c.to_codebook = *(GLOBAL const uint*)panel;
-  panel += PANEL_HEADER;
 #endif
-  panel += index * TWO_TILES_BYTES;
+  panel += (INDEX_BITS ? PANEL_HEADER : 0) + index * TWO_TILES_BYTES;
   GLOBAL const uchar* at = panel + NESTED * 32 + second * TILE_BYTES;
   UNROLL
   for (int i = 0; i < BITS / 4; ++i) {
@@ -84,19 +85,11 @@ INLINE Scales scales_of(Chunk c) {
 #define ENTRY_WORDS (BITS == 3 ? 1 : 2)
 #define HIGH_BITS (INDEX_BITS - 8)
 
-// `negated` takes four codes, and negates those whose byte of `signs` has that bit. ZERO is 64, so a positive
-// code's low 6 bits are its magnitude. Left to itself, NVIDIA's compiler takes half as many instructions
-// again.
+// Left to itself, NVIDIA's compiler takes two instructions.
 #if PTX
 INLINE uint byte_of(uint word, int i) { return permute(word, 0, 0x4440 + i); }
-INLINE uint negated(uint q, uint signs, int bit) {
-  const uint magnitudes = q & permute(signs << (7 - bit), 0, 0xBA98) & 0x3F3F3F3FU;
-  __asm__("mad.lo.s32 %0,%1,-2,%0;" : "+r"(q) : "r"(magnitudes));
-  return q;
-}
 #else
 INLINE uint byte_of(uint word, int i) { return word >> 8 * i & 255; }
-INLINE uint negated(uint q, uint signs, int bit) { return q - 2 * (q & (signs >> bit & 0x01010101U) * 0x3F); }
 #endif
 
 INLINE uint signs_of(Chunk c) {
@@ -107,20 +100,32 @@ INLINE uint signs_of(Chunk c) {
   return stored ^ ((parity ^ parity << 4) & 0xF0000000U);
 }
 
-INLINE uint codebook_codes(Chunk c, int j) {
+// The bit in each byte of `signs_of` that belongs to columns 4j to 4j + 3.
+INLINE int sign_bit(int j) { return j / 2 + j % 2 * 4; }
+
+// What the codebook has for those columns: their magnitudes, or in a format without signs their codes.
+INLINE uint codebook_word(Chunk c, int j) {
   const int e = j / ENTRY_WORDS;
-  const uint above_scales = bit_string(c) >> PARTS * SCALE_BITS;
-  const uint index =
-      byte_of(c.words[e / 4], e % 4) | (above_scales >> e * HIGH_BITS & ((1U << HIGH_BITS) - 1)) << 8;
-  GLOBAL const uchar* codebook = c.panel + (size_t)c.to_codebook * PANEL_HEADER;
-#if ENTRY_WORDS == 1
-  const uint q = ((GLOBAL const uint*)codebook)[index];
+  const uint high = bit_string(c) >> (PARTS * SCALE_BITS + e * HIGH_BITS) & ((1U << HIGH_BITS) - 1);
+  const uint index = byte_of(c.words[e / 4], e % 4) | high << 8;
+#if SHARED_CODEBOOK
+#define CODEBOOK(type) ((LOCAL const type*)c.codebook)
 #else
-  const uint2 entry = ((GLOBAL const uint2*)codebook)[index];
-  const uint q = j % 2 ? entry.y : entry.x;
+#define CODEBOOK(type) ((GLOBAL const type*)(c.panel + (size_t)c.to_codebook * PANEL_HEADER))
 #endif
-  if (SIGN_BITS) return negated(q, signs_of(c), j / 2 + j % 2 * 4);
-  return q - (above_scales >> (4 * HIGH_BITS + (PARTS == 1 ? 0 : e)) & 1) * 0x02020202U;
+#if ENTRY_WORDS == 1
+  return CODEBOOK(uint)[index];
+#else
+  const uint2 entry = CODEBOOK(uint2)[index];
+  return j % 2 ? entry.y : entry.x;
+#endif
+}
+
+INLINE uint codebook_codes(Chunk c, int j) {
+  const uint q = codebook_word(c, j);
+  if (SIGN_BITS) return ZERO * 0x01010101U + q - 2 * (q & (signs_of(c) >> sign_bit(j) & 0x01010101U) * 0x3F);
+  const int down = PARTS * SCALE_BITS + 4 * HIGH_BITS + (PARTS == 1 ? 0 : j / ENTRY_WORDS);
+  return q - (bit_string(c) >> down & 1) * 0x02020202U;
 }
 #endif
 
