@@ -18,6 +18,7 @@ constexpr int kFittedTokens = 4096;
 constexpr int kTokensBesideExperts = 8192;
 // When a driver refuses memory that it seemed to have, this much is given back for the cache and the work.
 constexpr size_t kHeadroom = size_t{768} << 20;
+constexpr int kLeastListed = 8192;  // fewer logits than this are as quickly sent whole
 constexpr const char* kNoRoom = "no room on the device";
 
 class Placer {
@@ -53,6 +54,8 @@ class Placer {
     follow_neighbours();
     admit(gpu, group_of(-1));
     admit_experts(gpu);
+    out_.shortlists = on_gpu(spec_.blocks.back().get()) && spec_.output_widths[kLogits] >= kLeastListed &&
+                      gpu.makes_shortlists();
     const std::vector<std::string> faults = gpu.faults();
     out_.faults.insert(out_.faults.end(), faults.begin(), faults.end());
   }
@@ -98,6 +101,7 @@ class Placer {
         fail<std::logic_error>("no block lists the matrix ", matrix.name);
     }
     std::erase_if(out_.host_experts, [&](const auto& each) { return !on_gpu(group_of(each.first)[0]); });
+    out_.shortlists = out_.shortlists && on_gpu(spec_.blocks.back().get());
     out_.streamed_from = streamed_.empty() ? 0 : streamed_[0]->streamed_from();
     return std::move(out_);
   }

@@ -30,7 +30,8 @@ struct Placement {
   std::vector<Matrix*> host_matrices;
   // For blocks on the GPU, by their layer: what keeps the routed experts on the host.
   std::map<int, Obstacle> host_experts;
-  int streamed_from = 0;  // the smallest batch that copies those to the GPU, or 0 if none does
+  bool shortlists = false;  // the GPU can pick the best logits
+  int streamed_from = 0;    // the smallest batch that copies those to the GPU, or 0 if none does
   // Why a token's last bits depend on the rest of its batch. Empty if they do not.
   std::string batch_dependence;
 };

@@ -26,7 +26,7 @@ int sample(const Span& span, Rows logits, int vocabulary) {
   int accepted = 0;
   for (;; ++accepted) {
     const std::span<const float> row(logits[accepted], logits.width);
-    logits.width < vocabulary ? span.samples->sample(Shortlist(row, vocabulary)) : span.samples->sample(row);
+    logits.width < vocabulary ? span.samples->sample_listed(row, vocabulary) : span.samples->sample(row);
     if (accepted == std::ssize(draft) || span.samples->ended() ||
         span.samples->all().back().token != draft[accepted])
       break;
@@ -175,8 +175,7 @@ int Engine::listed_runs(std::span<const Span> spans) const {
       runs =
           std::max(runs, span.samples != nullptr ? span.samples->needed_runs().value_or(SIZE_MAX) : SIZE_MAX);
   }
-  const bool pays = runs != 0 && runs <= most && placement_.on_gpu(spec_->blocks.back()->index);
-  return pays && gpu_->makes_shortlists() ? static_cast<int>(runs) : 0;
+  return runs <= most ? static_cast<int>(runs) : 0;
 }
 
 void Engine::run(Results out, std::span<Span> spans, const std::function<void()>& poll, Observations* seen) {
@@ -190,7 +189,7 @@ void Engine::run(Results out, std::span<Span> spans, const std::function<void()>
   const auto drafted_at = std::chrono::steady_clock::now();
   Batch batch = batch_of(out, spans);
   Rows& logits = batch.results[kLogits];
-  batch.listed_runs = seen == nullptr ? listed_runs(spans) : 0;
+  batch.listed_runs = placement_.shortlists && seen == nullptr ? listed_runs(spans) : 0;
   if (batch.listed_runs != 0) logits.width = batch.listed_runs * Shortlist::kListedRun;
   if (drafted) logits.data = logits_.get<float>(logits.size());
   if (std::ranges::any_of(spans, &Span::policy)) {

@@ -17,9 +17,10 @@ MatmulVariant matvec(const char* name, int tokens, int depth) {
 // Two groups fit a multiprocessor only if a slice's weights and inputs take few registers.
 MatmulVariant mma_matvec(const char* name, int tokens, const TileFormat& format) {
   const int threads = 512, groups = tokens == 1 && format.bits < 8 ? 2 : 1;
-  const int codebook =
-      tokens == 1 && format.index_bits != 0 ? (format.bits == 3 ? 4 : 8) << format.index_bits : 0;
-  const std::string defines = text("#define TOKENS ", tokens, "\n");
+  // Scattered reads of a codebook are faster in shared memory, but a large one would crowd out a long input.
+  const int bytes = format.index_bits != 0 ? (format.bits == 3 ? 4 : 8) << format.index_bits : 0;
+  const int codebook = tokens == 1 && bytes <= 4096 ? bytes : 0;
+  const std::string defines = text("#define TOKENS ", tokens, "\n#define SHARED_CODEBOOK ", codebook, "\n");
   return {name,
           {"mma_matvec", threads, defines, true, 0, groups},
           tokens,

@@ -40,9 +40,9 @@ void SampleStream::sample(std::span<const float> logits, std::span<const float> 
   }
 }
 
-void SampleStream::sample(const Shortlist& list) {
+void SampleStream::sample_listed(std::span<const float> listed, size_t vocabulary) {
   try {
-    all_.push_back({sampler_.sample(list), 0, {}});
+    all_.push_back({sampler_.sample(Shortlist(listed, vocabulary)), 0, {}});
   } catch (const std::exception&) {
     error_ = std::current_exception();
   }

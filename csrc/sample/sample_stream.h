@@ -32,7 +32,8 @@ class SampleStream {
   std::optional<size_t> needed_runs() const {
     return alternatives_ || !masks_.empty() ? std::nullopt : sampler_.needed_runs();
   }
-  void sample(const Shortlist& list);
+  // From the row that a Shortlist reads.
+  void sample_listed(std::span<const float> listed, size_t vocabulary);
   void check() const;
   bool ended() const { return error_ || (!all_.empty() && sampler_.ends(all_.back().token)); }
 

@@ -4,12 +4,10 @@
 // them, and leave their sums in shared memory, to be added up at the end. With one token, the group first
 // rounds the input itself. Otherwise `mma_input` has done that.
 #define SIDE_ROWS PANEL_ROWS
-#define SHARED_CODEBOOK (TOKENS == 1 && INDEX_BITS)  // scattered reads of it are slow in the L1 cache
 #include "half_input.cl"
 #include "half_weights.cl"
 
 #define WARPS (THREADS / LANES)
-#define CODEBOOK_UNITS (SHARED_CODEBOOK ? (BITS == 3 ? 4 : 8) << INDEX_BITS >> 4 : 0)
 #define LINE 8  // of the cache, in units of 16 bytes
 
 // A group's tasks are its slices, numbered pair by pair.
@@ -62,7 +60,7 @@ KERNEL mma_matvec(MATMUL_BUFFERS, INPUTS, ARGS(MatmulArgs)) {
   const int first_pair = GROUP_X / args.token_tiles * args.span, slices = count_slices(args);
   const int pairs = min(args.span, args.a.blocks + args.b.blocks + args.c.blocks - first_pair);
   const int width = min(args.tokens, TOKENS);  // that `scales` and `sums` have room for
-  LOCAL uint4* halves = scratch + CODEBOOK_UNITS;
+  LOCAL uint4* halves = scratch + SHARED_CODEBOOK / 16;
   LOCAL float2* scales = (LOCAL float2*)(halves + (TOKENS == 1 ? LANES * slices : 0));  // [slice][token]
   LOCAL float2* sums = scales + slices * width;  // [task][token][row], of both sides
 
@@ -88,7 +86,7 @@ KERNEL mma_matvec(MATMUL_BUFFERS, INPUTS, ARGS(MatmulArgs)) {
   load_task(chunks, all, warp, lane);
 #if SHARED_CODEBOOK
   GLOBAL const uint4* first_panel = (GLOBAL const uint4*)weights_a + args.a.start;
-  for (int i = id; i < CODEBOOK_UNITS; i += THREADS)
+  for (int i = id; i < SHARED_CODEBOOK / 16; i += THREADS)
     scratch[i] = first_panel[(size_t)first_panel->x * (PANEL_HEADER / 16) + i];
 #endif
 #if TOKENS == 1

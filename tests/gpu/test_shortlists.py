@@ -3,13 +3,14 @@
 # ruff: noqa: F811 (the fixture is imported)
 import numpy as np
 import pytest
+from cache import record_steps
 from test_models import gpu  # noqa: F401
 from tiny_model import TinyModel
 from vocabularies import bpe
 
-from llamacore import Context, Model, ModelFileError
+from llamacore import Context, Model, ModelFileError, _core
 
-SIZE, PADDING = 12_000, 300
+SIZE, PADDING = 16_000, 300
 SETTINGS = [
     {},
     {"temperature": 0},
@@ -43,6 +44,25 @@ def test_the_tokens_are_those_that_all_logits_give(gpu, tmp_path):
         whole = model.generate_many(prompts, logprobs=0, **options)  # which needs every logit
         listed = model.generate_many(prompts, **options)
         assert [reply.tokens for reply in listed] == [reply.tokens for reply in whole], settings
+
+
+def test_draft_tokens_are_verified_against_shortlists(gpu, tmp_path):
+    path = wide_model().write(tmp_path / "m.gguf")
+    model, options = Model(path, device=gpu.id), {"max_tokens": 12, "temperature": 0.1, "seed": 1}
+    steps = record_steps(model)
+    drafted = model.generate([1, 2], draft=Model(path, device="cpu"), **options)
+    assert len(steps) < 12 and max(steps[1:]) > [1]
+    assert drafted.tokens == model.generate([1, 2], draft=None, logprobs=0, **options).tokens
+
+
+def test_a_greedy_step_gets_one_run_of_logits(gpu, tmp_path):
+    model = Model(wide_model().write(tmp_path / "m.gguf"), device=gpu.id)
+    logits, core, settings = Context(model).eval([1]), model._runtime.engine.core, _core.SamplerSettings()
+    settings.temperature = 0
+    samples = _core.SampleStream(_core.Sampler(settings, []), None)
+    span = _core.Span(core.new_sequence(8, 0, ("f16", "f16")), [1], 1, samples)
+    ((row,),), run = core.step([span], 0, lambda: None, None), logits.argmax() // 128
+    assert row[:129].tolist() == [run, *logits[128 * run :][:128]]
 
 
 def test_a_nan_among_the_logits_is_still_found(gpu, tmp_path):

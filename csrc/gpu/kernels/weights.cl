@@ -5,7 +5,7 @@
 typedef struct {
   uint words[BITS];
   uint sub, super;
-#if SHARED_CODEBOOK  // the kernel has a copy, and points to it
+#if SHARED_CODEBOOK  // the kernel has a copy of so many bytes, and points to it
   LOCAL const uint4* codebook;
 #elif INDEX_BITS
   GLOBAL const uchar* panel;
