@@ -344,3 +344,6 @@ def test_what_cannot_be_calibrated_is_refused(small, family, tmp_path, monkeypat
         monkeypatch.setattr(memory.HOST, "free", lambda free=free: free)
         with pytest.raises(llamacore.OutOfMemoryError, match=remedy):
             quantize(small, "out.gguf", "Q4_0", calibration=TEXT)
+    monkeypatch.setattr(memory.HOST, "free", lambda: 10_000)
+    with pytest.raises(llamacore.OutOfMemoryError, match="for a size takes"):
+        quantize(small, "out.gguf", size=10**6)

@@ -114,7 +114,7 @@ class _Job:
             source = source or self._write_floats(stack.enter_context(scratch_file(self._out)), advance)
             stepper = recipe.stepper(source)
             rounded = [t for t in self._matrices if self._formats.get(t.name) not in (*FLOATS, t.format)]
-            _require_runnable(stepper, chunks, [t for t in rounded if chunks and work.per_token(t)])
+            _require_runnable(stepper, chunks, [t for t in rounded if work.per_token(t)])
             if survey:
                 self._formats |= choose_within(
                     options, survey.losses(stepper, options, advance), size - least
@@ -122,7 +122,9 @@ class _Job:
             if not recipe.mix:
                 self._label("general.file_type", file_type(self._nearest_mix()))
             spool = _Spool(stack.enter_context(TemporaryFile(dir=self._out.resolve().parent)))
-            calibration = Calibration(stepper, self.rounder, chunks, recipe.stepper(source))
+            calibration = Calibration(
+                stepper, self.rounder, chunks, recipe.stepper(source) if chunks else None
+            )
             for tensor, blocks in calibration.quantize(self._matrices, self._formats):
                 spool.add(tensor.name, blocks)
                 advance(work.of(tensor, tokens))
@@ -175,17 +177,25 @@ class _Job:
         return find_mix(weights.most_common(1)[0][0])
 
 
-def _require_runnable(stepper: _core.Stepper, chunks: list[list[int]], calibrated: Sequence[Tensor]) -> None:
+def _require_runnable(stepper: _core.Stepper, chunks: list[list[int]], rounded: Sequence[Tensor]) -> None:
     if not stepper.generates:
         raise UnsupportedModelError(
             "A calibration or a size needs a model that predicts tokens, and this is an encoder; "
             "give only a mix"
         )
+    free = memory.HOST.free()
+    if not chunks:
+        # A size's trial holds two copies of a block's matrices, of which three may be large.
+        if (trial := 4 * max((math.prod(tensor.shape) for tensor in rounded), default=0)) > free:
+            raise OutOfMemoryError(
+                f"Measuring for a size takes {trial:,} bytes, and {free:,} are free; give a mix instead"
+            )
+        return
     # The text also goes through the original, of which one more stream is kept.
     activations = 3 * sum(stepper.bytes_for(len(chunk)) for chunk in chunks)
     # The input of a GLU's last matrix is kept, and no matrix has a wider one.
-    activations += 4 * sum(map(len, chunks)) * max((tensor.shape[-1] for tensor in calibrated), default=0)
-    stage, free = max(map(stage_bytes, calibrated), default=0), memory.HOST.free()
+    activations += 4 * sum(map(len, chunks)) * max((tensor.shape[-1] for tensor in rounded), default=0)
+    stage = max(map(stage_bytes, rounded), default=0)
     if activations + stage > free:
         remedy = "use a shorter text" if stage < free else "use an imatrix instead"
         raise OutOfMemoryError(
