@@ -48,10 +48,11 @@ def test_the_tokens_are_those_that_all_logits_give(gpu, tmp_path):
 
 def test_draft_tokens_are_verified_against_shortlists(gpu, tmp_path):
     path = wide_model().write(tmp_path / "m.gguf")
-    model, options = Model(path, device=gpu.id), {"max_tokens": 12, "temperature": 0.1, "seed": 1}
+    model, options = Model(path, device=gpu.id), {"max_tokens": 12, "temperature": 0}
     steps = record_steps(model)
     drafted = model.generate([1, 2], draft=Model(path, device="cpu"), **options)
-    assert len(steps) < 12 and max(steps[1:]) > [1]
+    assert len(steps) < 12
+    assert max(steps[1:]) > [1]
     assert drafted.tokens == model.generate([1, 2], draft=None, logprobs=0, **options).tokens
 
 

@@ -6,9 +6,9 @@
 
 KERNEL shortlist(GLOBAL float* out, GLOBAL float* tops, GLOBAL const float* logits, ARGS(ShortlistArgs)) {
   SHARED float2 scratch[THREADS + 8];
-  const int id = THREAD, run = GROUP_X;
+  const int id = THREAD, run = GROUP_X, runs = (args.width + LOGIT_RUN - 1) / LOGIT_RUN;
   logits += args.logits + (size_t)GROUP_Y * args.width;
-  tops += GROUP_Y * GROUPS_X;
+  tops += GROUP_Y * runs;
   AWAIT_INPUTS;
   float own[EACH], top = -INFINITY, better = 0;
   UNROLL
@@ -19,7 +19,7 @@ KERNEL shortlist(GLOBAL float* out, GLOBAL float* tops, GLOBAL const float* logi
   }
   const float rival = args.listed != 0 ? tops[run] : 0;
   UNROLL_BY(16)
-  for (int other = id; other < (args.listed != 0 ? GROUPS_X : 0); other += THREADS)
+  for (int other = id; other < (args.listed != 0 ? runs : 0); other += THREADS)
     better += (other < run ? tops[other] >= rival : tops[other] > rival) ? 1 : 0;
   const float2 all = sum_and_max(better, top, scratch, id);
 
