@@ -63,7 +63,8 @@ def test_a_greedy_step_gets_one_run_of_logits(gpu, tmp_path):
     samples = _core.SampleStream(_core.Sampler(settings, []), None)
     span = _core.Span(core.new_sequence(8, 0, ("f16", "f16")), [1], 1, samples)
     ((row,),), run = core.step([span], 0, lambda: None, None), logits.argmax() // 128
-    assert row[:129].tolist() == [run, *logits[128 * run :][:128]]
+    padded = np.pad(logits, (0, 128), constant_values=-np.inf)
+    assert row[:129].tolist() == [run, *padded[128 * run :][:128]]
 
 
 def test_a_nan_among_the_logits_is_still_found(gpu, tmp_path):
