@@ -2,7 +2,6 @@
 
     python benchmarks/compare.py                           the headline rows
     python benchmarks/compare.py 1.7B-Q8_0:pp64,tg16@1024  any others
-    python benchmarks/compare.py --all --plot docs/context.svg
 
 Needs the `compare` extra, and idle cores.
 """
@@ -25,12 +24,12 @@ from llamacore.measure.bench import Trial, Workload, demands
 
 HEADLINE = ["1.7B-Q4_K_M:pp512,tg32", "1.7B-Q4_0:pp512,tg32"]
 ALL = [
-    "1.7B-Q4_K_M:pp512,pp8,tg32,tg32@512,tg32@2048",
-    *(f"1.7B-{mix}:pp512,tg32" for mix in ("Q4_0", "Q8_0", "Q2_K", "Q3_K_M", "Q5_K_M", "Q6_K", "F16")),
+    "1.7B-Q4_K_M:pp512,tg32,tg8x16",
+    *(f"smol-1.7B-{mix}:pp512" for mix in ("Q4_0", "Q8_0", "Q5_K_M", "Q6_K", "F16")),
+    *(f"smol-1.7B-{format}:tg32" for format in ("IQ2_XXS", "IQ2_S", "IQ3_XXS", "IQ3_S")),
     "135M-Q8_0:tg128",
-    "7B-Q4_0:pp128,tg16",
-    *(f"{shape}-Q4_K_M:pp512,tg32" for shape in ("qwen3-1.7B", "qwen3moe-5B", "qwen35-2B", "gemma3-1B")),
-    *(f"{shape}-Q4_K_M:pp512,tg32" for shape in ("glm-flash-4B", "granite-h-1B", "lfm2-1.2B")),
+    "qwen3-1.7B-Q4_K_M:pp256@8192,tg32@8192",
+    "qwen35-2B-Q4_K_M:pp512@8192,tg32@8192",
 ]
 
 
@@ -116,26 +115,10 @@ def race(
     return Result(tokens / time_taken, tokens / median(best), ratio, len(best), floor / time_taken, limit)
 
 
-def plot(name: str, by_depth: dict[int, Result], path: str) -> None:
-    from matplotlib import rcParams
-    from matplotlib.figure import Figure
-
-    rcParams["svg.fonttype"] = "none"
-    figure = Figure(figsize=(6, 3.2), layout="constrained")
-    axes = figure.subplots()
-    for label, field in (("llamacore", "ours"), ("llama.cpp", "peer")):
-        axes.plot(list(by_depth), [getattr(result, field) for result in by_depth.values()], "o-", label=label)
-    axes.set(title=f"Generating with {name}", xlabel="tokens in the context", ylabel="tokens a second")
-    axes.set_ylim(bottom=0)
-    axes.legend()
-    figure.savefig(path, metadata={"Date": None, "Creator": None})
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("rows", nargs="*", metavar="MODEL:WORK,...")
-    parser.add_argument("--all", action="store_true", help="every row of docs/performance.md")
-    parser.add_argument("--plot", metavar="FILE", help="draw the first model's generation against its depth")
+    parser.add_argument("--all", action="store_true", help="the usual rows of docs/performance.md")
     parser.add_argument("--weights", choices=["auto", "packed", "mapped"], default="auto", help="llamacore's")
     add_race_flags(parser, seconds=25)
     args = parser.parse_args()
@@ -143,9 +126,9 @@ def main() -> None:
     limits = Limits(args.threads)
     print("| model | work | llamacore | llama.cpp | ratio | rounds | share of the limit |")
     print("| --- | --- | --: | --: | --: | --: | --: |")
-    for index, row in enumerate(ALL if args.all else args.rows or HEADLINE):
+    for row in ALL if args.all else args.rows or HEADLINE:
         name, _, works = row.partition(":")
-        path, by_depth = model_file(name), {}
+        path = model_file(name)
         with (
             llamacore.Model(path, threads=args.threads, weights=args.weights) as model,
             closing(PeerModel(path)) as peer,
@@ -156,10 +139,6 @@ def main() -> None:
                     f"{r.ours:.1f} | {r.peer:.1f} | {r.ratio:.2f} | {r.rounds} | {r.share:.0%} of {r.limit}"
                 )
                 print(f"| {name} | {work} | {cells} |", flush=True)
-                if work.steps:
-                    by_depth[work.depth] = r
-        if args.plot and index == 0:
-            plot(name, by_depth, args.plot)
 
 
 if __name__ == "__main__":
