@@ -104,6 +104,15 @@ def test_a_long_prompt_goes_in_small_chunks_beside_a_stream(model, tiny):
     assert stream.result == tiny.generate("a", **LONG)
 
 
+@pytest.mark.parametrize(("prompts", "length", "first_step"), [(3, 60, 96), (12, 60, 255), (3, 300, 32)])
+def test_each_short_prompt_beside_a_stream_brings_its_own_share(model, prompts, length, first_step):
+    stream = model.stream("a", **LONG, draft=None)
+    next(stream.events())
+    steps = record_steps(model)
+    model.generate_many([TOKENS[7 * i :][:length] for i in range(prompts)], max_tokens=1)
+    assert (steps[0][0], sum(steps[0][1:])) == (1, first_step)
+
+
 def test_a_short_prompt_does_not_wait_for_a_long_one(model):
     steps = record_steps(model)
     model.generate_many([TOKENS[:500], TOKENS[500:510]], max_tokens=1)

@@ -16,6 +16,7 @@ from llamacore.runtime.sequence import common_prefix
 MOST_RUNNING = 64
 
 # Chunked prefill: beside running streams, prompts get this share of a batch, which keeps the kernels busy.
+# Each one that is about to become a stream brings a share of its own, or a crowd would be slow to get in.
 _PREFILL_SHARE = 1 / 8
 
 
@@ -107,7 +108,8 @@ class Planner:
     def _divide(self, running: list[Job], *, beside_streams: bool) -> dict[Job, int]:
         """Prompts go in order, those that fit one step first. Single tokens take the rest in rotation."""
         batch = self._engine.batch_size
-        room = max(1, int(batch * _PREFILL_SHARE)) if beside_streams else batch
+        shares = max(1, sum(1 < job.pending <= batch for job in running))
+        room = max(1, int(batch * min(1, shares * _PREFILL_SHARE))) if beside_streams else batch
         counts: dict[Job, int] = {}
         for job in sorted((job for job in running if job.pending > 1), key=lambda job: job.pending > room):
             leaders = {other: length for other in counts if (length := _prefix_to_await(other, job))}
