@@ -101,9 +101,7 @@ class Scheduler:
         def step_alone() -> None:
             """Planning a job would take a tenth as long as a GPU takes for a token."""
             if not self._jobs and state.can_extend(ids):
-                self.idle.add_context(state)
-                self.idle.update_budget()
-                rows.append(state.extend(ids, outputs))
+                rows.append(self._run_alone(state, ids, outputs))
 
         self.engine.lock.refuse_reentry()
         length = len(state.tokens)
@@ -155,6 +153,11 @@ class Scheduler:
         for chunk, rows in zip(chunks, results, strict=True):
             chunk.job.deliver(rows, seconds)
             chunk.job.share(self.idle.prefixes, chunk.count)
+
+    def _run_alone(self, state: SequenceState, ids: list[int], outputs: int) -> NDArray[np.float32]:
+        self.idle.add_context(state)
+        self.idle.update_budget()
+        return state.extend(ids, outputs)
 
     def _encode_images(self, chunks: list[Chunk], check: Callable[[], None]) -> list[Chunk]:
         """Encode one tile that a chunk lacks, and return the chunks that can run now.
