@@ -61,10 +61,15 @@ Stop run_simd_group(Fibre* lanes, unsigned width) {
   }
 }
 
-void run_group(unsigned x, unsigned y, unsigned threads, unsigned width) {
+void run_group(unsigned x, unsigned y, unsigned threads, unsigned simd_width) {
+  const unsigned width = threads < simd_width ? threads : simd_width;  // a small group leaves lanes idle
+  if (threads % width != 0) {
+    the_fault = "the emulator cannot run a last SIMD group that is not full";
+    return;
+  }
   memset(the_kernel->memory, 0xFF, the_kernel->memory_end - the_kernel->memory);  // NaN
   for (unsigned i = 0; i < threads; ++i) {
-    fibres[i].thread = {x, y, i % width * (threads / width) + i / width, i % width, i / width, width, 0};
+    fibres[i].thread = {x, y, i % width * (threads / width) + i / width, i % width, i / width, simd_width, 0};
     void** top = reinterpret_cast<void**>(fibres[i].stack + sizeof fibres[i].stack) - 2;
     *top = reinterpret_cast<void*>(start), fibres[i].top = top;
   }
