@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from blocks import decode
 from tiny_checkpoint import make_checkpoint, read_formats, read_keys, read_tensors
-from tiny_model import WIDE, TinyModel
+from tiny_model import START, WIDE, TinyModel
 
 import llamacore
 from llamacore import _core
@@ -248,6 +248,23 @@ def test_a_size_goes_where_it_matters(tmp_path, calibration):
         "IQ4_NL",
     }
     assert divergence(one, source) < divergence(fixed, source)
+
+
+def test_a_size_spends_nothing_on_the_first_tokens_own_prediction(tmp_path):
+    """The last FFN acts on the first token alone, with large weights that cancel until they are rounded."""
+    model = TinyModel(**SMALL)
+    model.keys["tokenizer.ggml.add_bos_token"] = True
+    w = {name.removesuffix(".weight"): array for name, (array, _) in model.tensors.items()}
+    for name in ("blk.0.attn_output", "blk.0.ffn_down", "blk.1.attn_output"):
+        w[name][0] = 0
+    w["token_embd"][:, 0] = np.arange(len(w["token_embd"])) == START
+    for name in ("blk.1.ffn_gate", "blk.1.ffn_up"):
+        w[name][:] = np.eye(64)[0]
+    down = w["blk.1.ffn_down"]
+    down[:] = 1000 * (down - down.mean(1, keepdims=True))
+    source = model.write(tmp_path / "model.gguf")
+    out = quantize(source, "out.gguf", size=quantize(source, "fixed.gguf", "Q5_0").stat().st_size)
+    assert read_formats(out)["blk.1.ffn_down.weight"] in ("Q4_0", "IQ4_NL")
 
 
 def test_the_least_size_is_told_at_once_and_can_be_met(small):

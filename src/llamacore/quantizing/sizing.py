@@ -128,11 +128,16 @@ class Survey:
 
 
 class _Probe:
-    """A short text, on which trials are compared with the model as it is."""
+    """A short text, on which trials are compared with the model as it is.
+
+    Its first eighth is only context. The first token's own prediction is hardly ever used, and yet its
+    massive activations can make it lose a thousand times as much as any other.
+    """
 
     def __init__(self, stepper: _core.Stepper, tokens: list[int]) -> None:
         self._stepper, self._tokens, self._text = stepper, tokens, stepper.start(tokens)
-        self._reference = stepper.finish(self._text)
+        self._scored = slice(len(tokens) // 8, None)
+        self._reference = stepper.finish(self._text)[self._scored]
         if not np.isfinite(self._reference).all():
             raise ModelFileError("The model gives NaN or infinite logits; get a sound copy of it")
         self._chances = np.exp(self._reference - self._reference.max(1, keepdims=True))
@@ -145,11 +150,11 @@ class _Probe:
     def together(self, block: int, trials: Sequence[tuple[Tensor, Rows]]) -> dict[str, float]:
         """The divergence with all of a block's trials, shared out by how far each moves the stream."""
         self._stepper.run_to([self._text], block)
-        stream, moves = self._stepper.next_stream(self._text), {}
+        stream, moves = self._stepper.next_stream(self._text)[self._scored], {}
         sizes = np.square(stream, dtype=float).sum(1) + 1e-30
         for tensor, raw in trials:
             with self._trying([(tensor, raw)]):
-                change = self._stepper.next_stream(self._text) - stream
+                change = self._stepper.next_stream(self._text)[self._scored] - stream
             moves[tensor.name] = float((np.square(change, dtype=float).sum(1) / sizes).sum())
         with self._trying(trials):
             divergence = self._divergence(self._text)
@@ -167,12 +172,12 @@ class _Probe:
         """The mean KL divergence to second order: half the variance of the logits' change."""
         total = 0.0
         for change, old, weights in zip(
-            self._stepper.finish(text), self._reference, self._chances, strict=True
+            self._stepper.finish(text)[self._scored], self._reference, self._chances, strict=True
         ):
             change -= old
             change -= (weights * change).sum()
             total += float((weights * change * change).sum())
-        return total / (2 * len(self._tokens))
+        return total / (2 * len(self._reference))
 
 
 def choose_within(
