@@ -88,6 +88,9 @@ class File {
   // Starts to read a part of the mapping from the disk. Left to its faults, the system would read it piece by
   // piece, and its neighbours with it.
   void request(const uint8_t* start, size_t bytes) const;
+  // Takes the pages that were read out of this process. They stay in the system's cache, and can be read
+  // again.
+  void release() const;
 
   void guard_mapping() const;
   void check_unchanged() const {

@@ -224,6 +224,8 @@ void File::request(const uint8_t* start, size_t bytes) const {
     madvise(mapping_.get() + at, std::min(kPiece, end - at), MADV_WILLNEED);
 }
 
+void File::release() const { madvise(mapping_.get(), size_, MADV_DONTNEED); }
+
 std::pair<size_t, int64_t> File::stamp() const {
   struct stat status{};
   if (fstat(static_cast<int>(descriptor_), &status) != 0) return {};

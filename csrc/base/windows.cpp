@@ -154,6 +154,9 @@ void File::request(const uint8_t* start, size_t bytes) const {
   PrefetchVirtualMemory(GetCurrentProcess(), 1, &range, 0);
 }
 
+// Unlocking pages that are not locked takes them out of the working set.
+void File::release() const { VirtualUnlock(mapping_.get(), size_); }
+
 std::pair<size_t, int64_t> File::stamp() const {
   BY_HANDLE_FILE_INFORMATION status{};
   if (GetFileInformationByHandle(handle_of(descriptor_), &status) == 0) return {};

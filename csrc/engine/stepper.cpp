@@ -94,7 +94,11 @@ Stepper::Text::State Stepper::run(Text& text, int end, Ops& ops, const std::func
   };
   pass.x = load(Scratch::kX, text.state.x),
   pass.layer_inputs = load(Scratch::kInputs, text.state.layer_inputs);
-  pass.run(poll, text.state.block, end);
+  const auto before_block = [&] {
+    for (const auto& file : files_) file->release();  // or the whole model would become resident
+    poll();
+  };
+  pass.run(before_block, text.state.block, end);
   const auto saved = [](Rows rows) { return std::vector(rows.data, rows.data + rows.size()); };
   return {end, saved(pass.x), saved(pass.layer_inputs), {}};
 }
@@ -123,7 +127,7 @@ Trap::Inputs Stepper::advance(Text& text, const std::set<std::string>& wanted,
   return std::move(trap.inputs);
 }
 
-// A block's matrices are copied once for all texts, which also keeps the file's pages out of the process.
+// A block's matrices are copied once for all texts.
 void Stepper::run_to(std::span<Text* const> texts, int block, const std::function<void()>& poll) {
   for (int at = 0; at < std::min(block, spec_->blocks.back()->index); at = next_stop(at)) {
     if (std::ranges::none_of(texts, [&](const Text* text) { return text->state.block == at; })) continue;

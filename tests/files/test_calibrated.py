@@ -2,6 +2,7 @@
 
 import itertools
 import re
+import sys
 from pathlib import Path
 
 import draft_heads
@@ -265,6 +266,19 @@ def test_a_size_spends_nothing_on_the_first_tokens_own_prediction(tmp_path):
     source = model.write(tmp_path / "model.gguf")
     out = quantize(source, "out.gguf", size=quantize(source, "fixed.gguf", "Q5_0").stat().st_size)
     assert read_formats(out)["blk.1.ffn_down.weight"] in ("Q4_0", "IQ4_NL")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_measuring_for_a_size_leaves_the_model_in_its_file(tmp_path):
+    source, resident = TinyModel(**WIDE, layers=12).write(tmp_path / "model.gguf"), []
+
+    def look(*_):
+        maps = Path("/proc/self/smaps").read_text()
+        sizes = re.findall(re.escape(str(source)) + r"\n.*?Rss: *(\d+) kB", maps, re.DOTALL)
+        resident.append(1024 * sum(map(int, sizes)))
+
+    quantize(source, "out.gguf", size=source.stat().st_size // 4, progress=look)
+    assert 0 < max(resident) < source.stat().st_size / 3
 
 
 def test_the_least_size_is_told_at_once_and_can_be_met(small):
