@@ -1,6 +1,8 @@
 import os
+import random
 import signal
 from functools import cache
+from types import SimpleNamespace
 
 import pytest
 from families import convert_family
@@ -10,7 +12,7 @@ from tiny_model import TinyModel
 from units import UNITS, has_tuned_kernels, open_unit
 
 import llamacore
-from llamacore import _core
+from llamacore import _core, sampler
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -95,6 +97,12 @@ def family(tmp_path_factory):
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
     os.environ["LLAMACORE_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(autouse=True)
+def repeatable_seeds(monkeypatch):
+    """A request without a seed still gets a new one, but the same in every run of its test."""
+    monkeypatch.setattr(sampler, "os", SimpleNamespace(urandom=random.Random(0).randbytes))
 
 
 @pytest.fixture(scope="session")

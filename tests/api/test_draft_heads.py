@@ -234,7 +234,7 @@ def test_a_head_that_does_not_fit(path, tiny_file, tmp_path):
     ]:
         spoil()
         with pytest.warns(UserWarning, match=f"without its draft head.*{cause}"):
-            assert Model(main).generate("a", max_tokens=2).tokens
+            assert Model(main).generate("a", max_tokens=2, ignore_eos=True).tokens
         with pytest.raises(error, match=cause):
             Model(main, draft_head=head)
 

@@ -43,7 +43,8 @@ def test_a_context_stops_for_messages_and_the_option_overrides_it(small, own):
 def test_a_long_text_may_extend_a_context_that_shifts(small):
     context = Context(small)
     context.eval(list(b"abc"))
-    assert context.generate("abc" + "d" * 5000, max_tokens=1).usage.dropped_tokens == 5004 - 100
+    result = context.generate("abc" + "d" * 5000, max_tokens=1, ignore_eos=True)
+    assert result.usage.dropped_tokens == 5004 - 100
     with pytest.raises(ContextOverflowError, match="holds 100"):
         context.generate("x" * 20_000)
 

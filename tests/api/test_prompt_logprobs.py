@@ -54,7 +54,7 @@ def test_every_kind_of_call_gives_the_same(tiny_file):
     context = Context(model)
     for _ in range(2):
         assert context.generate(PROMPT, **options).prompt_logprobs == expected
-    stream = model.stream(PROMPT, prompt_logprobs=0)
+    stream = model.stream(PROMPT, prompt_logprobs=0, ignore_eos=True)
     assert stream.prompt_logprobs is None
     next(stream.events())
     assert stream.prompt_logprobs == expected

@@ -111,7 +111,9 @@ def test_mixes_share_a_checkpoint_and_its_image_encoder(hub, tmp_path):
     assert remove_model("org/repo:F16", remove_downloads=lambda _: pytest.fail("asked")) == size
     assert (names(), downloaded()) == (["org/repo:F32"], files)
     hub.requests = 0
-    assert Model("org/repo", quantize="F32").generate(question(picture(1)), max_tokens=1).tokens
+    assert (
+        Model("org/repo", quantize="F32").generate(question(picture(1)), max_tokens=1, ignore_eos=True).tokens
+    )
     remove_model("org/repo", quantize="F32", remove_downloads=True)
     assert (on_disk(), hub.requests) == (0, 0)
 
