@@ -135,6 +135,10 @@ void CpuBackend::store(const Attention& a, std::span<const Slot> slots, Rows key
         layout.put(slot.sequence->page_table(a).pages()[slot.position / kPageTokens] + offset,
                    slot.position % kPageTokens, blocks);
       };
+      if (token + kRowsAhead < std::ssize(slots)) {
+        prefetch_part(keys[token + kRowsAhead] + index * key_size, key_size);
+        prefetch_part(values[token + kRowsAhead] + index * value_size, value_size);
+      }
       prepare_key(numbers, head.keys, a, keys[token] + index * key_size, slot.rope, 1);
       put(head.keys, head.key_offset);
       std::copy_n(values[token++] + index * value_size, value_size, numbers);
@@ -167,6 +171,7 @@ void CpuBackend::attend(Rows out, const Attention& a, std::span<const Slot> slot
     std::fill_n(sums, run.count * stride, 0.0F);
     std::array<Query, kMaxQueries> states;  // NOLINT(*-member-init)
     for (int r = 0; r < run.count; ++r) {
+      prefetch_part(queries[token(r)] + head(r) * query_size, query_size);
       states[r].max = a.sinks.empty() ? -std::numeric_limits<float>::infinity() : a.sinks[head(r)];
       states[r].sum = a.sinks.empty() ? 0 : 1;
       states[r].slope = a.slopes.empty() ? 0 : a.slopes[head(r)];

@@ -34,13 +34,11 @@ void for_groups(int first, int end, PrefetchPattern pattern, const Visitor& visi
 
 // Moves results, [panel][token][kPanelRows], to their columns of `out`.
 void write_output(Rows out, int columns, Group group, const float* results, bool add) {
-  constexpr int kRowsAhead = 4;
   for (int token = 0; token < out.count; ++token) {
     for (int p = 0; p < group.count; ++p) {
       const int first = group.index(p) * kPanelRows;
       const float* from = results + (static_cast<size_t>(p) * out.count + token) * kPanelRows;
       float* __restrict to = out[token] + first;
-      // The rows are too far apart for the processor to see the next one coming.
       if (token + kRowsAhead < out.count) __builtin_prefetch(out[token + kRowsAhead] + first, 1);
       const auto move = [&](auto count) {
         for (int i = 0; i < count; ++i) to[i] = add ? to[i] + from[i] : from[i];

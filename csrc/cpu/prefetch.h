@@ -6,6 +6,14 @@
 
 namespace llamacore {
 
+// A batch's rows are too far apart for the processor to see the next one coming. So a loop that takes a short
+// part of each asks for the part that is this many rows on.
+constexpr int kRowsAhead = 4;
+
+inline void prefetch_part(const float* part, size_t count) {
+  for (size_t i = 0; i < count; i += 64 / sizeof(float)) __builtin_prefetch(part + i);
+}
+
 // How a thread reads weights: as this many sequential streams at once, prefetching each this many bytes
 // ahead. It changes no result.
 struct PrefetchPattern {
