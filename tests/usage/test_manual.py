@@ -8,7 +8,6 @@ import sys
 import urllib.request
 from contextlib import contextmanager
 from pathlib import Path
-from types import SimpleNamespace
 from unittest import mock
 
 import manual
@@ -16,7 +15,7 @@ import pytest
 from manual import PAGES, run_python, samples
 from tiny_checkpoint import make_checkpoint
 
-import llamacore.sampler
+import llamacore
 from llamacore.vision.idefics3 import Idefics3
 
 # A pattern that a page's output holds. Any other page has only to run.
@@ -85,7 +84,6 @@ def folder(tmp_path, monkeypatch):
 )
 def test_python_samples(page, folder, smol, smol_id, monkeypatch, capfd):
     (folder / "model.gguf").symlink_to(smol.path)
-    monkeypatch.setattr(llamacore.sampler, "os", SimpleNamespace(urandom=bytes))  # every random seed is 0
     monkeypatch.setitem(sys.modules, "ray", None)  # only test_ray_actors.py keeps Ray on this machine
     if page.name == "images.md":  # the overview alone, at a fifth of the time; the notebook takes all tiles
         monkeypatch.setattr(Idefics3, "_scaled", lambda projector, *_: (projector.side, projector.side))
